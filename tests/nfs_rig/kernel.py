@@ -1,0 +1,49 @@
+"""One User-Mode Linux kernel as the host sees it: processes that a power cut kills all at once."""
+
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from . import sysroot
+from .namespaces import Namespaces
+
+# Guest memory is a file in TMPDIR. It has to be on a tmpfs that is large and allows exec, which
+# /dev/shm often is not, so each kernel mounts its own.
+_WITH_PRIVATE_TMPFS = 'mount -t tmpfs -o size=100% guest "$TMPDIR" && exec "$@"'
+
+
+class Kernel:
+    def __init__(self, namespaces: Namespaces, arguments: list[str], console: Path) -> None:
+        memory = console.with_name("memory")
+        memory.mkdir(exist_ok=True)
+        argv = [
+            *["unshare", "--mount", "sh", "-c", _WITH_PRIVATE_TMPFS, "sh", sysroot.KERNEL],
+            *["root=/dev/root", "rootfstype=hostfs", "rootflags=/", "ro"],
+            *["con=null", "con0=null,fd:1", f"uml_dir={memory}", *arguments],
+            f'init="{Path(__file__).resolve().with_name("init.sh")}"',
+        ]
+        with console.open("ab") as log:
+            self._process = namespaces.run(
+                subprocess.Popen,
+                argv,
+                env={"PATH": os.defpath, "TMPDIR": str(memory)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # A kernel that halts signals its whole process group.
+            )
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> None:
+        # The taps and the disk stay busy until the last process of the group has gone.
+        with suppress(ProcessLookupError):
+            while True:
+                os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.poll()
+                time.sleep(0.005)
+        self._process.wait()
