@@ -98,7 +98,8 @@ class Guest:
         while not self._channel.is_answering():
             if not self.is_up or time.monotonic() > deadline:
                 self.crash()
-                tail = self.console.read_text(errors="replace")[-4000:]
+                console = self.console.read_text(errors="replace").rpartition("Linux version")[2]
+                tail = console.partition("\nStack:")[0][-1500:]
                 raise GuestDown(f"guest {self.name} did not boot. Its console ends:\n{tail}")
             time.sleep(0.02)
 

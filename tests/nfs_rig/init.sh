@@ -10,7 +10,9 @@ mount_filesystems() {
     bb mount -t proc proc /proc
     bb mount -t sysfs sysfs /sys
     bb mount -t tmpfs -o mode=755 run /run
-    bb mount --make-shared /run  # Lets mounts made inside the chroot appear outside it.
+    for folder in /proc /run; do
+        bb mount --make-shared "$folder"  # Later mounts appear both in and outside the chroot.
+    done
     bb mkdir -p /dev/shm /dev/pts /run/logs /run/rpcbind
     bb mkdir -m 1777 /run/tmp /run/home
     bb mount -t tmpfs shm /dev/shm
@@ -60,8 +62,7 @@ start_server() {
     bb mount --bind "$disk/state" "$state"
     bb touch "$state/etab" "$state/rmtab"
     bb mount -t rpc_pipefs pipes "$state/rpc_pipefs"
-    bb mount -t nfsd nfsd "$RIG_SYSROOT/proc/fs/nfsd"
-    nfsd=$RIG_SYSROOT/proc/fs/nfsd
+    bb mount -t nfsd nfsd /proc/fs/nfsd
     start_locking
 
     # If nfsd starts before nfsdcld watches for its pipe, every v4 open waits out a 90 s grace.
@@ -70,7 +71,7 @@ start_server() {
         bb sleep 0.02
     done
 
-    echo 1048576 > "$nfsd/max_block_size"  # A real server's; the default shrinks with memory.
+    echo 1048576 > /proc/fs/nfsd/max_block_size  # The default shrinks with the guest's memory.
     packaged exportfs -i -o rw,sync,fsid=0,no_root_squash,no_subtree_check "*:$RIG_EXPORT"
     packaged rpc.mountd --port 20048
     packaged rpc.nfsd 16
