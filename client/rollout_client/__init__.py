@@ -1,0 +1,32 @@
+"""Ask for rollouts through a spool directory."""
+
+from rollout_client.client import RolloutClient
+from rollout_client.spawn import WorkerProcess, spawn_worker
+from rollout_spool.errors import (
+    CancelledError,
+    CollectTimeoutError,
+    EngineError,
+    RequestError,
+    ResultError,
+    RolloutError,
+    SetupError,
+    WeightsError,
+    WorkerError,
+)
+from rollout_spool.result import Result
+
+__all__ = [
+    "CancelledError",
+    "CollectTimeoutError",
+    "EngineError",
+    "RequestError",
+    "Result",
+    "ResultError",
+    "RolloutClient",
+    "RolloutError",
+    "SetupError",
+    "WeightsError",
+    "WorkerError",
+    "WorkerProcess",
+    "spawn_worker",
+]

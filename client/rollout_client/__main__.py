@@ -1,0 +1,3 @@
+from rollout_client.cli import main
+
+main()

@@ -1,0 +1,94 @@
+"""Nothing reaches a trainer unchecked: a record is a sound answer to its request, or it raises."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+
+import msgspec
+
+from rollout_spool.errors import ResultError, WeightsError, error_for
+from rollout_spool.result import Extras, Result
+from rollout_spool.tickets import Stub
+
+_ROUNDING = 1e-4  # how far above zero a logprob may be
+_COLUMNS = ("completions", "logprobs", "texts", "finish_reasons")
+
+_decoder = msgspec.json.Decoder(Result)
+
+
+def check(data: bytes, request_id: str, stub: Stub | None, path: str) -> Result:
+    """Without a `stub`, as for a request written by hand, it is checked against itself."""
+    try:
+        result = _decoder.decode(data)
+        fault = next(_faults(result, request_id, stub), None)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        fault = str(error)
+    if fault:
+        raise ResultError(f"{path} is not a valid result: {fault}", request_id=request_id)
+    if result.error is not None:
+        detail = result.extras.traceback_tail
+        raise error_for(result.error_code or "error", result.error, detail, request_id)
+    return result
+
+
+def _faults(result: Result, request_id: str, stub: Stub | None) -> Iterator[str]:
+    if result.request_id != request_id:
+        yield f"it is for the request {result.request_id!r}"
+    if result.error is not None:
+        return
+    if not result.weights_id:
+        yield "it names no weights"
+    if stub:
+        if result.weights_dir != stub.weights_dir:
+            yield f"it is for the weights in {result.weights_dir}, not {stub.weights_dir}"
+        if stub.weights_id not in (None, result.weights_id):
+            yield f"it is from the weights {result.weights_id}, not {stub.weights_id}"
+        if result.request_digest != stub.digest:
+            yield "it answers another request that had the same id"
+    prompts = stub.prompts if stub else len(result.prompt_token_ids)
+    samples = stub.samples if stub else result.n_samples_per_prompt
+    if len(result.prompt_token_ids) != prompts or not (prompts and all(result.prompt_token_ids)):
+        yield f"prompt_token_ids does not hold {prompts or 'any'} prompts"
+    for name in _COLUMNS:
+        column = getattr(result, name)
+        if len(column) != prompts:
+            yield f"{name} has {len(column)} rows for {prompts} prompts"
+        for prompt, row in enumerate(column):
+            if len(row) != samples:
+                yield f"{name}[{prompt}] has {len(row)} samples, not {samples}"
+    for prompt in range(prompts):
+        for sample, ids in enumerate(result.completions[prompt]):
+            logprobs, where = result.logprobs[prompt][sample], f"prompt {prompt}, sample {sample}"
+            if len(ids) != len(logprobs):
+                yield f"{where} has {len(ids)} tokens and {len(logprobs)} logprobs"
+            if not ids or (stub and len(ids) > stub.max_tokens):
+                yield f"{where} has {len(ids)} tokens"
+            if min(ids) < 0:
+                yield f"{where} has a negative token id"
+            if not math.isfinite(sum(logprobs)) or max(logprobs) > _ROUNDING:
+                yield f"{where} has a logprob that is positive or not finite"
+
+
+def merge(request_id: str, parts: list[Result]) -> Result:
+    """The result of a split batch, as if it had been served whole."""
+    if len(parts) == 1:
+        return parts[0]
+    if len(ids := {str(part.weights_id) for part in parts}) > 1:
+        raise WeightsError(
+            f"the parts of the batch were served from different weights: {', '.join(sorted(ids))}",
+            "weights_changed",
+            request_id=request_id,
+        )
+    joined = {
+        name: list(chain.from_iterable(getattr(part, name) for part in parts))
+        for name in (*_COLUMNS, "provenance")
+    }
+    return msgspec.structs.replace(
+        parts[0],
+        request_id=request_id,
+        request_digest=None,
+        engine_reloaded=any(part.engine_reloaded for part in parts),
+        generate_seconds=max(part.generate_seconds for part in parts),
+        extras=Extras(prompt_token_ids=[ids for part in parts for ids in part.prompt_token_ids]),
+        **joined,
+    )

@@ -1,0 +1,164 @@
+"""`RolloutClient`: submit a request, wait for its record, and check it."""
+
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Unpack
+
+from rollout_client import checking, drafting
+from rollout_client.deadline import Deadline
+from rollout_client.drafting import Options
+from rollout_client.inbox import Inbox, unknown_request
+from rollout_spool import claims, tickets, weights
+from rollout_spool.errors import CollectTimeoutError
+from rollout_spool.layout import Spool
+from rollout_spool.request import Request, check_id
+from rollout_spool.result import Result
+from rollout_spool.roster import Roster
+from rollout_spool.tickets import Stub
+
+Path = str | os.PathLike[str]
+
+
+class RolloutClient:
+    """Talks to the workers of one spool. Safe to share between threads.
+
+    A wait raises `WorkerError` once no worker has been alive for `worker_wait_s`. Where workers
+    come and go, as on a preemptible cluster, set that higher or to `math.inf`.
+    """
+
+    def __init__(self, spool: Path, *, worker_wait_s: float = 2.0) -> None:
+        self._spool = Spool(spool)
+        self._worker_wait_s = worker_wait_s
+        self._stubs: dict[str, Stub] = {}  # of our uncollected requests that have no ticket
+        self._inboxes: dict[int, Inbox] = {}  # by pid: a fork keeps no threads
+        self._roster = Roster(self._spool)
+        self._roster_lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._spool.root,), {"_worker_wait_s": self._worker_wait_s}
+
+    def submit(
+        self,
+        prompts: Sequence[Any],
+        *,
+        weights_dir: Path,
+        max_tokens: int,
+        request_id: str | None = None,
+        **options: Unpack[Options],
+    ) -> str:
+        """Queue one request and return its id. The same id and content twice make one request."""
+        fields = dict(options, prompts=prompts, weights_dir=weights_dir, max_tokens=max_tokens)
+        return self._queue(drafting.draft(self._spool, fields), request_id, parts=1)
+
+    def generate(
+        self,
+        prompts: Sequence[Any],
+        *,
+        weights_dir: Path,
+        max_tokens: int,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> Result:
+        """Submit and collect. A large batch is spread over the live workers."""
+        fields = dict(options, prompts=prompts, weights_dir=weights_dir, max_tokens=max_tokens)
+        request = drafting.draft(self._spool, fields)
+        queued = self._queue(request, request_id, self._parts_for(request))
+        try:
+            return self.collect(queued, timeout)
+        except KeyboardInterrupt:
+            if request_id is None:  # nobody knows its id, so nobody will come for it
+                self.cancel(queued)
+            raise
+
+    def collect(self, request_id: str, timeout: float | None = None, keep: bool = False) -> Result:
+        """Wait for a request, check its result, and remove a good one unless `keep`."""
+        check_id(request_id)
+        deadline = Deadline(timeout)
+        try:
+            records = deadline.run(lambda: self._fetch(request_id, deadline))
+        except TimeoutError:
+            raise CollectTimeoutError(
+                f"request {request_id} has no result after {timeout} s; collect it again, or "
+                "cancel it",
+                request_id=request_id,
+            ) from None
+        parts = [
+            checking.check(data, part_id, stub, f"{self._spool.results.path}/{part_id}.json")
+            for part_id, stub, data in records
+        ]
+        result = checking.merge(request_id, parts)
+        result.weights_dir = weights.locate(result.weights_dir or "", self._spool.root)
+        if not keep:
+            with suppress(TimeoutError):
+                deadline.run(lambda: self._remove(request_id, [p.request_id for p in parts]))
+        return result
+
+    def cancel(self, request_id: str) -> bool:
+        """End a request with a `cancelled` record. False means that it had already ended."""
+        parts = self._parts_of(check_id(request_id))
+        cancelled = [claims.cancel(self._spool, part_id) for part_id in parts]
+        self._stubs.pop(request_id, None)
+        return any(cancelled)
+
+    def _parts_for(self, request: Request) -> int:
+        if (most := drafting.most_parts(request)) < 2:
+            return 1
+        with self._roster_lock:
+            return min(most, sum(worker.serving for worker in self._roster.look()))
+
+    def _queue(self, request: Request, given_id: str | None, parts: int) -> str:
+        request_id = drafting.new_request_id() if given_id is None else check_id(given_id)
+        data = drafting.encode(request)
+        if parts > 1:
+            files = [
+                (Stub.of(part_id, part, encoded := drafting.encode(part)), encoded)
+                for part_id, part in drafting.split(request, request_id, parts).items()
+            ]
+            tickets.issue(self._spool, request_id, data, files)
+        elif given_id is not None:
+            tickets.issue(self._spool, given_id, data, [(Stub.of(given_id, request, data), data)])
+        else:
+            self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
+            self._stubs[request_id] = Stub.of(request_id, request, data)
+        return request_id
+
+    def _parts_of(self, request_id: str) -> dict[str, Stub | None]:
+        if stub := self._stubs.get(request_id):
+            return {request_id: stub}
+        if ticket := tickets.read(self._spool, request_id):
+            tickets.redeem(self._spool, ticket)
+            return {stub.request_id: stub for stub in ticket.parts}
+        if claims.find(self._spool, request_id) is None:
+            raise unknown_request(self._spool, request_id)
+        return {request_id: None}
+
+    def _fetch(self, request_id: str, deadline: Deadline) -> list[tuple[str, Stub | None, bytes]]:
+        parts = self._parts_of(request_id)
+        return [(part_id, stub, self._wait(part_id, deadline)) for part_id, stub in parts.items()]
+
+    def _wait(self, request_id: str, deadline: Deadline) -> bytes:
+        pid = os.getpid()
+        inbox = self._inboxes.get(pid) or self._inboxes.setdefault(
+            pid, Inbox(self._spool, self._worker_wait_s)
+        )
+        while True:
+            arrival = inbox.expect(request_id)
+            try:
+                with suppress(TimeoutError):
+                    arrival.result(deadline.left)
+            finally:
+                arrival.cancel()
+            if (data := self._spool.results.read(self._spool.file_name(request_id))) is not None:
+                return data
+            if deadline.left == 0:
+                raise TimeoutError
+
+    def _remove(self, request_id: str, part_ids: list[str]) -> None:
+        # The ticket goes first: left alone, it would stand for a request that no longer exists.
+        if self._stubs.pop(request_id, None) is None:
+            tickets.discard(self._spool, request_id)
+        for part_id in part_ids:
+            claims.remove_result(self._spool, part_id)

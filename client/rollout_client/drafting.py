@@ -1,0 +1,90 @@
+"""From a caller's arguments to requests: checked, stamped, and split over workers."""
+
+import os
+import secrets
+import time
+from typing import Any, TypedDict
+
+import msgspec
+from msgspec.structs import replace
+
+from rollout_spool import request, weights
+from rollout_spool.errors import RequestError, WeightsError
+from rollout_spool.files import nonce
+from rollout_spool.layout import Spool
+from rollout_spool.request import Part, Request
+
+_SMALLEST_PART = 16  # sequences
+
+
+class Options(TypedDict, total=False):
+    """The optional fields of `Request` that a caller may set."""
+
+    n_samples_per_prompt: int
+    temperature: float
+    top_p: float
+    seed: int | None
+    priority: int
+    deadline_s: float | None
+    weights_id: str | None
+
+
+def new_request_id() -> str:
+    return f"{time.time_ns() // 1000:x}-{nonce()}"  # sorts by age, within one host
+
+
+def draft(spool: Spool, fields: dict[str, Any]) -> Request:
+    """A valid request, stamped with the present state of its weights."""
+    try:
+        plain = msgspec.to_builtins(fields, enc_hook=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"the request cannot be written as JSON: {error}") from None
+    drafted = request.validate(plain)
+    location = weights.locate(os.path.expanduser(drafted.weights_dir), os.getcwd())
+    stamp = drafted.weights_id
+    if stamp is None and os.path.isabs(location):
+        try:
+            stamp = weights.identify(location).weights_id
+        except WeightsError as error:
+            # A path that this host cannot see at all may still be there for the worker.
+            if error.code != "weights_not_found" or os.path.isdir(os.path.dirname(location)):
+                raise
+    return replace(drafted, weights_dir=weights.portable(location, spool), weights_id=stamp)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # numpy and torch
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def encode(drafted: Request) -> bytes:
+    try:
+        data = msgspec.json.encode(drafted)
+    except UnicodeError as error:
+        raise RequestError(f"the request holds text that is not valid Unicode: {error}") from None
+    request.check_limits(data)
+    return data
+
+
+def most_parts(whole: Request) -> int:
+    return min(len(whole.prompts), whole.sequences // _SMALLEST_PART)
+
+
+def split(whole: Request, request_id: str, count: int) -> dict[str, Request]:
+    """Runs of prompts, by id. Their sequences get the seeds that they would get in `whole`."""
+    seed = secrets.randbits(53) if whole.seed is None else whole.seed
+    # Part ids are never reused, so what is left of an earlier batch cannot pass for this one.
+    stem = f"{request_id[:120]}.{nonce()}"
+    bounds = [len(whole.prompts) * index // count for index in range(count + 1)]
+    return {
+        f"{stem}.{index}": replace(
+            whole,
+            prompts=whole.prompts[first : bounds[index + 1]],
+            seed=seed,
+            part=Part(request_id, whole.first_prompt + first),
+        )
+        for index, first in enumerate(bounds[:-1])
+    }

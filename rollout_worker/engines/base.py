@@ -1,0 +1,88 @@
+"""What an engine is: weights in, sequences in, one step at a time. It knows of no spool."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rollout_spool.request import Prompt, Sampling
+from rollout_spool.result import FinishReason
+from rollout_spool.settings import WorkerSettings
+
+
+@dataclass(frozen=True)
+class Model:
+    """A checkpoint that has passed inspection."""
+
+    folder: str
+    signature: str  # equal for two checkpoints only if one may be loaded in the other's place
+    vocab_size: int
+    eos_ids: frozenset[int]
+    encode: Callable[[Prompt], list[int]]
+    decode: Callable[[list[int]], str]
+
+
+@dataclass(frozen=True, slots=True)
+class Sequence:
+    """One sample to draw. Its prompt is valid, and with `max_tokens` it fits the context."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    stop_ids: frozenset[int]
+    seed: int
+    sampling: Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A finished sequence. A token that stopped it is kept, with its logprob."""
+
+    id: int
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: FinishReason
+
+
+class Engine(ABC):
+    """Lives in a process of its own, which is replaced if `load`, `step` or `health` raises."""
+
+    name: str
+    version: str
+    dtype: str  # set by `load`
+    max_model_len: int  # set by `load`
+    swaps_in_place = True  # if not, each change of weights gets a new process
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        """Import what is needed and check the settings, so that mistakes show at start-up."""
+        self.settings = settings
+
+    def inspect(self, folder: str) -> Model:
+        """Check a checkpoint without touching the loaded weights. Raise if it is unfit."""
+        from rollout_worker.engines.inspection import inspect_checkpoint
+
+        return inspect_checkpoint(folder, self.settings)
+
+    @abstractmethod
+    def load(self, model: Model) -> None:
+        """Take a private copy of the weights, and drop all that was computed from earlier ones.
+
+        Later calls bring the same signature as the first.
+        """
+
+    @abstractmethod
+    def add(self, sequences: list[Sequence]) -> None:
+        """Join sequences to the running batch. Raising refuses their request alone."""
+
+    @abstractmethod
+    def step(self) -> list[Sample]:
+        """Advance the batch a little, and return what finished."""
+
+    @abstractmethod
+    def abort(self, ids: list[int]) -> None:
+        """Drop sequences. Unknown ids are ignored."""
+
+    def health(self) -> None:  # noqa: B027
+        """Called while idle. Raise if the engine can no longer serve."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what killing the process would leak."""

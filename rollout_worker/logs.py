@@ -1,0 +1,71 @@
+"""The worker's log: a file in the spool, written from a thread that may block without harm."""
+
+import logging
+import queue
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from logging.handlers import QueueHandler, QueueListener
+from typing import BinaryIO
+
+from rollout_spool.errors import printable
+from rollout_spool.layout import Spool
+
+_BACKLOG = 10_000  # lines
+
+
+class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        source = "engine" if record.name == "engine" else record.levelname.lower()
+        text = printable(record.getMessage()).replace("\n", "\n    ")
+        return f"{self.formatTime(record)} {source}: {text}"
+
+
+class _SpoolFile(logging.Handler):
+    def __init__(self, spool: Spool, worker_id: str) -> None:
+        super().__init__()
+        self._spool, self._name = spool, spool.log_name(worker_id)
+        self._file: BinaryIO | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._file = self._file or self._spool.logs.writer(self._name, append=True)
+            self._file.write(f"{self.format(record)}\n".encode())
+            self._file.flush()
+        except OSError:  # a full disk costs log lines, and nothing else
+            self._release_file()
+
+    def _release_file(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError):
+                file.close()
+
+
+class _BoundedQueueHandler(QueueHandler):
+    def __init__(self, lines: "queue.Queue[logging.LogRecord]") -> None:
+        super().__init__(lines)
+        self._lines = lines
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        if self._lines.qsize() < _BACKLOG:  # the mount may be hung
+            self._lines.put(record)
+
+
+@contextmanager
+def logging_to(spool: Spool, worker_id: str, *, stderr: bool) -> Iterator[None]:
+    handlers: list[logging.Handler] = [_SpoolFile(spool, worker_id)]
+    if stderr:
+        handlers.append(logging.StreamHandler(sys.stderr))
+    for handler in handlers:
+        handler.setFormatter(_TextFormatter())
+    lines: queue.Queue[logging.LogRecord] = queue.Queue()
+    root = logging.getLogger()
+    root.setLevel(logging.INFO)
+    root.addHandler(_BoundedQueueHandler(lines))
+    listener = QueueListener(lines, *handlers)
+    listener.start()
+    try:
+        yield
+    finally:
+        listener.stop()

@@ -1,0 +1,140 @@
+"""What the supervisor and the engine process say to each other, over a pair of pipes."""
+
+import hashlib
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+import rollout_spool
+from rollout_spool.errors import RolloutError, describe, error_for, traceback_tail
+from rollout_spool.request import Request
+from rollout_spool.result import FinishReason
+from rollout_spool.weights import Weights
+
+PACKAGES = [Path(rollout_spool.__file__).parent, Path(__file__).parent]
+
+
+def code_digest() -> str:
+    """Both processes run these packages. Unequal digests mean an upgrade under a live worker."""
+    state = hashlib.sha256()
+    for package in PACKAGES:
+        for path in sorted(package.resolve().rglob("*.py")):
+            state.update(path.read_bytes())
+    return state.hexdigest()
+
+
+class Failure(msgspec.Struct):
+    code: str
+    message: str
+    detail: str | None
+
+    @classmethod
+    def of(cls, error: BaseException, code: str) -> "Failure":
+        """`code` is for an error that has none of its own."""
+        if isinstance(error, RolloutError):
+            code = error.code
+        message, detail = (
+            text.encode(errors="backslashreplace").decode()
+            for text in (describe(error), traceback_tail(error))
+        )
+        return cls(code, message, detail)
+
+    def error(self) -> RolloutError:
+        return error_for(self.code, self.message, self.detail)
+
+
+class _Message(msgspec.Struct, tag=True):
+    pass
+
+
+class Load(_Message):
+    weights: Weights
+
+
+class Add(_Message):
+    run: int  # names this attempt at the request
+    request: Request
+    seeds: list[int]  # one for each sequence, prompt by prompt
+
+
+class Abort(_Message):
+    run: int
+
+
+Command = Load | Add | Abort
+
+
+class Ready(_Message):
+    engine: str
+    version: str
+    reason: str
+
+
+class Loaded(_Message):
+    weights_id: str
+    dtype: str
+    seconds: float
+
+
+class LoadRefused(_Message):
+    """The checkpoint failed inspection. The weights loaded before are untouched."""
+
+    failure: Failure
+
+
+class NeedsRestart(_Message):
+    reason: str
+
+
+class Accepted(_Message):
+    run: int
+    prompt_token_ids: list[list[int]]
+
+
+class Rejected(_Message):
+    run: int
+    failure: Failure
+
+
+class Output(msgspec.Struct, array_like=True):
+    run: int
+    index: int
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: FinishReason
+    text: str = ""
+
+
+class Stepped(_Message):
+    steps: int
+    outputs: list[Output]
+
+
+class Died(_Message):
+    """The engine's last words, or the supervisor's account of its end."""
+
+    failure: Failure
+
+
+Event = Ready | Loaded | LoadRefused | NeedsRestart | Accepted | Rejected | Stepped | Died
+
+_LENGTH = struct.Struct("<Q")
+
+
+def send(pipe: BinaryIO, message: _Message) -> None:
+    data = msgspec.msgpack.encode(message)
+    pipe.write(_LENGTH.pack(len(data)) + data)
+    pipe.flush()
+
+
+def receive(pipe: BinaryIO, kind: Any) -> Iterator[Any]:
+    """Messages of type `kind`, until the other side is gone."""
+    decoder = msgspec.msgpack.Decoder(kind)
+    while len(header := pipe.read(_LENGTH.size)) == _LENGTH.size:
+        (length,) = _LENGTH.unpack(header)
+        if len(data := pipe.read(length)) < length:
+            return
+        yield decoder.decode(data)

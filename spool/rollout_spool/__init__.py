@@ -1,0 +1,5 @@
+"""The on-disk protocol that clients and workers share. Its modules are internal."""
+
+__all__ = ["__version__"]
+
+__version__ = "0.1.0"

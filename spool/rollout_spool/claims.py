@@ -1,0 +1,149 @@
+"""A request's life on disk. Its file exists once, and each step is one rename of it:
+
+    requests/<id>.json  <->  claimed/<worker>/<id>.<nonce>  ->  settling/<id>.<nonce>.request
+
+Whoever makes the last rename has first written settling/<id>.<nonce>.record, which that rename
+makes the request's one answer. From then on anyone can deliver it, any number of times. So a crash
+at any step loses nothing, and a worker that lost its claim cannot answer.
+"""
+
+import logging
+from dataclasses import dataclass
+
+import msgspec
+
+from rollout_spool.errors import CancelledError
+from rollout_spool.files import Folder, nonce
+from rollout_spool.layout import Spool
+from rollout_spool.result import error_record
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a request's file is, or was when we looked."""
+
+    request_id: str
+    folder: Folder
+    name: str
+
+
+def _unique(request_id: str) -> str:
+    return f"{request_id}.{nonce()}"
+
+
+def _id_of(unique_name: str) -> str:
+    return unique_name.rpartition(".")[0]
+
+
+def waiting(spool: Spool, request_id: str) -> Place:
+    return Place(request_id, spool.requests, spool.file_name(request_id))
+
+
+def claim(spool: Spool, request_id: str, worker_id: str) -> Place | None:
+    """Take a waiting request, or return None if somebody else did."""
+    mine = Place(request_id, spool.claimed / worker_id, _unique(request_id))
+    if spool.requests.move(spool.file_name(request_id), mine.folder, mine.name):
+        return mine
+    return None
+
+
+def holders(spool: Spool) -> list[str]:
+    """The workers, alive or not, that have a folder for claims."""
+    return spool.claimed.subfolders()
+
+
+def held_by(spool: Spool, worker_id: str) -> list[Place]:
+    folder = spool.claimed / worker_id
+    return [Place(_id_of(name), folder, name) for name in folder.names()]
+
+
+def hand_back(spool: Spool, place: Place) -> None:
+    """Return a claim to the queue. It need not be our own."""
+    name = spool.file_name(place.request_id)
+    if spool.requests.has(name):  # written by hand under an id that was in use
+        refuse(spool, waiting(spool, place.request_id), "an earlier request has the same id")
+    place.folder.move(place.name, spool.requests, name)
+
+
+def refuse(spool: Spool, place: Place, why: str) -> None:
+    """Set aside a file that cannot have a record of its own."""
+    name = _unique(place.request_id.encode(errors="replace")[:160].decode(errors="ignore"))
+    if place.folder.move(place.name, spool.refused, name):
+        log.warning("refused %r, since %s; it is in %s", place.request_id, why, spool.refused.path)
+
+
+def settle(spool: Spool, place: Place, record: bytes) -> bool:
+    """End a request with `record`. False means it is no longer at `place`; nothing was said."""
+    stem = _unique(place.request_id)
+    spool.settling.write(f"{stem}.record", record)
+    if not place.folder.move(place.name, spool.settling, f"{stem}.request"):
+        spool.settling.remove(f"{stem}.record")
+        return False
+    deliver(spool, stem)
+    return True
+
+
+def undelivered(spool: Spool) -> set[str]:
+    names = spool.settling.names()
+    return {name.removesuffix(".request") for name in names if name.endswith(".request")}
+
+
+def deliver(spool: Spool, stem: str) -> None:
+    """Put a settled request's record in results/."""
+    request = Place(_id_of(stem), spool.settling, f"{stem}.request")
+    try:
+        linked = spool.settling.link(
+            f"{stem}.record", spool.results, spool.file_name(request.request_id)
+        )
+    except OSError:
+        if f"{stem}.record" in spool.settling.names():
+            raise
+        linked = True  # and since cleared away, by another deliverer or by `remove_result`
+    if not linked and f"{stem}.record" in spool.settling.names():
+        refuse(spool, request, "a result with the same id has not been collected")
+    spool.results.sync()
+    spool.settling.remove(f"{stem}.record")
+    spool.settling.remove(request.name)
+
+
+def remove_result(spool: Spool, request_id: str) -> None:
+    # A deliverer that died or stalled has left the record's other name, and from that the result
+    # would be delivered again.
+    for name in spool.settling.names():
+        if name.endswith(".record") and _id_of(name.removesuffix(".record")) == request_id:
+            spool.settling.remove(name)
+    spool.results.remove(spool.file_name(request_id))
+
+
+def find(spool: Spool, request_id: str, *, sure: bool = True) -> Place | None:
+    """Where the request or its record is, or None if the spool has neither."""
+    name = spool.file_name(request_id)
+    # Look in the order in which files move, so that none slips past. Only a hand-back moves one
+    # the other way, hence the second round, which also takes the slower and surer look.
+    for by_listing in (False, True) if sure else (False,):
+        if name in (spool.requests.names() if by_listing else spool.requests.has(name)):
+            return Place(request_id, spool.requests, name)
+        for worker_id in holders(spool):
+            for place in held_by(spool, worker_id):
+                if place.request_id == request_id:
+                    return place
+        for stem in undelivered(spool):
+            if _id_of(stem) == request_id:
+                return Place(request_id, spool.settling, f"{stem}.request")
+        if name in (spool.results.names() if by_listing else spool.results.has(name)):
+            return Place(request_id, spool.results, name)
+    return None
+
+
+def cancel(spool: Spool, request_id: str) -> bool:
+    """Settle a request as cancelled. False means that it had ended, or is unknown."""
+    error = CancelledError(f"request {request_id} was cancelled")
+    record = msgspec.json.encode(error_record(request_id, None, error))
+    while (place := find(spool, request_id)) is not None:
+        if place.folder in (spool.settling, spool.results):
+            break
+        if settle(spool, place, record):
+            return True
+    return False

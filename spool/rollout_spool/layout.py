@@ -1,0 +1,116 @@
+"""Where everything lives in a spool, and which format it is in."""
+
+import os
+
+import msgspec
+
+from rollout_spool.errors import SetupError
+from rollout_spool.files import Folder, nonce, refresh_path
+
+FORMAT_VERSION = 1
+_MARKER = "spool.json"
+
+
+class _Marker(msgspec.Struct):
+    format_version: int
+
+
+class Spool:
+    """Owns every path in a spool. New files and folders take the permissions of its root."""
+
+    def __init__(self, root: str | os.PathLike[str], *, create: bool = True) -> None:
+        self.root = os.path.abspath(os.path.expanduser(root))
+        try:
+            refresh_path(self.root)
+            if create:
+                os.makedirs(self.root, 0o775, exist_ok=True)
+            self.top = Folder(self.root, os.stat(self.root).st_mode & 0o2775)
+            self.tmp = self.top / "tmp"
+            self.tickets = self.top / "tickets"
+            self.requests = self.top / "requests"
+            self.claimed = self.top / "claimed"
+            self.settling = self.top / "settling"
+            self.results = self.top / "results"
+            self.refused = self.top / "refused"
+            self.workers = self.top / "workers"
+            self.checkpoints = self.top / "checkpoints"
+            self.logs = self.top / "logs"
+            marker = self.top.read(_MARKER)
+            if marker is not None:
+                self._check_format(marker)
+            elif not create:
+                raise SetupError(f"{self.root} is not a spool: it has no {_MARKER}", "bad_spool")
+            if create:
+                self._create(marked=marker is not None)
+        except OSError as error:
+            raise SetupError(f"cannot use {self.root} as a spool: {error}", "bad_spool") from error
+
+    def _check_format(self, marker: bytes) -> None:
+        try:
+            version = msgspec.json.decode(marker, type=_Marker).format_version
+        except msgspec.DecodeError as error:
+            raise SetupError(f"{self.root}/{_MARKER} is damaged: {error}", "bad_spool") from None
+        if version != FORMAT_VERSION:
+            raise SetupError(
+                f"{self.root} is in spool format {version} and this release reads format "
+                f"{FORMAT_VERSION}; upgrade rollout-spool",
+                "bad_spool",
+            )
+
+    def _create(self, *, marked: bool) -> None:
+        for folder in vars(self).values():
+            if isinstance(folder, Folder) and folder.parts:
+                folder.make()
+                folder.stamp()  # fails on a symlink or a file in the folder's place
+        if not marked:
+            self.put_new(self.top, _MARKER, msgspec.json.encode(_Marker(FORMAT_VERSION)))
+
+    def stage(self, data: bytes, *, sync: bool = True) -> str:
+        """Write a file in tmp/, to be moved into place whole. Returns its name."""
+        name = nonce()
+        self.tmp.write(name, data, sync=sync)
+        return name
+
+    def put(self, folder: Folder, name: str, data: bytes, *, sync: bool = True) -> None:
+        """Create or replace a file. Readers see all of it or none."""
+        staged = self.stage(data, sync=sync)
+        if not self.tmp.move(staged, folder, name):
+            self.tmp.remove(staged)
+            raise FileNotFoundError(f"{folder.path} is gone")
+        if sync:
+            folder.sync()
+
+    def put_new(self, folder: Folder, name: str, data: bytes) -> bool:
+        """Create a file, or return False if the name is taken."""
+        staged = self.stage(data)
+        try:
+            created = self.tmp.link(staged, folder, name)
+        finally:
+            self.tmp.remove(staged)
+        folder.sync()
+        return created
+
+    def now(self) -> float:
+        """The time by the file server's clock: the only one that file times can be set against."""
+        self.tmp.touch()
+        return self.tmp.stamp()
+
+    @staticmethod
+    def file_name(request_id: str) -> str:
+        return f"{request_id}.json"
+
+    @staticmethod
+    def ids(names: list[str]) -> list[str]:
+        return [name[:-5] for name in names if name.endswith(".json")]
+
+    @staticmethod
+    def log_name(worker_id: str) -> str:
+        return f"{worker_id}.log"
+
+    def log_tail(self, worker_id: str, lines: int = 30) -> str:
+        try:
+            with self.logs.reader(self.log_name(worker_id)) as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
+                return "\n".join(log.read().decode(errors="replace").splitlines()[-lines:])
+        except OSError as error:
+            return f"(the log of worker {worker_id} cannot be read: {error})"

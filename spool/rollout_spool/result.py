@@ -1,0 +1,70 @@
+"""The record that ends a request: a result or an error. Readers ignore fields they don't know."""
+
+from typing import Literal
+
+import msgspec
+
+from rollout_spool.errors import RolloutError
+
+FinishReason = Literal["stop", "length"]
+
+
+class Extras(msgspec.Struct, kw_only=True):
+    prompt_token_ids: list[list[int]] = []
+    traceback_tail: str | None = None
+
+
+class Provenance(msgspec.Struct, kw_only=True):
+    """Who computed a run of prompts, and how."""
+
+    worker_id: str
+    host: str
+    version: str
+    engine: str | None = None
+    engine_version: str | None = None
+    engine_pid: int | None = None
+    dtype: str | None = None
+    attempt: int = 1
+    first_prompt: int = 0
+    queue_seconds: float = 0.0
+    load_seconds: float = 0.0
+
+
+class Result(msgspec.Struct, kw_only=True):
+    """Rollouts, indexed [prompt][sample][token]."""
+
+    request_id: str
+    request_digest: str | None = None
+    error: str | None = None
+    error_code: str | None = None
+    weights_dir: str | None = None
+    weights_id: str | None = None
+    seed: int | None = None
+    logprob_convention: str | None = None
+    n_samples_per_prompt: int = 0
+    engine_reloaded: bool = False
+    generate_seconds: float = 0.0
+    provenance: list[Provenance] = []  # one for each part of a split batch
+    completions: list[list[list[int]]] = []
+    logprobs: list[list[list[float]]] = []
+    texts: list[list[str]] = []
+    finish_reasons: list[list[FinishReason]] = []
+    extras: Extras = msgspec.field(default_factory=Extras)
+
+    @property
+    def prompt_token_ids(self) -> list[list[int]]:
+        return self.extras.prompt_token_ids
+
+
+def error_record(request_id: str, request_digest: str | None, error: RolloutError) -> Result:
+    return Result(
+        request_id=request_id,
+        request_digest=request_digest,
+        error=_encodable(error.message),
+        error_code=error.code,
+        extras=Extras(traceback_tail=error.detail and _encodable(error.detail)),
+    )
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()  # paths can hold lone surrogates

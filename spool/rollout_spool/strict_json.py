@@ -1,0 +1,78 @@
+"""JSON from people: any usual encoding, but no ambiguity and no structure without bound."""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from rollout_spool.errors import RequestError
+
+MAX_DEPTH = 32
+MAX_TOKENS = 2_000_000  # strings and brackets: decoded, each takes far more memory than its text
+
+_TOKEN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)(\s*+:)?|[\[\]{}]|NaN|Infinity', re.DOTALL)
+
+
+class MalformedJSONError(RequestError):
+    """Not JSON, or not yet: this is also how a file looks while it is being written."""
+
+
+@dataclass(slots=True)
+class _Level:
+    key: str | None = None
+    keys: set[str] = field(default_factory=set)
+    items: int = 0
+
+
+def _whole_or_float(text: str) -> int | float:
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
+_decoder = msgspec.json.Decoder(float_hook=_whole_or_float)
+
+
+def decode(data: bytes, max_items_by_field: dict[str, int]) -> Any:
+    """Decode `data`, after checking its limits without building anything."""
+    try:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            data = data.decode("utf-16").encode()
+        data = data.removeprefix(codecs.BOM_UTF8)
+        scan(data, max_items_by_field)
+        return _decoder.decode(data)
+    except msgspec.ValidationError as error:
+        raise RequestError(str(error)) from None
+    except msgspec.DecodeError as error:
+        raise MalformedJSONError(f"the file is not complete, valid JSON: {error}") from None
+    except UnicodeError as error:
+        raise MalformedJSONError(f"the file is not valid UTF-8: {error}") from None
+
+
+def scan(data: bytes, max_items_by_field: dict[str, int]) -> None:
+    """Refuse repeated keys, NaN, and structure beyond the limits."""
+    levels: list[_Level] = []
+    for count, token in enumerate(_TOKEN.finditer(data)):
+        if count > MAX_TOKENS:
+            raise RequestError(f"the request holds over {MAX_TOKENS:,} strings and brackets")
+        first = data[token.start()]
+        if first in b"NI":
+            raise RequestError(f"{token[0].decode()} at byte {token.start()} is not a JSON number")
+        if first in b"]}":
+            del levels[-1:]
+        elif token[2] and levels:
+            level = levels[-1]
+            level.key = key = msgspec.json.decode(token[1])
+            if key in level.keys:  # msgspec would take the last one, silently
+                raise RequestError(f"the key {key[:80]!r} appears twice")
+            level.keys.add(key)
+        else:
+            if len(levels) == 2 and (limit := max_items_by_field.get(levels[0].key or "")):
+                levels[1].items += 1
+                if levels[1].items > limit:
+                    raise RequestError(f"`{levels[0].key}` has over {limit:,} items; split it")
+            if first in b"[{":
+                levels.append(_Level())
+                if len(levels) > MAX_DEPTH:
+                    raise RequestError(f"the request is nested over {MAX_DEPTH} levels deep")

@@ -1,0 +1,105 @@
+"""Putting requests in the queue exactly once, however often and by whomever they are submitted.
+
+A request with a fresh random id is simply moved in. One that the caller named, or that is split
+into parts, first gets a ticket: tickets/<id>.json, made by a link that only one submitter wins. The
+ticket lists files staged in tmp/. Anyone who reads it moves those into the queue, and a file can be
+moved only once.
+"""
+
+import msgspec
+
+from rollout_spool import claims
+from rollout_spool.errors import RequestError, SetupError
+from rollout_spool.layout import Spool
+from rollout_spool.request import Request, digest
+from rollout_spool.result import Result
+
+
+class Stub(msgspec.Struct, kw_only=True):
+    """What is needed of a request to check its result."""
+
+    request_id: str
+    digest: str
+    weights_dir: str
+    weights_id: str | None
+    prompts: int
+    samples: int
+    max_tokens: int
+    staged: str | None = None
+
+    @classmethod
+    def of(cls, request_id: str, request: Request, data: bytes) -> "Stub":
+        return cls(
+            request_id=request_id,
+            digest=digest(data),
+            weights_dir=request.weights_dir,
+            weights_id=request.weights_id,
+            prompts=len(request.prompts),
+            samples=request.n_samples_per_prompt,
+            max_tokens=request.max_tokens,
+        )
+
+
+class Ticket(msgspec.Struct):
+    digest: str  # of the whole request, before any split
+    parts: list[Stub]
+
+
+def issue(spool: Spool, request_id: str, whole: bytes, parts: list[tuple[Stub, bytes]]) -> None:
+    """Queue `parts`, unless a request with this id and content is here already."""
+    ticket = read(spool, request_id)
+    if ticket is None and (existing := _digest_without_ticket(spool, request_id)):
+        ticket = read(spool, request_id) or Ticket(existing, [])
+    while ticket is None:
+        stubs = [msgspec.structs.replace(stub, staged=spool.stage(data)) for stub, data in parts]
+        spool.tmp.sync()
+        ticket = Ticket(digest(whole), stubs)
+        if not spool.put_new(
+            spool.tickets, spool.file_name(request_id), msgspec.json.encode(ticket)
+        ):
+            for stub in stubs:
+                spool.tmp.remove(stub.staged or "")
+            ticket = read(spool, request_id)
+    if ticket.digest != digest(whole):
+        raise RequestError(
+            f"the id {request_id} belongs to a request with other content or weights; use another",
+            "id_conflict",
+            request_id=request_id,
+        )
+    redeem(spool, ticket)
+
+
+def read(spool: Spool, request_id: str) -> Ticket | None:
+    name = spool.file_name(request_id)
+    if (data := spool.tickets.read(name)) is None:
+        return None
+    try:
+        return msgspec.json.decode(data, type=Ticket)
+    except msgspec.DecodeError as error:
+        raise SetupError(f"{spool.tickets.path}/{name} is damaged: {error}", "bad_spool") from None
+
+
+def redeem(spool: Spool, ticket: Ticket) -> None:
+    """Queue whichever parts are still staged: the submitter may have died half way."""
+    for stub in ticket.parts:
+        if stub.staged and spool.tmp.has(stub.staged):
+            spool.tmp.move(stub.staged, spool.requests, spool.file_name(stub.request_id))
+            spool.requests.sync()
+
+
+def discard(spool: Spool, request_id: str) -> None:
+    spool.tickets.remove(spool.file_name(request_id))
+
+
+def _digest_without_ticket(spool: Spool, request_id: str) -> str | None:
+    """The digest of a request with this id that was written by hand, or has been half removed."""
+    while place := claims.find(spool, request_id, sure=False):
+        if (data := place.folder.read(place.name)) is None:
+            continue  # it moved on
+        if place.folder != spool.results:
+            return digest(data)
+        try:
+            return msgspec.json.decode(data, type=Result).request_digest or "unknown"
+        except msgspec.DecodeError:
+            return "unknown"
+    return None

@@ -1,0 +1,136 @@
+"""Naming weights: where a `weights_dir` points, and which state they are in."""
+
+import hashlib
+import os
+import re
+
+import msgspec
+
+from rollout_spool.errors import WeightsError
+from rollout_spool.files import is_gone, list_names, open_for_reading, refresh_path
+from rollout_spool.layout import Spool
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
+_TOKENIZER_FILE = re.compile(
+    r"tokeniz.*|.*\.(model|tiktoken|jinja)|vocab\..*|merges\.txt"
+    r"|(added_tokens|special_tokens_map|chat_template)\.json"
+)
+_CONFIG_FILE = re.compile(r"(generation_)?config\.json|.*\.py")
+
+
+class Weights(msgspec.Struct, frozen=True):
+    """One state of some weights. The id of a Hub model lacks its commit until it is fetched."""
+
+    location: str  # an absolute path, or a Hub id
+    weights_id: str
+
+    @property
+    def on_hub(self) -> bool:
+        return not os.path.isabs(self.location)
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def locate(weights_dir: str, base: str) -> str:
+    """An absolute path or a Hub id. `org/name` is a path if the folder `org` is in `base`."""
+    if _HUB_ID.fullmatch(weights_dir):
+        first = os.path.join(base, weights_dir.partition("/")[0])
+        refresh_path(first)
+        if not os.path.isdir(first):
+            return weights_dir
+    return os.path.normpath(os.path.join(base, weights_dir))
+
+
+def portable(location: str, spool: Spool) -> str:
+    """Name a path inside the spool from its root, since hosts may mount it at different places."""
+    return location.removeprefix(spool.root + os.sep)
+
+
+def identify(location: str) -> Weights:
+    """The present state of the weights at `location`, without reading them through."""
+    if not os.path.isabs(location):
+        return Weights(location, f"hub:{location}")
+    try:
+        refresh_path(location)
+        names = list_names(location)
+        small = [n for n in names if _CONFIG_FILE.fullmatch(n) or _TOKENIZER_FILE.fullmatch(n)]
+        return Weights(location, _fingerprint(location, small + _tensor_files(location, names)))
+    except OSError as error:
+        if is_gone(error):
+            message = f"{error.filename or location} does not exist; check `weights_dir`"
+            raise WeightsError(message, "weights_not_found") from None
+        raise WeightsError(f"cannot read the checkpoint folder {location}: {error}") from None
+
+
+def changed_error(location: str, wanted_id: str | None, found_id: str) -> WeightsError:
+    return WeightsError(
+        f"the request is for the weights {wanted_id}, but {location} now holds {found_id}; save "
+        "each checkpoint to a new folder, and keep it until its requests are served",
+        "weights_changed",
+    )
+
+
+def tensor_files(folder: str) -> list[str]:
+    """The paths of a checkpoint's safetensors files."""
+    return [os.path.join(folder, name) for name in _tensor_files(folder, list_names(folder))]
+
+
+def tokenizer_files(folder: str) -> list[str]:
+    names = sorted(filter(_TOKENIZER_FILE.fullmatch, list_names(folder)))
+    return [path for name in names if os.path.isfile(path := os.path.join(folder, name))]
+
+
+def _fingerprint(folder: str, names: list[str]) -> str:
+    state = hashlib.sha256()
+    for name in sorted(names):
+        path = os.path.join(folder, name)
+        if os.path.isdir(path):
+            continue
+        with open_for_reading(path) as file:
+            info = os.fstat(file.fileno())
+            # `cp -p` and rsync put the old mtime back, but cannot set the ctime.
+            state.update(repr((name, info.st_size, info.st_mtime_ns, info.st_ctime_ns)).encode())
+            if name.endswith(".safetensors"):  # for rewrites within one timestamp tick
+                state.update(os.pread(file.fileno(), 4096, max(0, info.st_size - 4096)))
+    return f"dir:{state.hexdigest()[:32]}"
+
+
+def _tensor_files(folder: str, names: list[str]) -> list[str]:
+    found = sorted(name for name in names if name.endswith(".safetensors"))
+    if not found and INDEX_FILE not in names:
+        raise WeightsError(f"{folder} has no safetensors weights: {_how_to_convert(names)}")
+    if "config.json" not in names:
+        raise WeightsError(f"{folder} has no config.json; save the model with save_pretrained")
+    if INDEX_FILE not in names:
+        if found != [SINGLE_FILE]:
+            raise WeightsError(
+                f"{folder} holds {', '.join(found[:5])}, but must hold either {SINGLE_FILE} "
+                f"alone or shards with {INDEX_FILE}"
+            )
+        return found
+    try:
+        with open_for_reading(os.path.join(folder, INDEX_FILE)) as file:
+            shards = sorted(set(msgspec.json.decode(file.read(), type=_Index).weight_map.values()))
+    except msgspec.DecodeError as error:
+        raise WeightsError(f"{folder}/{INDEX_FILE} is damaged: {error}") from None
+    if SINGLE_FILE in found and shards != [SINGLE_FILE]:  # engines differ on which one wins
+        raise WeightsError(f"{folder} holds both {SINGLE_FILE} and shards; remove the stale kind")
+    if missing := [shard for shard in shards if shard not in found]:
+        raise WeightsError(f"{folder} lacks the shard {missing[0]}, which {INDEX_FILE} names")
+    return shards
+
+
+def _how_to_convert(names: list[str]) -> str:
+    if any(n.endswith(".distcp") or "_world_size_" in n or "_fsdp" in n for n in names):
+        return "these are FSDP shards; gather the full state dict and call save_pretrained"
+    if pickled := [name for name in names if name.endswith((".bin", ".pt", ".pth"))]:
+        return (
+            f"{pickled[0]} is a pickle, which is never loaded here; load it into your model and "
+            "call save_pretrained"
+        )
+    return f"expected {SINGLE_FILE} or {INDEX_FILE}, as save_pretrained writes them"

@@ -1,0 +1,106 @@
+"""Small real checkpoints, and the independent forward pass that logprobs are judged by."""
+
+import functools
+import json
+import math
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from rollout_client import spawn_worker
+from tests.support import SMOLLM, VLLM_PYTHON, missing
+
+TOKENIZER_SIZE = 49_152
+CONTEXT = 512
+TOLERANCE = 1e-3
+# Long enough to fill blocks of vLLM's prefix cache.
+LONG_PROMPT = torch.randint(
+    100, 40_000, (300,), generator=torch.Generator().manual_seed(0)
+).tolist()
+
+
+@functools.cache
+def tokenizer():
+    return AutoTokenizer.from_pretrained(SMOLLM)
+
+
+def tiny(seed, model_type="qwen3", **overrides):
+    config = {
+        "vocab_size": TOKENIZER_SIZE + 64,
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": CONTEXT,
+        "initializer_range": 0.1,
+        "tie_word_embeddings": False,
+        "eos_token_id": 2,
+    }
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **config | overrides))
+
+
+def fixed_odds(probabilities):
+    """A model whose next token has these probabilities, whatever came before."""
+    model = tiny(0)
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight.zero_()
+            layer.mlp.down_proj.weight.zero_()
+        model.model.embed_tokens.weight.fill_(1)
+        model.lm_head.weight.fill_(-50 / 128)
+        for token, probability in probabilities.items():
+            model.lm_head.weight[token] = math.log(probability) / 128
+    return model
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(edit(tensors), path, metadata={"format": "pt"})
+
+
+def edit_json(path, drop=(), **changes):
+    content = {k: v for k, v in json.loads(path.read_text()).items() if k not in drop}
+    path.write_text(json.dumps(content | changes))
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@torch.no_grad()
+def logits_of(model, prompt, completion):
+    ids = torch.tensor([prompt + completion], device=model.device)
+    return model.eval()(ids).logits[0, len(prompt) - 1 : -1].float().cpu()
+
+
+def gap(result, model, transform=lambda logits: logits):
+    """The largest difference between a result's logprobs and the model's own."""
+    model = model if isinstance(model, torch.nn.Module) else load(model)
+    gaps = []
+    for prompt, samples, rows in zip(
+        result.prompt_token_ids, result.completions, result.logprobs, strict=True
+    ):
+        for ids, logprobs in zip(samples, rows, strict=True):
+            true = transform(logits_of(model, prompt, ids)).log_softmax(1)[range(len(ids)), ids]
+            gaps.append((true - torch.tensor(logprobs)).abs().max())
+    return float(torch.stack(gaps).max())
+
+
+def real_worker(spool, engine, env=None, **settings):
+    if engine == "vllm":
+        if not VLLM_PYTHON.exists():
+            missing("the vLLM venv is not built; run make test")
+        env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_HOST_IP": "127.0.0.1"} | (env or {})
+        settings = {"python": VLLM_PYTHON, "gpu_mem_util": 0.2} | settings
+    return spawn_worker(spool, engine=engine, env=env, **{"dtype": "float32"} | settings)

@@ -1,0 +1,118 @@
+"""An engine for faults and timing, driven by its prompts and its checkpoint's config.
+
+Prompts: "crash", "raise", "hang", "nan", "refuse", "slow <seconds>", and "until <path>", which runs
+until that file exists. Any other finishes in one step. Tokens follow from the sequence's seed and
+logprobs from the checkpoint's `value`, so a test can tell where a result came from.
+"""
+
+import ctypes
+import json
+import math
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from rollout_worker import Engine, Model, Sample
+
+NAME = f"{__name__}:ScriptedEngine"
+
+
+def save(folder, value=1, **config):
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"value": value, **config}))
+    (folder / "model.safetensors").write_text(str(value))
+    return folder
+
+
+def tokens_for(seed, count):
+    return [(seed + position) % 50_000 for position in range(count)]
+
+
+def act(order):
+    verb, _, argument = order.partition(" ")
+    if verb == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif verb == "raise":
+        raise RuntimeError("scripted failure")
+    elif verb == "hang":
+        while True:
+            ctypes.PyDLL(None).sleep(1000)  # holding the GIL, as a stuck kernel launch does
+    elif verb == "until":
+        while not os.path.exists(argument):
+            time.sleep(0.01)
+
+
+class ScriptedEngine(Engine):
+    name = "scripted"
+    version = "1"
+    dtype = "float32"
+    max_model_len = 2**24
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.args = settings.engine_args
+        self.running = {}
+        if (flag := self.args.get("broken_while")) and os.path.exists(flag):
+            raise RuntimeError("the GPU has fallen off the bus")
+        if self.args.get("child"):
+            subprocess.Popen(["sleep", "1000"])
+        self.note("start", env=dict(os.environ))
+        act(self.args.get("on_start", ""))
+
+    def note(self, event, **details):
+        if journal := self.args.get("journal"):
+            with open(journal, "a") as file:
+                print(json.dumps({"event": event, **details}), file=file)
+
+    def inspect(self, folder):
+        config = json.loads(Path(folder, "config.json").read_text())
+        return Model(
+            folder=folder,
+            signature=config.get("architecture", ""),
+            vocab_size=50_000,
+            eos_ids=frozenset(),
+            encode=lambda prompt: list(prompt.encode()) if isinstance(prompt, str) else prompt,
+            decode=lambda token_ids: f"{len(token_ids)} tokens",
+        )
+
+    def load(self, model):
+        config = json.loads(Path(model.folder, "config.json").read_text())
+        self.note("load", value=config["value"])
+        act(config.get("on_load") or self.args.get("on_load", ""))
+        self.value = config["value"]
+
+    def add(self, sequences):
+        for sequence in sequences:
+            order = bytes(token % 256 for token in sequence.prompt[:500]).decode(errors="replace")
+            if order == "refuse":
+                raise ValueError("scripted refusal")
+            self.running[sequence.id] = sequence, order, time.monotonic()
+            if self.args.get("journal"):
+                self.note("add", prompt=order)
+
+    def step(self):
+        finished = []
+        for sequence, order, began in list(self.running.values()):
+            verb, _, argument = order.partition(" ")
+            if verb == "until" and not os.path.exists(argument):
+                continue
+            if verb == "slow" and time.monotonic() - began < float(argument):
+                continue
+            act(order)
+            logprobs = [-float(self.value)] * sequence.max_tokens
+            if verb == "nan":
+                logprobs[-1] = math.nan
+            tokens = tokens_for(sequence.seed, sequence.max_tokens)
+            finished.append(Sample(sequence.id, tokens, logprobs, "length"))
+            del self.running[sequence.id]
+        if not finished:
+            time.sleep(0.005)
+        return finished
+
+    def abort(self, ids):
+        self.note("abort")
+        for sequence_id in ids:
+            self.running.pop(sequence_id, None)
