@@ -4,19 +4,23 @@ ARGS ?=
 BIN := .venv/bin
 TEST_VLLM := .cache/vllm
 
-.PHONY: demo test check clean
+.PHONY: demo test check nfs-rig clean
 
 demo: .venv/installed
 	if command -v nvidia-smi >/dev/null; then $(BIN)/rollout-spool setup; fi
 	$(BIN)/python extras/examples/demo.py
 
-test: check $(TEST_VLLM)/installed
+test: check $(TEST_VLLM)/installed nfs-rig
 	$(BIN)/pytest $(ARGS)
 
 check: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It needs root on x86-64 Debian. Elsewhere the NFS tests skip, except in CI.
+nfs-rig: .venv/installed
+	$(BIN)/python -m tests.nfs_rig || test -z "$$CI"
 
 clean:
 	rm -rf .venv .cache

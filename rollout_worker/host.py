@@ -105,7 +105,7 @@ class Host:
         if self._model and self._model.signature != model.signature:
             self._send(m.NeedsRestart("the new checkpoint has another config"))
         elif self._model and not self._engine.swaps_in_place:
-            self._send(m.NeedsRestart("with these settings the engine cannot swap in place"))
+            self._send(m.NeedsRestart("the engine cannot swap this model in place"))
         else:
             try:  # any error from here on ends the process, which may hold a mixture
                 self._engine.load(model)

@@ -49,6 +49,22 @@ def all_gone(processes):
     return all(map(gone, processes))
 
 
+class FakeClock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def plant_worker(spool, worker_id, **fields):
+    """The record of a worker on another host, which beats only if the test makes it."""
+    fields = {"host": "far", "pid": 1, "pid_space": None, "version": "0", "lease_s": 20} | fields
+    folder = spool.workers / worker_id
+    folder.make()
+    spool.put(folder, "state.json", json.dumps({"worker_id": worker_id, **fields}).encode())
+    return folder
+
+
 class Site(ExitStack):
     """A spool, a client, checkpoints `a` and `b`, and scripted workers on demand."""
 

@@ -42,8 +42,6 @@ class VllmEngine(Engine):
                 "vLLM finds no device that it supports; on a CPU use the transformers engine"
             )
         self._args = _engine_args(settings)
-        # A graph compiled for the CPU holds its own packed weights, which a reload misses.
-        self.swaps_in_place = not current_platform.is_cpu() or self._args["enforce_eager"]
         self._llm: Any = None
 
     def load(self, model: Model) -> None:
@@ -51,6 +49,11 @@ class VllmEngine(Engine):
             self._llm = LLMEngine.from_engine_args(EngineArgs(model=model.folder, **self._args))
             self.dtype = str(self._llm.model_config.dtype).removeprefix("torch.")
             self.max_model_len = self._llm.model_config.max_model_len
+            if current_platform.is_cpu():
+                # A reload leaves experts unpacked for kernels that read them as packed. And a
+                # compiled graph may hold on to the packed weights that it was traced with.
+                config = self._llm.model_config
+                self.swaps_in_place = config.enforce_eager and not config.is_moe
             return
         self._llm.collective_rpc("swap_weights", args=(model.folder,))
         # The prefix cache survives a reload, with keys and values from the old weights.

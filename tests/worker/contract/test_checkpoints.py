@@ -13,7 +13,7 @@ def pid(result):
     return result.provenance[0].engine_pid
 
 
-def assert_a_b_a_is_exact(generate, a, b):
+def assert_a_b_a_is_exact(generate, a, b, engine_processes=1):
     results = [
         generate(LONG_PROMPT, [*LONG_PROMPT, 5], weights_dir=weights, n_samples_per_prompt=2)
         for weights in (a, b, a)
@@ -22,7 +22,7 @@ def assert_a_b_a_is_exact(generate, a, b):
         assert gap(result, weights) < TOLERANCE
     assert gap(results[1], a) > 50 * TOLERANCE
     assert [result.engine_reloaded for result in results[1:]] == [True, True]
-    assert len(set(map(pid, results))) == 1
+    assert len(set(map(pid, results))) == engine_processes
 
 
 def test_a_b_a_with_an_untied_head(generate, a, b):

@@ -1,0 +1,212 @@
+"""Kills and freezes workers at random while requests flow, then accounts for every request.
+
+    python -m extras.benchmarks.chaos [--nfs 4.2]
+
+The engine is the tests' scripted one, whose output follows from seed and weights, so that each
+result can be checked to the last token.
+"""
+
+import json
+import math
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from rollout_client import CollectTimeoutError, RolloutClient, RolloutError
+from rollout_spool.heartbeat import read_status
+from rollout_spool.layout import Spool
+from rollout_worker.job import sequence_seed
+from tests import scripted
+from tests.nfs_rig import GuestDown, Rig
+
+REPO = Path(__file__).parents[2]
+LEASE_S = 3
+
+
+def train(root: str, requests: int, seconds: float) -> dict[str, int]:
+    """Spread the requests over `seconds`, on two checkpoints, and judge each result."""
+    client, began = RolloutClient(root, worker_wait_s=math.inf), time.monotonic()
+    weights = [scripted.save(f"{root}/checkpoints/{value}", value) for value in (1, 2)]
+
+    def one(number: int) -> str:
+        time.sleep(max(0, began + seconds * number / requests - time.monotonic()))
+        which = number // 50 % 2
+        try:
+            result = client.generate(
+                ["slow 0.3"],
+                weights_dir=weights[which],
+                max_tokens=16,
+                seed=number,
+                request_id=f"named-{number}" if number % 2 else None,
+                timeout=180,
+            )
+        except CollectTimeoutError:
+            return "lost"
+        except RolloutError as error:
+            return f"error {error.code}"
+        expected = [[scripted.tokens_for(sequence_seed(number, 0, 0), 16)]], [[[-1.0 - which] * 16]]
+        return "correct" if (result.completions, result.logprobs) == expected else "corrupt"
+
+    with ThreadPoolExecutor(128) as pool:
+        return dict(Counter(pool.map(one, range(requests))))
+
+
+def names_in(folder: str) -> list[str]:
+    return [name for _, _, names in os.walk(folder) for name in names if name[0] != "."]
+
+
+def engine_pid(root: str, worker_id: str) -> int | None:
+    status = read_status(Spool(root), worker_id)
+    return status.engine_pid if status else None
+
+
+class LocalHost:
+    """This machine, with the methods of a guest of the NFS rig."""
+
+    def call(self, function: Callable[..., Any], *args: Any, timeout: float = 0) -> Any:
+        return function(*args)
+
+    def spawn(self, argv: list[str], env: dict[str, str]) -> Any:
+        process: Any = subprocess.Popen(argv, env=os.environ | env, stderr=subprocess.DEVNULL)
+        process.signal = process.send_signal
+        return process
+
+
+class Slot:
+    """A place that always has a worker in it, but for the moments after a fault."""
+
+    def __init__(self, host: Any, root: str, observer: Any, observed_root: str) -> None:
+        self.host, self.root = host, root
+        self.observer, self.observed_root = observer, observed_root
+        self.start()
+
+    def start(self) -> None:
+        self.worker_id = f"w{os.urandom(6).hex()}"
+        flags = [f"--spool={self.root}", f"--worker-id={self.worker_id}", f"--lease-s={LEASE_S}"]
+        flags += [f"--engine={scripted.NAME}", "--max-sequences=32", "--drain-s=0.1"]
+        command = [sys.executable, "-m", "rollout_worker", *flags]
+        self.process = self.host.spawn(command, {"PYTHONPATH": str(REPO)})
+
+    def wait_for_engine(self) -> int:
+        while not (pid := self.observer.call(engine_pid, self.observed_root, self.worker_id)):
+            time.sleep(0.05)
+        return int(pid)
+
+    def claims(self) -> set[str]:
+        return set(self.observer.call(names_in, f"{self.observed_root}/claimed/{self.worker_id}"))
+
+    def recovery_s(self) -> float | None:
+        """How long until the claims that it holds now have been requeued or answered."""
+        began, held = time.monotonic(), self.claims()
+        while held & self.claims():
+            time.sleep(0.02)
+        return time.monotonic() - began if held else None
+
+    def suffer(self, fault: str, rig: Rig | None) -> float | None:
+        pid = self.wait_for_engine()
+        if fault == "kill engine":
+            with suppress(ProcessLookupError):
+                self.host.call(os.kill, pid, signal.SIGKILL)
+            return self.recovery_s()
+        if fault == "freeze":
+            self.process.signal(signal.SIGSTOP)
+            seconds = self.recovery_s()
+            self.process.signal(signal.SIGCONT)
+            return seconds
+        if fault == "partition" and rig:
+            with rig.partition(self.host):
+                return self.recovery_s()
+        if fault == "crash host":
+            self.host.crash()
+        else:
+            self.process.signal(signal.SIGKILL if fault == "kill worker" else signal.SIGTERM)
+        seconds = self.recovery_s()
+        if fault == "crash host":
+            self.host.boot()
+        self.process.wait()
+        self.start()
+        return seconds
+
+
+def main(requests: int = 10_000, seconds: float = 240, nfs: str = "", seed: int = 0) -> None:
+    faults: dict[str, list[float | None]] = defaultdict(list)
+    kinds = ["kill worker", "kill engine", "freeze", "terminate"]
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        rig = stack.enter_context(Rig(scratch, 1024)) if nfs else None
+        if rig:
+            trainer, root = rig.a, f"{rig.a.mount(nfs)}/spool"
+            seen = rig.server, f"{rig.export}/spool"
+            # The last is alone on its host, which can be crashed or cut off.
+            slots = [Slot(g, f"{g.mount(nfs)}/spool", *seen) for g in (rig.a, rig.a, rig.b)]
+        else:
+            trainer, root = LocalHost(), f"{scratch}/spool"
+            seen = trainer, root
+            slots = [Slot(trainer, root, *seen) for _ in range(4)]
+        done, healthy = threading.Event(), threading.Semaphore(len(slots) - 1)
+
+        def torment(index: int) -> None:
+            dice = random.Random(seed * 100 + index)
+            choices = kinds + ["partition", "crash host"] * (rig is not None and index == 2)
+            while not done.wait(dice.uniform(0.3, 6 if rig else 2)):
+                with healthy:  # one worker is always left to do the recovering
+                    fault = dice.choice(choices)
+                    faults[fault].append(slots[index].suffer(fault, rig))
+
+        try:
+            with ThreadPoolExecutor(len(slots)) as pool:
+                tormentors = [pool.submit(torment, index) for index in range(len(slots))]
+                try:
+                    outcomes = trainer.call(train, root, requests, seconds, timeout=3600)
+                finally:
+                    done.set()
+                for tormentor in tormentors:
+                    tormentor.result()
+            time.sleep(3 * LEASE_S)  # for any duplicate to be run and written
+        finally:
+            for slot in slots:
+                with suppress(GuestDown):
+                    slot.process.signal(signal.SIGTERM)
+                    slot.process.wait()
+        left = {
+            folder: len(seen[0].call(names_in, f"{seen[1]}/{folder}"))
+            for folder in ("requests", "claimed", "results", "refused")
+        }
+    report = {
+        "requests": requests,
+        **{"correct": 0, "lost": 0, "corrupt": 0} | outcomes,
+        "duplicated": sum(left.values()),
+        "lease_s": LEASE_S,
+        "faults": {fault: summary(times) for fault, times in sorted(faults.items())},
+    }
+    print(json.dumps(report, indent=2))
+    if outcomes != {"correct": requests} or any(left.values()):
+        raise typer.Exit(1)
+
+
+def summary(times: list[float | None]) -> dict[str, float]:
+    timed = [seconds for seconds in times if seconds is not None]
+    spread = {"median_s": statistics.median(timed), "max_s": max(timed)} if timed else {}
+    return {"count": len(times), "holding_claims": len(timed)} | {
+        name: round(value, 2) for name, value in spread.items()
+    }
+
+
+if __name__ == "__main__":
+    from extras.benchmarks import chaos  # under this name, which a guest can import
+
+    typer.run(chaos.main)

@@ -1,0 +1,116 @@
+import codecs
+import json
+import tracemalloc
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollout_spool import request
+from rollout_spool.errors import RequestError
+
+FIELDS = {"weights_dir": "/w", "prompts": ['é 🙂 [NaN] \\" {', [15, 27]], "max_tokens": 8}
+CLEAN = json.dumps(FIELDS, ensure_ascii=False)
+
+
+def with_fields(**fields):
+    return json.dumps(FIELDS | fields).encode()
+
+
+def test_three_fields_are_a_whole_request_with_neutral_defaults():
+    parsed = request.parse(CLEAN.encode())
+    assert parsed.prompts == FIELDS["prompts"]
+    assert (parsed.n_samples_per_prompt, parsed.temperature, parsed.top_p) == (1, 1, 1)
+    assert parsed.seed is None
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.encode("utf-16"),
+        json.dumps(FIELDS, indent=4).replace("\n", "\r\n").encode() + b"\r\n",
+        with_fields(max_tokens=8.0, prompts=[FIELDS["prompts"][0], [15.0, 27]], temperature=1),
+    ],
+)
+def test_a_file_saved_another_way_means_the_same(data):
+    assert request.parse(data) == request.parse(CLEAN.encode())
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (with_fields(n=2), "unknown field 'n'; did you mean 'n_samples_per_prompt'"),
+        (with_fields(max_new_tokens=2), "did you mean 'max_tokens'"),
+        (with_fields(temprature=2), "did you mean 'temperature'"),
+        (with_fields(trust_remote_code=True), "unknown field 'trust_remote_code'"),
+        (CLEAN[:-1].encode() + b', "max_\\u0074okens": 9}', "'max_tokens' appears twice"),
+        (with_fields(temperature=float("nan")), "NaN at byte"),
+        (with_fields(temperature=float("-inf")), "Infinity at byte"),
+        (with_fields(temperature=0.001), "`temperature` must be 0"),
+        (with_fields(temperature="0.5"), r"\$.temperature"),
+        (with_fields(top_p=0), r"\$.top_p"),
+        (with_fields(max_tokens=8.5), r"\$.max_tokens"),
+        (with_fields(max_tokens=True), r"\$.max_tokens"),
+        (with_fields(seed=-1), r"\$.seed"),
+        (with_fields(prompts="hello"), r"Expected `array`.*\$.prompts"),
+        (with_fields(prompts=[]), r"\$.prompts"),
+        (with_fields(prompts=["a", ""]), "prompt 1 is empty"),
+        (with_fields(prompts=[[]]), "prompt 0 is empty"),
+        (with_fields(prompts=[[-100]]), r"\$.prompts\[0\]\[0\]"),
+        (with_fields(prompts=[[1, {"role": "user"}]]), "all token ids, or all chat messages"),
+        (with_fields(prompts=["\ud800"]), "surrogate"),
+        (with_fields(n_samples_per_prompt=40_000), "80,000 sequences"),
+        (b'{"prompts": ["a"], "max_tokens": 1}', "missing required field `weights_dir`"),
+        (CLEAN[:30].encode(), "not complete"),
+        (b"", "not complete"),
+        (b"[]", "Expected `object`"),
+        (b'{"weights_dir": "\xe9"}', "UTF-8"),
+    ],
+)
+def test_a_bad_request_is_refused_with_its_cause(data, cause):
+    with pytest.raises(RequestError, match=cause):
+        request.parse(data)
+
+
+@pytest.mark.parametrize(
+    ("head", "unit", "cause"),
+    [
+        (b"", b"[", "nested over 32 levels"),
+        (b'{"prompts": [', b'"",', "`prompts` has over 65,536"),
+        (b'{"prompts": [[', b"{},", "strings and brackets"),
+        (b"", b" " * 4, "larger than the limit"),
+    ],
+)
+def test_a_request_past_a_limit_is_refused_before_it_is_built(head, unit, cause):
+    data = head + unit * 20_000_000
+    tracemalloc.start()
+    try:
+        with pytest.raises(RequestError, match=cause):
+            request.parse(data)
+        assert tracemalloc.get_traced_memory()[1] < 1e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("bad", ["../x", "a/b", "", ".hidden", "-rf", "a b", "x\n", "x" * 161, 7])
+def test_an_id_that_is_no_plain_name_is_refused(bad):
+    with pytest.raises(RequestError, match="cannot be a request id"):
+        request.check_id(bad)
+
+
+@given(st.lists(st.text(min_size=1), min_size=1))
+def test_any_text_survives_the_trip(prompts):
+    assert request.parse(msgspec.json.encode(FIELDS | {"prompts": prompts})).prompts == prompts
+
+
+@given(st.integers(0, len(CLEAN)), st.integers(0, 5), st.binary(max_size=5))
+def test_a_damaged_file_parses_or_is_refused_but_never_crashes(at, cut, noise):
+    data = CLEAN.encode()
+    try:
+        parsed = request.parse(data[:at] + noise + data[at + cut :])
+    except RequestError as error:
+        assert error.message
+    else:
+        assert parsed.prompts

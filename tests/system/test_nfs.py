@@ -1,0 +1,273 @@
+"""Real NFS with default mount options. The trainer is on host a; the hosts' mount paths differ."""
+
+import itertools
+import shutil
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from rollout_client import CancelledError
+from tests import scripted
+from tests.nfs_rig import GuestDown, Rig, RigUnavailable
+from tests.support import REPO, missing, until
+from tests.system import trainer
+
+pytestmark = pytest.mark.nfs
+
+_names = itertools.count()
+only_v4 = pytest.mark.parametrize("cluster", ["4.2"], indirect=True)
+
+
+class Cluster:
+    def __init__(self, rig, version):
+        self.rig, self.version, self.name = rig, version, f"spool{next(_names)}"
+        self.processes = []
+        # Each host has a /run/tmp of its own, so this prompt waits for a gate on each.
+        self.gate = f"/run/tmp/{self.name}.gate"
+        self.gated = f"until {self.gate}"
+        rig.a.call(trainer.make_spool, self.root(rig.a), group=99)
+
+    def root(self, guest):
+        return str(guest.mount(self.version) / self.name)
+
+    def worker(self, guest, *flags, engine=scripted.NAME, **identity):
+        count = len(self.workers())
+        command = [sys.executable, "-m", "rollout_worker", "--spool", self.root(guest)]
+        env = {"PYTHONPATH": str(REPO)}
+        self.processes.append(guest.spawn([*command, "--engine", engine, *flags], env, **identity))
+        until(lambda: sum(bool(status.engine) for status in self.workers()) > count, timeout=180)
+        return self.processes[-1]
+
+    def as_trainer(self, function, *args, **options):
+        return self.rig.a.call(function, self.root(self.rig.a), *args, timeout=240, **options)
+
+    def workers(self):
+        return self.rig.server.call(trainer.workers, str(self.rig.export / self.name))
+
+    def submit(self, prompt="x", **fields):
+        fields = {"weights_dir": f"{self.root(self.rig.a)}/checkpoints/a", "max_tokens": 2} | fields
+        return self.as_trainer(trainer.call, "submit", [prompt], **fields)
+
+    def collect(self, request_id, timeout=60):
+        return self.as_trainer(trainer.call, "collect", request_id, timeout)
+
+    def files(self):
+        """As the server has them."""
+        folders = "requests claimed settling results refused tickets"
+        return self.rig.server.sh(
+            f"cd {self.rig.export / self.name}; find {folders} -type f"
+        ).split()
+
+    def until_running(self, host):
+        until(lambda: any(w.host == host and w.requests_held and w.steps for w in self.workers()))
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    try:
+        with Rig(tmp_path_factory.mktemp("rig"), client_memory_mb=1536) as rig:
+            yield rig
+    except RigUnavailable as reason:
+        missing(str(reason))
+
+
+@pytest.fixture(params=["4.2", "3"])
+def cluster(rig, request):
+    cluster = Cluster(rig, request.param)
+    yield cluster
+    for process in cluster.processes:
+        with suppress(GuestDown):
+            process.signal(signal.SIGKILL)
+        print(process.output()[-3000:])
+    rig.boot()
+
+
+def test_no_cache_hides_a_request_or_a_result(cluster, rig):
+    cluster.worker(rig.b)
+    assert cluster.as_trainer(trainer.one_by_one, 100) == list(range(100))
+    until(lambda: cluster.files() == [])
+
+
+def test_a_checkpoint_saved_on_one_host_is_served_at_once_on_another(cluster, rig):
+    cluster.worker(rig.b)
+    assert cluster.as_trainer(trainer.save_and_use, range(10, 28)) == list(range(10, 28))
+
+
+def test_racing_hosts_serve_each_request_once(cluster, rig):
+    for guest in rig.a, rig.b:
+        cluster.worker(guest, "--max-sequences", "2")
+    assert set(cluster.as_trainer(trainer.all_at_once, 100)) == {"a", "b"}
+    until(lambda: sum(worker.served for worker in cluster.workers()) >= 100)
+    assert sum(worker.served for worker in cluster.workers()) == 100
+    until(lambda: cluster.files() == [])
+
+
+def test_a_cancel_reaches_a_worker_on_another_host(cluster, rig):
+    cluster.worker(rig.b)
+    request_id = cluster.submit(cluster.gated)
+    cluster.until_running("b")
+    assert cluster.as_trainer(trainer.call, "cancel", request_id)
+    until(lambda: cluster.workers()[0].state == "idle", timeout=20)
+    with pytest.raises(CancelledError):
+        cluster.collect(request_id)
+
+
+def test_a_host_that_crashes_after_reading_requests_and_heartbeats_blocks_nobody(cluster, rig):
+    cluster.worker(rig.b, "--lease-s", "3", "--max-sequences", "1")
+    running = cluster.submit(cluster.gated)
+    cluster.until_running("b")
+    rig.a.sh(f"touch {cluster.gate}")
+    cluster.worker(rig.a)  # whose heartbeat b now reads
+    cluster.collect(cluster.submit("slow 2"))
+    rig.b.crash()
+    assert cluster.collect(running, timeout=45).provenance[0].host == "a"  # a block lasts 103 s
+    until(lambda: any(w.host == "a" and w.served == 2 for w in cluster.workers()), timeout=30)
+
+
+@only_v4
+def test_our_reads_take_no_delegation_where_a_plain_read_does(cluster, rig):
+    def delegated():
+        locks = rig.server.sh("cat /proc/locks")
+        inodes = rig.server.sh(f"find {rig.export / cluster.name} -type f -printf ':%i \\n'")
+        return [inode for inode in inodes.split() if f"{inode} " in locks]
+
+    cluster.worker(rig.b, "--max-sequences", "1")
+    cluster.submit(cluster.gated)
+    cluster.until_running("b")
+    waiting = cluster.submit()
+    cluster.as_trainer(trainer.workers)
+    # The scripted engine reads its config plainly, as real engines do.
+    assert len(delegated()) <= 1
+    before = delegated()
+    rig.b.sh(
+        f"ls {cluster.root(rig.b)}/requests; cat {cluster.root(rig.b)}/requests/{waiting}.json"
+    )
+    assert len(delegated()) == len(before) + 1
+
+
+def test_a_worker_back_from_a_partition_adds_no_result_and_blames_nobody(cluster, rig):
+    cut_off = cluster.worker(rig.b, "--lease-s", "3")
+    first = cluster.submit(cluster.gated)
+    cluster.until_running("b")
+    rig.a.sh(f"touch {cluster.gate}")
+    healthy = cluster.worker(rig.a, "--lease-s", "3")
+    with rig.partition(rig.b):
+        rig.b.sh(f"touch {cluster.gate}")  # it finishes, and blocks on writing the result
+        assert cluster.collect(first).provenance[0].host == "a"
+        rig.a.sh(f"rm {cluster.gate}")
+        second = cluster.submit(cluster.gated)
+        cluster.until_running("a")
+    until(lambda: "no longer ours" in cut_off.output() or "taken over" in cut_off.output())
+    rig.a.sh(f"touch {cluster.gate}")
+    assert cluster.collect(second).provenance[0].host == "a"
+    until(lambda: cluster.files() == [])
+    assert "is dead" not in cut_off.output()
+    healthy.signal(signal.SIGTERM)
+    healthy.wait()
+    assert cluster.collect(cluster.submit()).provenance[0].host == "b"
+
+
+def test_collect_keeps_its_timeout_on_a_hung_mount_and_loses_nothing(cluster, rig):
+    cluster.worker(rig.b)
+    request_id = cluster.submit()
+    with rig.partition(rig.a):
+        assert cluster.as_trainer(trainer.seconds_until_timeout, request_id, 1) is not None
+    assert cluster.collect(request_id).completions
+
+
+def test_a_server_restart_longer_than_the_lease_loses_nothing_and_kills_nobody(cluster, rig):
+    workers = [cluster.worker(g, "--lease-s", "10", "--max-sequences", "1") for g in (rig.a, rig.b)]
+    batch = rig.a.start(trainer.all_at_once, cluster.root(rig.a), 150)
+    until(lambda: sum(worker.served for worker in cluster.workers()) > 5)
+    rig.server.crash()
+    assert not batch.done()
+    rig.a.sh("sleep 8")
+    rig.server.boot()
+    assert len(batch.result(180)) == 150
+    until(lambda: cluster.files() == [])
+    assert [worker.poll() for worker in workers] == [None, None]
+
+
+def test_clocks_hours_apart_change_nothing(cluster, rig):
+    rig.a.shift_clock(-3 * 3600)
+    rig.b.shift_clock(5 * 3600)
+    try:
+        doomed = cluster.worker(rig.b, "--lease-s", "3")
+        request_id = cluster.submit(cluster.gated, deadline_s=600)
+        cluster.until_running("b")
+        rig.a.sh(f"touch {cluster.gate}")
+        watcher = cluster.worker(rig.a, "--lease-s", "3")
+        with pytest.raises(CancelledError, match="deadline"):
+            cluster.collect(cluster.submit("slow 100", deadline_s=5))  # longer than the lease
+        assert "is dead" not in watcher.output() + doomed.output()
+        doomed.signal(signal.SIGKILL)
+        assert cluster.collect(request_id).provenance[0].host == "a"
+    finally:
+        rig.a.shift_clock(3 * 3600)
+        rig.b.shift_clock(-5 * 3600)
+
+
+def test_a_full_disk_delays_a_result_and_loses_nothing(cluster, rig):
+    worker = cluster.worker(rig.b, user=1234, group=99)
+    request_id = cluster.submit(cluster.gated, max_tokens=500_000)
+    cluster.until_running("b")
+    ballast = rig.export / "ballast"
+    rig.server.sh(f"fallocate -l $(($(stat -f -c '%a * %S' {rig.export}) - 500000)) {ballast}")
+    try:
+        rig.b.sh(f"touch {cluster.gate}")
+        until(lambda: "No space left" in worker.output())
+    finally:
+        rig.server.sh(f"rm {ballast}")
+    result = cluster.collect(request_id)
+    assert (len(result.completions[0][0]), result.provenance[0].attempt) == (500_000, 1)
+
+
+def test_three_users_of_one_group_share_a_spool(cluster, rig):
+    def as_trainer(*arguments):
+        command = [sys.executable, "-m", "rollout_client", *arguments]
+        process = rig.a.spawn([*command, "--spool", cluster.root(rig.a)], user=1001, group=99)
+        assert process.wait() == 0, process.output()
+        return process.output()
+
+    first = cluster.worker(rig.b, "--lease-s", "2", user=1002, group=99)
+    weights = f"{cluster.root(rig.a)}/checkpoints/a"
+    as_trainer(
+        "submit", cluster.gated, "--request-id=x", "--max-tokens=1", "--weights-dir", weights
+    )
+    cluster.until_running("b")
+    first.signal(signal.SIGKILL)
+    rig.a.sh(f"touch {cluster.gate}")
+    cluster.worker(rig.a, user=1003, group=99)
+    assert "1 tokens" in as_trainer("collect", "x")
+    until(lambda: cluster.files() == [])
+    assert rig.server.sh(f"find {rig.export / cluster.name} -perm -o+w") == ""
+
+
+@only_v4
+def test_a_request_that_cannot_be_read_waits_until_it_can(cluster, rig):
+    request_id = cluster.submit()
+    path = Path(cluster.root(rig.a), "requests", f"{request_id}.json")
+    rig.a.call(path.chmod, 0o600)
+    worker = cluster.worker(rig.b, user=1234, group=99)
+    assert cluster.collect(cluster.submit()).completions
+    assert "stays queued" in worker.output()
+    rig.a.call(path.chmod, 0o660)
+    assert cluster.collect(request_id).completions
+
+
+@only_v4
+@pytest.mark.model
+def test_a_real_model_across_two_hosts(cluster, rig, tmp_path):
+    from tests import models
+
+    cluster.worker(rig.b, engine="transformers")
+    latest = f"{cluster.root(rig.a)}/checkpoints/latest"
+    for seed in 1, 2:
+        model = models.tiny(seed)
+        source = models.save(model, tmp_path / str(seed))
+        rig.a.call(shutil.copytree, source, latest, dirs_exist_ok=True)
+        result = cluster.collect(cluster.submit("Hello", weights_dir=latest, max_tokens=8), 200)
+        assert models.gap(result, model) < models.TOLERANCE

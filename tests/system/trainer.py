@@ -1,0 +1,71 @@
+"""What a trainer does inside a guest. The rig calls these by name."""
+
+import functools
+import math
+import os
+import shutil
+import time
+
+from rollout_client import CollectTimeoutError, RolloutClient
+from rollout_spool.heartbeat import read_status
+from rollout_spool.layout import Spool
+from tests import scripted
+
+
+@functools.cache
+def client(root):
+    return RolloutClient(root, worker_wait_s=math.inf)
+
+
+def call(root, method, *args, **options):
+    return getattr(client(root), method)(*args, **options)
+
+
+def make_spool(root, mode=0o2770, group=-1):
+    os.mkdir(root)
+    os.chown(root, -1, group)
+    os.chmod(root, mode)
+    scripted.save(f"{Spool(root).checkpoints.path}/a", 1)
+
+
+def workers(root):
+    spool = Spool(root, create=False)
+    return [status for name in spool.workers.names() if (status := read_status(spool, name))]
+
+
+def one_by_one(root, count):
+    options = {"weights_dir": f"{root}/checkpoints/a", "max_tokens": 1, "timeout": 20}
+    return [client(root).generate([[n]], **options).prompt_token_ids[0][0] for n in range(count)]
+
+
+def all_at_once(root, count):
+    options = {"weights_dir": f"{root}/checkpoints/a", "max_tokens": 1}
+    ids = [client(root).submit(["slow 0.05"], **options) for _ in range(count)]
+    return [client(root).collect(request_id, 120).provenance[0].host for request_id in ids]
+
+
+def save_and_use(root, values):
+    """Save each checkpoint in one of the ways trainers do, and return the values that served."""
+    served, latest = [], f"{root}/checkpoints/latest"
+    for value in values:
+        folder = latest
+        if value % 3 == 0:
+            folder = scripted.save(f"{root}/checkpoints/step-{value}", value)
+        elif value % 3 == 1:
+            scripted.save(latest, value)
+        else:
+            scripted.save(f"{latest}.new", value)
+            shutil.rmtree(latest, ignore_errors=True)
+            os.rename(f"{latest}.new", latest)
+        result = client(root).generate(["x"], weights_dir=folder, max_tokens=1, timeout=20)
+        served.append(-result.logprobs[0][0][0])
+    return served
+
+
+def seconds_until_timeout(root, request_id, timeout):
+    began = time.monotonic()
+    try:
+        client(root).collect(request_id, timeout)
+    except CollectTimeoutError:
+        return time.monotonic() - began
+    return None
