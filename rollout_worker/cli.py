@@ -1,5 +1,6 @@
 """The `rollout-worker` command."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,21 +8,25 @@ from typing import Annotated, Any
 import typer
 
 from rollout_spool.errors import RolloutError
-from rollout_spool.flags import add_flags, read_flags
+from rollout_spool.flags import add_flags
 from rollout_spool.layout import Spool
 from rollout_spool.request import check_id
-from rollout_spool.settings import WorkerSettings, new_worker_id, parse_settings
+from rollout_spool.settings import WorkerSettings, layered_settings, new_worker_id
 from rollout_worker.daemon import serve
 
 
 def worker(
     spool: Annotated[Path, typer.Option(help="The spool folder. It is made if need be.")],
+    config: Annotated[
+        Path | None,
+        typer.Option(help="Settings in TOML. ROLLOUT_WORKER_* and flags override them."),
+    ] = None,
     worker_id: Annotated[str | None, typer.Option(hidden=True)] = None,
     parent_pid: Annotated[int | None, typer.Option(hidden=True)] = None,
     **flags: Any,
 ) -> None:
     """Serve rollout requests from a spool until SIGTERM."""
-    settings = parse_settings(read_flags(WorkerSettings, flags))
+    settings = layered_settings(flags, config, os.environ)
     serve(Spool(spool), settings, check_id(worker_id or new_worker_id()), parent_pid)
 
 

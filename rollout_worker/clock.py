@@ -1,6 +1,7 @@
 """The worker's sense of time."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 
 
@@ -17,3 +18,20 @@ class AwakeClock:
         before, self._read_at = self._read_at, self._source()
         self._now += min(self._read_at - before, self._longest_gap_s)
         return self._now
+
+
+class Rate:
+    """How fast a growing total has grown of late."""
+
+    def __init__(self, window_s: float) -> None:
+        self._window_s = window_s
+        self._samples: deque[tuple[float, int]] = deque()
+
+    def __call__(self, total: int, now: float) -> float:
+        samples = self._samples
+        if not samples or now - samples[-1][0] >= 1:
+            samples.append((now, total))
+        while now - samples[0][0] > self._window_s and len(samples) > 1:
+            samples.popleft()
+        (then, before), (now, total) = samples[0], samples[-1]
+        return round((total - before) / (now - then), 1) if now > then else 0.0

@@ -32,6 +32,7 @@ class EngineKeeper:
         self._start_at = self._heard_at = clock()
         self._dumped_at: float | None = None
         self._deaths_in_a_row = 0
+        self.starts = 0
         self.phase: Phase = "down"
         self.info: m.Ready | None = None  # of the latest engine that started
         self.loading: Weights | None = None
@@ -86,6 +87,7 @@ class EngineKeeper:
 
     def _start(self) -> Iterator[m.Event]:
         self.phase, self._heard_at = "starting", self._clock()
+        self.starts += 1
         log.info("starting the engine with %s", self._launcher.python)
         try:
             self._process = EngineProcess(self._launcher, self._emit)

@@ -20,6 +20,7 @@ from rollout_spool.request import Request
 from rollout_spool.settings import WorkerSettings
 from rollout_spool.weights import Weights
 from rollout_worker import messages as m
+from rollout_worker import provenance
 from rollout_worker.engines import create_engine, hub
 from rollout_worker.engines.base import Engine, Model, Sequence
 
@@ -215,7 +216,7 @@ def main(command_fd: int, event_fd: int, code_digest: str) -> None:
         settings = msgspec.json.decode(pipe.readline(), type=WorkerSettings)
         threading.Thread(target=_read_commands, args=(pipe, commands), daemon=True).start()
         engine, reason = create_engine(settings)
-        sender.send(m.Ready(engine.name, engine.version, reason))
+        sender.send(m.Ready(engine.name, engine.version, reason, provenance.engine_stack()))
         Host(engine, sender.send).serve(commands)
         engine.close()
     except BaseException as error:

@@ -1,15 +1,18 @@
 """The worker's log: a file in the spool, written from a thread that may block without harm."""
 
+import json
 import logging
 import queue
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from logging.handlers import QueueHandler, QueueListener
 from typing import BinaryIO
 
 from rollout_spool.errors import printable
 from rollout_spool.layout import Spool
+from rollout_spool.settings import WorkerSettings
 
 _BACKLOG = 10_000  # lines
 
@@ -21,9 +24,30 @@ class _TextFormatter(logging.Formatter):
         return f"{self.formatTime(record)} {source}: {text}"
 
 
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "source": "engine" if record.name == "engine" else "supervisor",
+            "request_id": getattr(record, "request_id", None),
+            "message": record.getMessage(),
+        }
+        return json.dumps(line)
+
+
+def _tag_with_request(record: logging.LogRecord) -> bool:
+    """A message that speaks of "request %r" has that request's id as the argument there."""
+    before, found, _ = str(record.msg).partition("request %r")
+    if found and isinstance(record.args, tuple):
+        record.request_id = record.args[before.count("%")]
+    return True
+
+
 class _SpoolFile(logging.Handler):
-    def __init__(self, spool: Spool, worker_id: str) -> None:
+    def __init__(self, spool: Spool, worker_id: str, max_bytes: float) -> None:
         super().__init__()
+        self._max_bytes = max_bytes
         self._spool, self._name = spool, spool.log_name(worker_id)
         self._file: BinaryIO | None = None
 
@@ -32,6 +56,9 @@ class _SpoolFile(logging.Handler):
             self._file = self._file or self._spool.logs.writer(self._name, append=True)
             self._file.write(f"{self.format(record)}\n".encode())
             self._file.flush()
+            if self._file.tell() > self._max_bytes:
+                self._release_file()
+                self._spool.logs.move(self._name, self._spool.logs, f"{self._name}.1")
         except OSError:  # a full disk costs log lines, and nothing else
             self._release_file()
 
@@ -46,6 +73,7 @@ class _BoundedQueueHandler(QueueHandler):
     def __init__(self, lines: "queue.Queue[logging.LogRecord]") -> None:
         super().__init__(lines)
         self._lines = lines
+        self.addFilter(_tag_with_request)
 
     def enqueue(self, record: logging.LogRecord) -> None:
         if self._lines.qsize() < _BACKLOG:  # the mount may be hung
@@ -53,12 +81,16 @@ class _BoundedQueueHandler(QueueHandler):
 
 
 @contextmanager
-def logging_to(spool: Spool, worker_id: str, *, stderr: bool) -> Iterator[None]:
-    handlers: list[logging.Handler] = [_SpoolFile(spool, worker_id)]
+def logging_to(
+    spool: Spool, worker_id: str, settings: WorkerSettings, *, stderr: bool
+) -> Iterator[None]:
+    handlers: list[logging.Handler] = [_SpoolFile(spool, worker_id, settings.log_max_mb * 1e6)]
     if stderr:
         handlers.append(logging.StreamHandler(sys.stderr))
     for handler in handlers:
-        handler.setFormatter(_TextFormatter())
+        handler.setFormatter(
+            _JsonFormatter() if settings.log_format == "json" else _TextFormatter()
+        )
     lines: queue.Queue[logging.LogRecord] = queue.Queue()
     root = logging.getLogger()
     root.setLevel(logging.INFO)

@@ -71,6 +71,7 @@ class Ready(_Message):
     engine: str
     version: str
     reason: str
+    stack: dict[str, Any]
 
 
 class Loaded(_Message):

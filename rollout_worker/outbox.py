@@ -9,6 +9,7 @@ import msgspec
 from rollout_spool import claims
 from rollout_spool.claims import Place
 from rollout_spool.errors import RolloutError, error_for, traceback_tail
+from rollout_spool.heartbeat import RecentError
 from rollout_spool.layout import Spool
 from rollout_spool.result import Result, error_record
 
@@ -24,6 +25,7 @@ class Outbox:
         self._pending: deque[tuple[Place, bytes]] = deque()
         self._retry_at: float | None = None
         self.served = self.errors = 0
+        self.recent_errors: deque[RecentError] = deque(maxlen=5)
 
     @property
     def places(self) -> list[Place]:
@@ -42,6 +44,8 @@ class Outbox:
         self.errors += 1
         error = error_for(error.code, error.message, error.detail or traceback_tail(error))
         record = error_record(place.request_id, digest, error)
+        summary = (record.error or "")[:300]
+        self.recent_errors.append(RecentError(place.request_id, error.code, summary))
         self._pending.append((place, msgspec.json.encode(record)))
 
     def flush(self) -> None:
@@ -56,7 +60,9 @@ class Outbox:
                     log.info("request %r is no longer ours to answer", place.request_id)
             except OSError as error:
                 if self._retry_at is None:
-                    log.error("cannot answer %r yet, and keep trying: %s", place.request_id, error)
+                    log.error(
+                        "cannot answer request %r yet, and keep trying: %s", place.request_id, error
+                    )
                 self._pending.append((place, record))  # last, so that smaller ones get their turn
                 self._retry_at = self._clock() + _RETRY_S
                 return

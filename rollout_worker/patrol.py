@@ -39,7 +39,7 @@ class Patrol:
         for worker_id in holders:
             if worker_id not in alive:
                 for place in claims.held_by(self._spool, worker_id):
-                    log.warning("%s is dead; requeueing %r", worker_id, place.request_id)
+                    log.warning("%s is dead; requeueing request %r", worker_id, place.request_id)
                     claims.hand_back(self._spool, place)
                 (self._spool.claimed / worker_id).remove_if_empty()
         undelivered = claims.undelivered(self._spool)

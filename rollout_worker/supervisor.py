@@ -19,7 +19,8 @@ from rollout_spool.result import Provenance
 from rollout_spool.roster import Roster
 from rollout_spool.settings import WorkerSettings
 from rollout_spool.watch import on_arrival, poll_delay
-from rollout_worker.clock import AwakeClock
+from rollout_worker import provenance
+from rollout_worker.clock import AwakeClock, Rate
 from rollout_worker.dispatcher import Dispatcher
 from rollout_worker.engine_keeper import EngineKeeper
 from rollout_worker.intake import Intake, deadline_error
@@ -64,6 +65,8 @@ class Supervisor:
         self._stop_cause: str | None = None
         self._active_at = self._busy_at = self._scanned_at = self._audited_at = 0.0
         self._maybe_strays = False
+        self._token_rate = Rate(window_s=30)
+        self._public_settings = provenance.public_settings(settings)
         self._last_complaint = ""
 
     def stop(self, cause: str, within_s: float) -> None:
@@ -237,4 +240,12 @@ class Supervisor:
             tokens=work.tokens,
             served=self._outbox.served,
             errors=self._outbox.errors,
+            loads=work.loads,
+            engine_restarts=max(0, engine.starts - 1),
+            tokens_per_s=self._token_rate(work.tokens, time.monotonic()),
+            recent_errors=tuple(self._outbox.recent_errors),
+            provenance={
+                "settings": self._public_settings,
+                **(engine.info.stack if engine.info else {}),
+            },
         )

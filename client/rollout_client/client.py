@@ -3,14 +3,14 @@
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Unpack
 
 from rollout_client import checking, drafting
 from rollout_client.deadline import Deadline
 from rollout_client.drafting import Options
 from rollout_client.inbox import Inbox, unknown_request
-from rollout_spool import claims, tickets, weights
+from rollout_spool import claims, tickets, trainers, weights
 from rollout_spool.errors import CollectTimeoutError
 from rollout_spool.layout import Spool
 from rollout_spool.request import Request, check_id
@@ -102,6 +102,10 @@ class RolloutClient:
         cancelled = [claims.cancel(self._spool, part_id) for part_id in parts]
         self._stubs.pop(request_id, None)
         return any(cancelled)
+
+    def heartbeat(self, name: str) -> AbstractContextManager[None]:
+        """Within this block, workers with the setting `trainer=name` stay up; then they exit."""
+        return trainers.beating(self._spool, check_id(name))
 
     def _parts_for(self, request: Request) -> int:
         if (most := drafting.most_parts(request)) < 2:

@@ -22,6 +22,7 @@ from rollout_spool.settings import WorkerSettings, new_worker_id, parse_settings
 _TRAINER_ONLY = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?(RANK|WORLD_SIZE)|ROLE_NAME|(LOCAL|CROSS)_SIZE"
     r"|(MASTER|TORCHELASTIC|PET|ACCELERATE|FSDP|DEEPSPEED|OMPI_COMM_WORLD|PMI|PMIX)_.*"
+    r"|ROLLOUT_WORKER_.*"  # a spawned worker's settings are its arguments alone
     r"|PYTHON(PATH|HOME|STARTUP|INSPECT)|VIRTUAL_ENV|PYTORCH_(CUDA_)?ALLOC_CONF"
 )
 

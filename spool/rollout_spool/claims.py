@@ -71,7 +71,9 @@ def refuse(spool: Spool, place: Place, why: str) -> None:
     """Set aside a file that cannot have a record of its own."""
     name = _unique(place.request_id.encode(errors="replace")[:160].decode(errors="ignore"))
     if place.folder.move(place.name, spool.refused, name):
-        log.warning("refused %r, since %s; it is in %s", place.request_id, why, spool.refused.path)
+        log.warning(
+            "refused request %r, since %s; it is in %s", place.request_id, why, spool.refused.path
+        )
 
 
 def settle(spool: Spool, place: Place, record: bytes) -> bool:

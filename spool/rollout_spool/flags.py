@@ -51,18 +51,18 @@ def add_flags(
 
 
 def read_flags(record: type[msgspec.Struct], flags: dict[str, Any]) -> dict[str, Any]:
-    """The fields that were given. A list or an object is JSON; a list may omit its brackets."""
+    """The fields that were given. What is not text is JSON; a list may omit its brackets."""
     given = {}
     for field in msgspec.structs.fields(record):
         if (value := flags.get(field.name)) is None:
             continue
         kind = _kind(field)
-        if isinstance(kind, types.ListType | types.DictType):
+        if isinstance(value, str) and not isinstance(kind, types.StrType | types.LiteralType):
             bare = isinstance(kind, types.ListType) and not value.startswith("[")
             try:
                 value = msgspec.json.decode(f"[{value}]" if bare else value)
             except msgspec.DecodeError as error:
-                raise SetupError(f"cannot read {flag(field.name)} {value!r}: {error}") from None
+                raise SetupError(f"cannot read {value!r} as {field.name}: {error}") from None
         given[field.name] = value
     return given
 

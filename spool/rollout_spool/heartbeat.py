@@ -8,7 +8,7 @@ import logging
 import os
 import threading
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -19,6 +19,12 @@ log = logging.getLogger(__name__)
 
 _STATE_FILE = "state.json"
 State = Literal["starting", "loading", "idle", "busy", "draining", "stopped", "failed"]
+
+
+class RecentError(msgspec.Struct, frozen=True):
+    request_id: str
+    code: str
+    message: str
 
 
 class WorkerStatus(msgspec.Struct, kw_only=True, frozen=True):
@@ -43,6 +49,11 @@ class WorkerStatus(msgspec.Struct, kw_only=True, frozen=True):
     tokens: int = 0
     served: int = 0
     errors: int = 0
+    loads: int = 0
+    engine_restarts: int = 0
+    tokens_per_s: float = 0.0  # of the samples that finished in the last half minute
+    recent_errors: tuple[RecentError, ...] = ()
+    provenance: dict[str, Any] = {}  # versions, GPUs and settings; nothing from the environment
 
 
 def read_status(spool: Spool, worker_id: str) -> WorkerStatus | None:

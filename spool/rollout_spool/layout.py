@@ -1,6 +1,7 @@
 """Where everything lives in a spool, and which format it is in."""
 
 import os
+from contextlib import suppress
 
 import msgspec
 
@@ -33,6 +34,8 @@ class Spool:
             self.results = self.top / "results"
             self.refused = self.top / "refused"
             self.workers = self.top / "workers"
+            self.trainers = self.top / "trainers"
+            self.pools = self.top / "pools"
             self.checkpoints = self.top / "checkpoints"
             self.logs = self.top / "logs"
             marker = self.top.read(_MARKER)
@@ -108,9 +111,9 @@ class Spool:
         return f"{worker_id}.log"
 
     def log_tail(self, worker_id: str, lines: int = 30) -> str:
-        try:
-            with self.logs.reader(self.log_name(worker_id)) as log:
+        name, tail = self.log_name(worker_id), b""
+        for part in (f"{name}.1", name):  # it may just have been rotated
+            with suppress(OSError), self.logs.reader(part) as log:
                 log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
-                return "\n".join(log.read().decode(errors="replace").splitlines()[-lines:])
-        except OSError as error:
-            return f"(the log of worker {worker_id} cannot be read: {error})"
+                tail += log.read()
+        return "\n".join(tail.decode(errors="replace").splitlines()[-lines:])

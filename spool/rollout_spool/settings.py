@@ -3,6 +3,8 @@
 import os
 import re
 import socket
+import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,7 +13,10 @@ from msgspec import Meta
 
 from rollout_spool.errors import SetupError
 from rollout_spool.files import nonce
+from rollout_spool.flags import read_flags
 from rollout_spool.request import suggest
+
+ENV_PREFIX = "ROLLOUT_WORKER_"
 
 _Count = Annotated[int, Meta(ge=1)]
 
@@ -64,6 +69,14 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
     idle_exit_s: Annotated[
         float, Meta(ge=0, description="Exit after this long without work. 0 is never.")
     ] = 0.0
+    time_limit_s: Annotated[
+        float,
+        Meta(ge=0, description="Drain so as to be gone this long after starting. 0 is never."),
+    ] = 0.0
+    trainer: Annotated[
+        Annotated[str, Meta(pattern=r"^\w[\w.-]{0,99}$")] | None,
+        Meta(description="Exit when the heartbeat of the trainer with this name stops."),
+    ] = None
     lease_s: Annotated[
         float, Meta(ge=1, le=86400, description="After this long silent, others take it for dead.")
     ] = 20.0
@@ -76,6 +89,10 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
     load_timeout_s: Annotated[
         float, Meta(gt=0, description="Replace an engine that takes this long to start or load.")
     ] = 3600.0
+    log_format: Annotated[Literal["text", "json"], Meta(description="text or json.")] = "text"
+    log_max_mb: Annotated[
+        float, Meta(gt=0, description="Start a new log at this size. One old log is kept.")
+    ] = 32.0
 
 
 def parse_settings(given: dict[str, Any]) -> WorkerSettings:
@@ -91,6 +108,25 @@ def parse_settings(given: dict[str, Any]) -> WorkerSettings:
     if settings.gpus and len(set(settings.gpus)) < settings.tp:
         raise SetupError(f"tp={settings.tp} needs that many GPUs, but gpus is {settings.gpus}")
     return settings
+
+
+def layered_settings(
+    flags: dict[str, Any], config: Path | None, environment: Mapping[str, str]
+) -> WorkerSettings:
+    """Flags win over ROLLOUT_WORKER_* variables, which win over the TOML file."""
+    given: dict[str, Any] = {}
+    if config is not None:
+        try:
+            given = tomllib.loads(config.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise SetupError(f"cannot read the settings in {config}: {error}") from None
+    variables = {
+        name.removeprefix(ENV_PREFIX).lower(): value
+        for name, value in environment.items()
+        if name.startswith(ENV_PREFIX)
+    }
+    given |= variables | read_flags(WorkerSettings, variables) | read_flags(WorkerSettings, flags)
+    return parse_settings(given)
 
 
 def new_worker_id() -> str:

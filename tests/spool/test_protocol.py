@@ -53,7 +53,7 @@ SCENES = {
 def interrupt_at_every_step(folder, scene, fate, lost_replies=False):
     """Returns how many steps there were."""
     before, action = SCENES[scene]
-    for step in itertools.count():
+    for step in range(1000):
         world = World(folder / f"{scene}-{fate}-{lost_replies}-{step}")
         before(world)
         actor = Actor(lambda world=world: action(world), lost_replies=lost_replies).advance(step)
@@ -69,6 +69,7 @@ def interrupt_at_every_step(folder, scene, fate, lost_replies=False):
         assert world.open_requests() == []
         if finished:
             return step
+    pytest.fail(f"{scene} never ends")
 
 
 @pytest.mark.parametrize("lost_replies", [False, True])

@@ -1,5 +1,6 @@
 import math
 import os
+import re
 import signal
 
 import pytest
@@ -142,7 +143,7 @@ def test_a_frozen_worker_that_wakes_adds_nothing_and_blames_nobody(site):
     finally:
         os.kill(frozen.pid, signal.SIGCONT)
     assert workers_of(site.collect(second)) == [healthy.worker_id]
-    assert "no longer ours" in frozen.log_path.read_text()
+    assert re.search("no longer ours|taken over", frozen.log_path.read_text())
     until(lambda: site.files() == [])
     healthy.stop()
     assert workers_of(site.generate()) == [frozen.worker_id]
