@@ -14,9 +14,9 @@ from typing import BinaryIO
 
 import msgspec
 
+from rollout_spool.environment import engine_environment, engine_python
 from rollout_spool.settings import WorkerSettings
 from rollout_worker import messages as m
-from rollout_worker.environment import engine_environment, engine_python
 
 log = logging.getLogger("engine")
 
