@@ -2,8 +2,6 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,8 +11,9 @@ import typer
 from rollout_client import display
 from rollout_client.client import RolloutClient
 from rollout_client.engine_setup import TESTED_VLLM, build_engine_venv
+from rollout_client.reporting import Json, SpoolOption, reporting
 from rollout_spool import request
-from rollout_spool.errors import RequestError, RolloutError, printable
+from rollout_spool.errors import RequestError, printable
 from rollout_spool.flags import add_flags, read_flags
 from rollout_spool.layout import Spool
 from rollout_spool.request import Request
@@ -28,8 +27,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-SpoolOption = Annotated[Path, typer.Option("--spool", help="The spool folder.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for errors too.")]
 Timeout = Annotated[float | None, typer.Option(help="Give up waiting after this many seconds.")]
 Prompts = Annotated[list[str] | None, typer.Argument(help="Text prompts.", show_default=False)]
 Chat = Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's chat message.")]
@@ -51,7 +48,7 @@ def generate(
     **flags: Any,
 ) -> None:
     """Submit a request and print its rollouts."""
-    with _reporting(as_json):
+    with reporting(as_json):
         fields = _fields(prompts, file, chat, flags)
         client = RolloutClient(spool)
         with display.progress(Spool(spool)):
@@ -69,7 +66,7 @@ def submit(
     **flags: Any,
 ) -> None:
     """Queue a request and print its id."""
-    with _reporting(as_json):
+    with reporting(as_json):
         fields = _fields(prompts, file, chat, flags)
         request_id = RolloutClient(spool).submit(**fields, request_id=request_id)
         _print(as_json, {"request_id": request_id}, request_id)
@@ -89,7 +86,7 @@ def collect(
     as_json: Json = False,
 ) -> None:
     """Wait for a request and print its rollouts."""
-    with _reporting(as_json):
+    with reporting(as_json):
         with display.progress(Spool(spool, create=False)):
             result = RolloutClient(spool).collect(request_id, timeout, keep)
         _print_result(result, as_json)
@@ -98,7 +95,7 @@ def collect(
 @app.command()
 def cancel(request_id: str, spool: SpoolOption, as_json: Json = False) -> None:
     """Withdraw a request, waiting or running."""
-    with _reporting(as_json):
+    with reporting(as_json):
         done = RolloutClient(Spool(spool, create=False).root).cancel(request_id)
         text = f"{request_id} {'is cancelled' if done else 'had already ended'}"
         _print(as_json, {"request_id": request_id, "cancelled": done}, text)
@@ -116,7 +113,7 @@ def setup(
     as_json: Json = False,
 ) -> None:
     """Build the engine's venv, with vLLM in it."""
-    with _reporting(as_json):
+    with reporting(as_json):
         place = (venv or engine_venv()).absolute()
         version = build_engine_venv(place, vllm, uv_arguments or [])
         how = "workers will find it" if place == engine_venv() else "give it as a worker's `python`"
@@ -146,19 +143,6 @@ def _fields(
     fields |= read_flags(Request, flags)
     request.validate(fields)
     return fields
-
-
-@contextmanager
-def _reporting(as_json: bool) -> Iterator[None]:
-    try:
-        yield
-    except RolloutError as error:
-        if as_json:
-            record = {"error": error.message, "error_code": error.code, "detail": error.detail}
-            _print(as_json, record | {"request_id": error.request_id}, "")
-        else:
-            print(f"rollout-spool: {error.code}: {error}", file=sys.stderr)
-        raise typer.Exit(1) from None
 
 
 def _print(as_json: bool, record: Any, text: str) -> None:
