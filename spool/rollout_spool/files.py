@@ -7,6 +7,7 @@ symlink planted in the spool never leads a read or a write elsewhere.
 import errno
 import fcntl
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -246,6 +247,14 @@ class Folder:
     def remove(self, name: str) -> None:
         with ignoring_gone(), self._open(fresh=False) as fd:
             os.unlink(name, dir_fd=fd)
+
+    def remove_tree(self, name: str) -> None:
+        """Remove a file, or a folder with all in it. A symlink goes, and its target stays."""
+        with ignoring_gone(), self._open() as fd:
+            if stat.S_ISDIR(os.stat(name, dir_fd=fd, follow_symlinks=False).st_mode):
+                shutil.rmtree(name, dir_fd=fd)
+            else:
+                os.unlink(name, dir_fd=fd)
 
     def sync(self) -> None:
         """Make the names in this folder survive a power cut."""
