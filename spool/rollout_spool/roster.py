@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rollout_spool.files import is_gone
 from rollout_spool.heartbeat import WorkerStatus, pid_space, read_status
 from rollout_spool.layout import Spool
 from rollout_spool.settings import WorkerSettings
@@ -34,6 +35,7 @@ class Worker:
     status: WorkerStatus | None  # None until it is first written, or if it cannot be read
     silent_s: float
     alive: bool
+    stamp: float  # of its last beat, by the file server's clock
 
     @property
     def serving(self) -> bool:
@@ -42,9 +44,17 @@ class Worker:
 
 
 class Roster:
-    def __init__(self, spool: Spool, clock: Callable[[], float] = time.monotonic) -> None:
+    """`server_time` stands in for `Spool.now`, which writes. It may run late, but never early."""
+
+    def __init__(
+        self,
+        spool: Spool,
+        clock: Callable[[], float] = time.monotonic,
+        server_time: Callable[[], float] | None = None,
+    ) -> None:
         self._spool = spool
         self._clock = clock
+        self._server_time = server_time or spool.now
         self._pid_space = pid_space()
         self._silences: dict[str, Silence] = {}
         self._workers: dict[str, Worker] = {}
@@ -60,17 +70,19 @@ class Roster:
                 workers[worker_id] = worker
         self._workers = workers
         self._silences = {name: self._silences[name] for name in workers}
-        return sorted(workers.values(), key=lambda w: self._silences[w.worker_id].stamp)
+        return sorted(workers.values(), key=lambda worker: worker.stamp)
 
     def _look_at(self, worker_id: str, known: Worker | None) -> Worker | None:
         try:
             stamp = (self._spool.workers / worker_id).stamp()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        except OSError as error:
+            if is_gone(error) or isinstance(error, NotADirectoryError):
+                return None
+            raise
         silence = self._silences.get(worker_id)
         unchanged = known is not None and silence is not None and silence.stamp == stamp
         if silence is None:  # both times are the file server's
-            age = max(0.0, self._spool.now() - stamp)
+            age = max(0.0, self._server_time() - stamp)
             silence = self._silences[worker_id] = Silence(stamp, self._clock(), age)
         else:
             silence.observe(stamp, self._clock())
@@ -80,7 +92,7 @@ class Roster:
         alive = silence.seconds <= (status or WorkerSettings()).lease_s
         if status and (status.exited or self._process_is_gone(status)):
             alive = False
-        return Worker(worker_id, status, silence.seconds, alive)
+        return Worker(worker_id, status, silence.seconds, alive, stamp)
 
     def _process_is_gone(self, status: WorkerStatus) -> bool:
         """On the worker's own host there is no need to wait out the lease."""
