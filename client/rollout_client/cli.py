@@ -11,6 +11,7 @@ import typer
 from rollout_client import display
 from rollout_client.client import RolloutClient
 from rollout_client.engine_setup import TESTED_VLLM, build_engine_venv
+from rollout_client.ops.commands import COMMANDS
 from rollout_client.reporting import Json, SpoolOption, reporting
 from rollout_spool import request
 from rollout_spool.errors import RequestError, printable
@@ -130,6 +131,10 @@ def schema(
     """Print the JSON Schema of a request or a result."""
     encoded = msgspec.json.encode(msgspec.json.schema(Request if record == "request" else Result))
     print((encoded if as_json else msgspec.json.format(encoded)).decode())
+
+
+for _operation in COMMANDS:
+    app.command()(_operation)
 
 
 def _fields(

@@ -1,0 +1,13 @@
+"""The outcome of one check."""
+
+from typing import Literal
+
+import msgspec
+
+
+class Finding(msgspec.Struct, frozen=True):
+    check: str
+    verdict: Literal["ok", "warn", "fail"]
+    detail: str
+    advice: str | None = None  # what to do, unless it is ok
+    log_tail: str | None = None

@@ -1,0 +1,161 @@
+import os
+import shutil
+import signal
+import time
+
+import pytest
+
+from rollout_client import RolloutError
+from rollout_client.ops.observer import Observer
+from rollout_client.ops.snapshot import Probe
+from tests.ops.support import HOSTILE, age, mounted, run, run_json, tree
+from tests.support import FakeClock, plant_worker, until
+
+
+class Watching:
+    """An observer on a fake clock. While it sleeps, the workers in `beating` beat."""
+
+    def __init__(self, spool):
+        self.clock, self.beating = FakeClock(), []
+        self.observer = Observer(spool, clock=self.clock, sleep=self.sleep)
+
+    def sleep(self, seconds):
+        self.clock.now += seconds
+        for folder in self.beating:
+            os.utime(folder.path, (folder.stamp() + seconds,) * 2)
+
+    def states(self):
+        return {worker.worker_id: worker.state for worker in self.observer.watch().workers}
+
+
+@pytest.fixture
+def watching(site):
+    return Watching(site.spool)
+
+
+def test_status_shows_a_live_worker_its_weights_the_queue_and_errors(site):
+    worker = site.worker(max_sequences=1)
+    with pytest.raises(RolloutError):
+        site.generate("refuse", request_id="bad")
+    site.submit(site.gated)
+    site.until_running(site.gated)
+    age(site.root / "requests" / f"{site.submit()}.json", 600)
+    until(lambda: site.status(worker).requests_held == site.status(worker).errors == 1)
+
+    done = run("status", site.root)
+    assert done.returncode == 0
+    assert "1 waiting (oldest 10m), 1 claimed, 1 uncollected" in done.stdout
+    [row] = [line.split() for line in done.stdout.splitlines() if worker.worker_id in line]
+    assert (row[1], row[-3], row[-1]) == ("busy", "a", "scripted")
+    assert "engine_error  bad  ValueError: scripted refusal" in done.stdout
+
+    code, report = run_json("status", site.root, "--max-wait", "5m")
+    assert (code, report["healthy"]) == (3, False)
+    assert "has waited" in report["problems"][0]
+    assert report["workers"][0]["status"]["weights_dir"] == str(site.a)
+
+
+def test_a_probe_can_ask_about_one_worker_or_this_host(site):
+    frozen, other = site.worker(), site.worker()
+    os.kill(frozen.pid, signal.SIGSTOP)
+    try:
+        assert run("status", site.root, "--worker", other.worker_id).returncode == 0
+        assert run("status", site.root, "--this-host", "--patience=2s").returncode == 0
+        done = run("status", site.root, "--worker", frozen.worker_id, "--patience=1s")
+        assert (done.returncode, "in state silent" in done.stdout) == (3, True)
+    finally:
+        os.kill(frozen.pid, signal.SIGCONT)
+    assert "there is no worker nobody" in run("status", site.root, "--worker=nobody").stdout
+
+
+def test_a_worker_on_another_host_does_not_make_this_host_healthy(site, watching):
+    watching.beating.append(plant_worker(site.spool, "w", host="far", state="idle"))
+    snapshot = watching.observer.watch()
+    assert Probe(host="far").problems(snapshot) == []
+    assert "there is no worker on near" in Probe(host="near").problems(snapshot)[0]
+
+
+def test_status_works_on_a_read_only_mount(site):
+    site.worker()
+    code, report = run_json("status", site.root, within=mounted(site.root, "ro"))
+    assert (code, report["workers"][0]["state"]) == (0, "idle")
+
+
+def test_looking_changes_nothing(site, watching):
+    plant_worker(site.spool, "w")
+    site.submit()
+    before = tree(site.root)
+    assert watching.states() == {"w": "silent"}
+    assert tree(site.root) == before
+
+
+@pytest.mark.parametrize("skew", [-7200, 7200])
+def test_ages_come_from_the_file_servers_clock_alone(site, watching, skew):
+    watching.beating.append(plant_worker(site.spool, "live", state="busy", tokens_per_s=5))
+    plant_worker(site.spool, "gone", state="busy", tokens_per_s=7)
+    age(site.root / "workers/gone", 60)
+    age(site.root / "requests" / f"{site.submit()}.json", 300)
+    age(site.root, skew)
+    assert watching.states() == {"live": "busy", "gone": "dead"}
+    snapshot = watching.observer.watch()
+    assert snapshot.oldest_waiting_s == pytest.approx(300, abs=5)
+    assert (snapshot.tokens_per_s, snapshot.ages_exact) == (5, True)
+
+
+def test_a_stamp_from_the_future_does_not_make_a_live_worker_look_dead(site, watching):
+    watching.beating.append(plant_worker(site.spool, "w", state="idle"))
+    os.utime(site.spool.tmp.path, (time.time() + 7200,) * 2)
+    assert watching.states() == {"w": "idle"}
+
+
+def test_a_worker_that_stops_beating_is_silent_then_dead_even_if_looks_are_far_apart(
+    site, watching
+):
+    watching.beating.append(plant_worker(site.spool, "w", state="busy", lease_s=20))
+    assert watching.states() == {"w": "busy"}
+    watching.sleep(1)
+    watching.beating.clear()
+    watching.sleep(9)
+    assert watching.states() == {"w": "silent"}
+    watching.sleep(30)
+    assert watching.states() == {"w": "dead"}
+    assert not watching.observer.glance().ages_exact
+
+
+def test_a_worker_that_failed_is_named_with_its_cause(site):
+    with pytest.raises(RolloutError):
+        site.worker(engine_args={"on_start": "raise"})
+    done = run("status", site.root)
+    assert done.returncode == 3
+    assert "is in state failed: the engine failed to start: RuntimeError" in done.stdout
+
+
+def test_a_damaged_or_absurd_record_is_shown_as_unreadable(site, watching):
+    watching.beating += [plant_worker(site.spool, name, tokens=10**400) for name in "ab"]
+    (site.root / "workers/b/state.json").write_text("{")
+    (site.root / "workers/stray-file").touch()
+    assert watching.states() == {"a": "unreadable", "b": "unreadable"}
+
+
+def test_text_from_the_spool_stays_text(site):
+    error = dict.fromkeys(["request_id", "code", "message"], HOSTILE)
+    texts = dict.fromkeys(["cause", "engine", "weights_dir", "weights_id", "state"], HOSTILE)
+    plant_worker(site.spool, "\x1b[2J\n\udcff", exited=True, recent_errors=[error], **texts)
+    plant_worker(site.spool, "\x1b[2J\nforged", exited=True, recent_errors=[error], **texts)
+    shown = run("status", site.root).stdout
+    assert "[bold]x[/]\\x1b[2J" in shown
+    assert shown.replace("\n", "").isprintable()
+    assert "\nforged" not in shown
+
+
+@pytest.mark.parametrize("verb", ["status", "top", "metrics", "doctor", "gc"])
+def test_a_folder_that_is_no_spool_or_a_newer_one_gets_one_line(site, verb):
+    shutil.rmtree(site.root)
+    site.root.mkdir()
+    done = run(verb, site.root)
+    assert (done.returncode, done.stderr.count("\n"), os.listdir(site.root)) == (1, 1, [])
+    assert "is not a spool" in done.stderr
+    (site.root / "spool.json").write_text('{"format_version": 99}')
+    done = run(verb, site.root)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "upgrade rollout-spool" in done.stderr
