@@ -67,18 +67,26 @@ class Dispatcher:
         engine = self._engine
         if engine.phase != "ready":
             return
-        plan = schedule.plan(self.jobs, engine.weights.weights_id if engine.weights else None)
+        plan = schedule.plan(self.jobs, engine.weights)
         for job in plan.start:
             assert engine.loaded
             stamp, found = job.request.weights_id, engine.loaded.weights_id
-            if stamp not in (None, found):  # a Hub model's id is not known until it is loaded
+            # A Hub model's id is not known until it is loaded.
+            if job.weights and job.weights.on_hub and stamp not in (None, found):
                 self.fail(job, weights.changed_error(job.location, stamp, found))
                 continue
             run = next(self._runs)
             self._running[run] = job
             engine.send(m.Add(run, job.request, job.begin(run, self._clock())))
         if plan.load:
+            if engine.tainted:  # it is about to be replaced
+                self._interrupt()
             engine.load(plan.load)
+
+    def _interrupt(self) -> None:
+        for job in self._running.values():
+            job.interrupt()
+        self._running.clear()
 
     def listen(self) -> None:
         for event in self._engine.events(working=bool(self._running)):
@@ -89,6 +97,8 @@ class Dispatcher:
                     self._loaded(event)
                 case m.LoadRefused():
                     self._refuse_load(event.failure)
+                case m.NeedsRestart():
+                    self._interrupt()
                 case m.Accepted() if job := self._running.get(event.run):
                     job.prompt_token_ids = event.prompt_token_ids
                 case m.Rejected() if job := self._running.get(event.run):
@@ -101,8 +111,7 @@ class Dispatcher:
                     self._died(event.failure)
 
     def _waiting_for(self, wanted: Weights | None) -> list[Job]:
-        assert wanted
-        return [j for j in self.jobs if j.weights and j.weights.weights_id == wanted.weights_id]
+        return [job for job in self.jobs if job.can_use(wanted)]
 
     def _loaded(self, event: m.Loaded) -> None:
         self.loads += 1
@@ -131,18 +140,26 @@ class Dispatcher:
                 dtype=loaded.dtype,
             )
             self.drop(job)
-            self._outbox.answer(job.place, job.result(loaded.weights_id, source, self._clock()))
+            used = self._engine.weights if job.request.follow else job.weights
+            result = job.result(loaded, used.version if used else None, source, self._clock())
+            self._outbox.answer(job.place, result)
             self._engine.served()
 
     def _refuse_load(self, failure: m.Failure) -> None:
         for job in self._waiting_for(self._engine.loading):
             job.weights_changes += 1
-            if failure.code == "weights_changed" and job.weights_changes <= _CHANGES_ALLOWED:
+            if (
+                failure.code == "weights_changed"
+                and job.run is None
+                and job.weights_changes <= _CHANGES_ALLOWED
+            ):
                 job.weights = None  # look again: without a stamp, it takes what is there
             else:
                 self.fail(job, failure.error())
 
     def _died(self, failure: m.Failure) -> None:
+        if self._engine.phase == "loading":
+            self._interrupt()
         self._running.clear()
         if self._engine.phase == "starting":
             self.start_failure = failure
@@ -159,13 +176,16 @@ class Dispatcher:
     def _died_loading(self, failure: m.Failure) -> None:
         wanted = self._engine.loading
         assert wanted
-        if failure.code in WeightsError.codes:
+        mismatch = failure.code == "witness_mismatch"
+        if failure.code in WeightsError.codes and not mismatch:
             self._refuse_load(failure)
             return
+        if failure.code == "engine_crashed":
+            tries = schedule.CRASHES_ALLOWED
+        else:  # a swap may fail where a fresh engine would not
+            tries = 2 if mismatch or self._engine.weights else 1
         self._load_failures[wanted.weights_id] += 1
-        # An error from a fresh engine would come again. A kill or a failed swap might not.
-        certain = failure.code != "engine_crashed" and self._engine.weights is None
-        if not certain and self._load_failures[wanted.weights_id] < schedule.CRASHES_ALLOWED:
+        if self._load_failures[wanted.weights_id] < tries:
             return
         del self._load_failures[wanted.weights_id]
         # The fault may be this worker's, such as a GPU in use. Only the last one to fail says so.
@@ -178,4 +198,5 @@ class Dispatcher:
                 self.drop(job)
             else:
                 message = f"the engine cannot load {wanted.location}: {failure.message}"
-                self.fail(job, WeightsError(message, "load_failed", detail=failure.detail))
+                code = failure.code if mismatch else "load_failed"
+                self.fail(job, WeightsError(message, code, detail=failure.detail))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from rollout_spool.errors import describe
-from rollout_spool.settings import WorkerSettings
 from rollout_spool.weights import Weights
 from rollout_worker import messages as m
 from rollout_worker.engine_process import EngineLauncher, EngineProcess
@@ -21,12 +20,12 @@ Phase = Literal["down", "starting", "loading", "ready"]
 
 class EngineKeeper:
     def __init__(
-        self, settings: WorkerSettings, clock: Callable[[], float], wake: Callable[[], None]
+        self, launcher: EngineLauncher, clock: Callable[[], float], wake: Callable[[], None]
     ) -> None:
-        self._settings = settings
+        self._settings = launcher.settings
         self._clock = clock
         self._wake = wake
-        self._launcher = EngineLauncher(settings)
+        self._launcher = launcher
         self._events: queue.SimpleQueue[tuple[EngineProcess, m.Event]] = queue.SimpleQueue()
         self._process: EngineProcess | None = None
         self._start_at = self._heard_at = clock()
@@ -70,7 +69,8 @@ class EngineKeeper:
         for _ in range(self._events.qsize()):
             process, event = self._events.get()
             if process is self._process:
-                self._heard_at, self._dumped_at = self._clock(), None
+                if self.phase != "loading" or not isinstance(event, m.Stepped):
+                    self._heard_at, self._dumped_at = self._clock(), None
                 yield event
                 self._note(event)
         if self.phase == "ready" and not working:

@@ -10,20 +10,23 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import BinaryIO
 
 import msgspec
 
-from rollout_spool import weights
 from rollout_spool.errors import RequestError, SetupError, WeightsError, describe
 from rollout_spool.request import Request
+from rollout_spool.result import Span
 from rollout_spool.settings import WorkerSettings
-from rollout_spool.weights import Weights
 from rollout_worker import messages as m
-from rollout_worker import provenance
-from rollout_worker.engines import create_engine, hub
+from rollout_worker import provenance, witness
+from rollout_worker.engines import create_engine
 from rollout_worker.engines.base import Engine, Model, Sequence
+from rollout_worker.preparer import Prepared, Preparer
 
+_PROBE_RUN = -1
 _HEALTH_EVERY_S = 2.0
 _REPORT_EVERY_S = 0.1
 _OUTPUTS_IN_A_MESSAGE = 64  # so that decoding one never holds up the supervisor's heartbeat
@@ -57,29 +60,46 @@ class Sender:
             os._exit(1)
 
 
-class Host:
-    def __init__(self, engine: Engine, send: Callable[..., None]) -> None:
-        self._engine = engine
-        self._send = send
-        self._model: Model | None = None
-        self._ids = itertools.count()
-        self._running: dict[int, tuple[int, int]] = {}  # sequence id -> run, index
-        self._steps = 0
-        self._reported_at = 0.0
+@dataclass(slots=True)
+class _Running:
+    run: int
+    index: int
+    spans: list[Span] | None  # those that have ended, if it follows its run
 
-    def serve(self, commands: "queue.SimpleQueue[m.Command | None]") -> None:
+
+Inbox = queue.SimpleQueue[m.Command | Future[Prepared] | None]
+
+
+class Host:
+    def __init__(self, engine: Engine, inbox: Inbox, send: Callable[..., None]) -> None:
+        self._engine = engine
+        self._inbox = inbox
+        self._send = send
+        self._preparer = Preparer(engine)
+        self._loaded: Prepared | None = None
+        self._ids = itertools.count()
+        self._running: dict[int, _Running] = {}  # by sequence id
+        self._steps = 0
+        self._reported_at = self._load_began_at = 0.0
+
+    def serve(self) -> None:
         while True:
-            if self._running and commands.empty():
-                self._step()
+            if self._running and self._inbox.empty():
+                self._report(self._step())
                 continue
             try:
-                command = commands.get(timeout=_HEALTH_EVERY_S)
+                command = self._inbox.get(timeout=_HEALTH_EVERY_S)
             except queue.Empty:
                 self._engine.health()
                 continue
             match command:
-                case m.Load():
-                    self._load(command.weights)
+                case m.Load():  # the engine steps on until they are ready
+                    self._load_began_at = time.monotonic()
+                    self._preparer.prepare(command.weights).add_done_callback(self._inbox.put)
+                case Future():
+                    self._load(command)
+                case m.Prefetch():
+                    self._preparer.prefetch(command.weights)
                 case m.Add():
                     self._add(command)
                 case m.Abort():
@@ -87,47 +107,67 @@ class Host:
                 case None:
                     return
 
-    def _load(self, wanted: Weights) -> None:
-        began = time.monotonic()
+    def _load(self, preparation: Future[Prepared]) -> None:
         try:
-            folder, weights_id = wanted.location, wanted.weights_id
-            if wanted.on_hub:
-                folder, weights_id = hub.fetch(folder, self._engine.settings.trust_remote_code)
-            try:
-                model = self._engine.inspect(folder)
-            finally:
-                _check_unchanged(wanted)
-        except Exception as error:
-            if not isinstance(error, WeightsError):
-                error, cause = WeightsError(f"{wanted.location}: {describe(error)}"), error
-                error.__cause__ = cause
+            new = preparation.result()
+        except WeightsError as error:
             self._send(m.LoadRefused(m.Failure.of(error, "weights_invalid")))
             return
-        if self._model and self._model.signature != model.signature:
+        old, engine = self._loaded, self._engine
+        same_base = old is not None and old.base_id == new.base_id
+        if old and old.model.signature != new.model.signature:
             self._send(m.NeedsRestart("the new checkpoint has another config"))
-        elif self._model and not self._engine.swaps_in_place:
-            self._send(m.NeedsRestart("the engine cannot swap this model in place"))
-        else:
-            try:  # any error from here on ends the process, which may hold a mixture
-                self._engine.load(model)
-            finally:
-                _check_unchanged(wanted)
-            self._model = model
-            self._send(m.Loaded(weights_id, self._engine.dtype, time.monotonic() - began))
+            return
+        if old and not engine.can_swap_to(new.model, same_base=same_base):
+            self._send(m.NeedsRestart("the engine cannot make this swap in place"))
+            return
+        if self._running:
+            for sequence_id, count in engine.progress().items():
+                self._end_span(self._running[sequence_id], count)
+        try:  # any error from here on ends the process, which may hold a mixture
+            engine.load(new.model, same_base=same_base)
+        finally:
+            new.check_unchanged()
+        self._loaded = new
+        self._preparer.release_all_but(new.model)
+        gap, held_back = self._hear_witness(new)
+        self._send(
+            m.Loaded(new.weights_id, engine.dtype, time.monotonic() - self._load_began_at, gap)
+        )
+        self._report(held_back)
+
+    def _hear_witness(self, loaded: Prepared) -> tuple[float | None, list[m.Output]]:
+        """The gap, and the samples that finished meanwhile, which must wait for the verdict."""
+        if loaded.witness is None:
+            return None, []
+        probe = witness.probe(next(self._ids), loaded.witness, self._engine)
+        self._running[probe.id] = _Running(_PROBE_RUN, 0, None)
+        self._engine.add([probe])
+        outputs = []
+        while probe.id in self._running:
+            outputs += self._step()
+        [heard] = [output for output in outputs if output.run == _PROBE_RUN]
+        outputs.remove(heard)
+        return witness.judge(loaded.witness, heard.logprobs, self._engine), outputs
+
+    def _end_span(self, running: _Running, end: int) -> None:
+        assert self._loaded
+        if (spans := running.spans) is not None and end > (start := spans[-1].end if spans else 0):
+            assert self._loaded.version is not None
+            spans.append(Span(start, end, self._loaded.version, self._loaded.weights_id))
 
     def _add(self, command: m.Add) -> None:
-        request = command.request
+        assert self._loaded
+        request, model = command.request, self._loaded.model
         try:
-            prompts = self._encode(request)
-            assert self._model
+            prompts = self._encode(request, model)
             sequences = []
             for index, seed in enumerate(command.seeds):
                 prompt = prompts[index // request.n_samples_per_prompt]
                 room = min(request.max_tokens, self._engine.max_model_len - len(prompt))
-                sequence = Sequence(
-                    next(self._ids), prompt, room, self._model.eos_ids, seed, request
-                )
-                self._running[sequence.id] = command.run, index
+                sequence = Sequence(next(self._ids), prompt, room, model.eos_ids, seed, request)
+                spans: list[Span] | None = [] if request.follow else None
+                self._running[sequence.id] = _Running(command.run, index, spans)
                 sequences.append(sequence)
             self._engine.add(sequences)
         except Exception as error:
@@ -136,13 +176,12 @@ class Host:
         else:
             self._send(m.Accepted(command.run, prompts))
 
-    def _encode(self, request: Request) -> list[list[int]]:
-        assert self._model
-        limit, vocabulary = self._engine.max_model_len, self._model.vocab_size
+    def _encode(self, request: Request, model: Model) -> list[list[int]]:
+        limit, vocabulary = self._engine.max_model_len, model.vocab_size
         prompts = []
         for index, prompt in enumerate(request.prompts, request.first_prompt):
             try:
-                ids = self._model.encode(prompt)
+                ids = model.encode(prompt)
             except Exception as error:
                 raise RequestError(f"cannot tokenize prompt {index}: {describe(error)}") from error
             if not ids:
@@ -162,36 +201,41 @@ class Host:
         return prompts
 
     def _abort(self, run: int) -> None:
-        if ids := [key for key, (owner, _) in self._running.items() if owner == run]:
+        if ids := [key for key, running in self._running.items() if running.run == run]:
             self._engine.abort(ids)
             for key in ids:
                 del self._running[key]
 
-    def _step(self) -> None:
-        outputs = [
-            m.Output(*self._running.pop(s.id), s.token_ids, s.logprobs, s.finish_reason)
-            for s in self._engine.step()
-        ]
+    def _step(self) -> list[m.Output]:
         self._steps += 1
+        outputs = []
+        for s in self._engine.step():
+            running = self._running.pop(s.id)
+            self._end_span(running, len(s.token_ids))
+            outputs.append(
+                m.Output(
+                    running.run,
+                    running.index,
+                    s.token_ids,
+                    s.logprobs,
+                    s.finish_reason,
+                    running.spans,
+                )
+            )
+        return outputs
+
+    def _report(self, outputs: list[m.Output]) -> None:
+        assert self._loaded
         now = time.monotonic()
         if outputs or now - self._reported_at > _REPORT_EVERY_S:
             for start in range(0, len(outputs) or 1, _OUTPUTS_IN_A_MESSAGE):
                 chunk = outputs[start : start + _OUTPUTS_IN_A_MESSAGE]
-                self._send(m.Stepped(self._steps, chunk), self._model)
+                self._send(m.Stepped(self._steps, chunk), self._loaded.model)
                 self._steps = 0
             self._reported_at = now
 
 
-def _check_unchanged(wanted: Weights) -> None:
-    try:
-        found = weights.identify(wanted.location).weights_id
-    except WeightsError as error:
-        found = f"no whole checkpoint ({error.message})"
-    if found != wanted.weights_id:
-        raise weights.changed_error(wanted.location, wanted.weights_id, found)
-
-
-def _read_commands(pipe: BinaryIO, commands: "queue.SimpleQueue[m.Command | None]") -> None:
+def _read_commands(pipe: BinaryIO, commands: Inbox) -> None:
     try:
         for command in m.receive(pipe, m.Command):
             commands.put(command)
@@ -208,7 +252,7 @@ def main(command_fd: int, event_fd: int, code_digest: str) -> None:
     for fd in (command_fd, event_fd):
         os.set_inheritable(fd, False)
     sender = Sender(os.fdopen(event_fd, "wb"))
-    commands: queue.SimpleQueue[m.Command | None] = queue.SimpleQueue()
+    commands: Inbox = queue.SimpleQueue()
     try:
         if m.code_digest() != code_digest:
             raise SetupError("rollout-spool changed on disk under this worker; restart the worker")
@@ -217,7 +261,7 @@ def main(command_fd: int, event_fd: int, code_digest: str) -> None:
         threading.Thread(target=_read_commands, args=(pipe, commands), daemon=True).start()
         engine, reason = create_engine(settings)
         sender.send(m.Ready(engine.name, engine.version, reason, provenance.engine_stack()))
-        Host(engine, sender.send).serve(commands)
+        Host(engine, commands, sender.send).serve()
         engine.close()
     except BaseException as error:
         traceback.print_exc()

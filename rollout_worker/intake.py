@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rollout_spool import claims, request, weights
+from rollout_spool import claims, manifest, request, weights
 from rollout_spool.claims import Place
 from rollout_spool.errors import CancelledError, RequestError, RolloutError, WeightsError
 from rollout_spool.files import is_gone
@@ -16,8 +16,9 @@ from rollout_spool.layout import Spool
 from rollout_spool.request import Request
 from rollout_spool.strict_json import MalformedJSONError
 from rollout_spool.watch import Listing
+from rollout_spool.weights import Weights
 from rollout_worker.backlog import Backlog, Waiting
-from rollout_worker.job import Job
+from rollout_worker.job import Job, line_of
 from rollout_worker.outbox import Outbox
 
 log = logging.getLogger(__name__)
@@ -107,14 +108,21 @@ class Intake:
             return
         job.looked_at, job.looking_since = now, min(job.looking_since, now)
         try:
-            found = weights.identify(job.location)
+            found = weights.identify(job.location, self._spool.root)
             stamp = job.request.weights_id
             if stamp not in (None, found.weights_id) and not found.on_hub:
                 raise weights.changed_error(job.location, stamp, found.weights_id)
+            if job.request.follow:
+                found = self._newest(found)
             job.weights, job.looking_since = found, math.inf
         except WeightsError:
             if now - job.looking_since > NFS_LAG_S:
                 raise
+
+    def _newest(self, named: Weights) -> Weights:
+        if named.version is None:
+            raise RequestError(f"`follow` needs published weights, and {named.location} is not")
+        return weights.identify(manifest.newest(named.location), self._spool.root)
 
     def _forget(self, request_id: str) -> None:
         self.backlog.discard(request_id)
@@ -143,7 +151,7 @@ class Intake:
             if file.time_left < math.inf:
                 self._read_again[request_id] = now + file.time_left
             asked = file.content
-            location = weights.locate(asked.weights_dir, self._spool.root)
+            location = line_of(asked, weights.locate(asked.weights_dir, self._spool.root))
             batch = asked.part.batch if asked.part else None
             self.backlog.add(
                 Waiting(-asked.priority, file.stat.st_mtime, request_id, location, batch, now)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import secrets
 import struct
 from dataclasses import dataclass, field
@@ -14,13 +15,18 @@ from rollout_spool.errors import EngineError
 from rollout_spool.request import Request
 from rollout_spool.result import Extras, Provenance, Result
 from rollout_spool.weights import Weights
-from rollout_worker.messages import Output
+from rollout_worker.messages import Loaded, Output
 
 
 def sequence_seed(request_seed: int, prompt: int, sample: int) -> int:
     """Hashed, since with `seed + sample` neighbouring seeds would share most of their streams."""
     digest = hashlib.blake2b(struct.pack("<3Q", request_seed, prompt, sample), digest_size=8)
     return int.from_bytes(digest.digest(), "little") >> 1
+
+
+def line_of(request: Request, location: str) -> str:
+    """Requests in one line can share a batch. The followers of a run are all in one."""
+    return os.path.dirname(location) if request.follow else location
 
 
 @dataclass(eq=False)
@@ -42,15 +48,26 @@ class Job:
     load_seconds: float | None = None  # set if weights were loaded for it
     started_at: float = 0.0
     prompt_token_ids: list[list[int]] = field(default_factory=list)
-    _samples: dict[int, tuple[msgspec.Raw, msgspec.Raw, str, str]] = field(default_factory=dict)
+    _samples: dict[int, dict[str, Any]] = field(default_factory=dict)  # by column of the result
 
     def __post_init__(self) -> None:
         # 53 bits survive a JSON reader that has only doubles.
         self.seed = secrets.randbits(53) if self.request.seed is None else self.request.seed
 
     @property
+    def line(self) -> str:
+        return line_of(self.request, self.location)
+
+    @property
     def sequences_left(self) -> int:
         return self.request.sequences - len(self._samples)
+
+    def can_use(self, weights: Weights | None) -> bool:
+        """Equal content will do, except that the spans of a follower must name the version."""
+        if self.weights is None or weights is None:
+            return False
+        same_version = self.weights.version == weights.version or not self.request.follow
+        return same_version and self.weights.weights_id == weights.weights_id
 
     def begin(self, run: int, now: float) -> list[int]:
         """Start an attempt, and return its sequences' seeds."""
@@ -70,12 +87,18 @@ class Job:
         """Check a sample and encode it now, so that a large result never takes one long pause."""
         if len(output.token_ids) != len(output.logprobs) or not math.isfinite(sum(output.logprobs)):
             raise self._fault(output)
-        self._samples[output.index] = (
-            msgspec.Raw(msgspec.json.encode(output.token_ids)),
-            msgspec.Raw(msgspec.json.encode(output.logprobs)),
-            output.text,
-            output.finish_reason,
-        )
+        sample = {
+            "completions": output.token_ids,
+            "logprobs": output.logprobs,
+            "texts": output.text,
+            "finish_reasons": output.finish_reason,
+            "weight_spans": output.spans,
+        }
+        self._samples[output.index] = {
+            name: msgspec.Raw(msgspec.json.encode(value))
+            for name, value in sample.items()
+            if value is not None
+        }
 
     def _fault(self, output: Output) -> EngineError:
         where = "prompt {}, sample {}".format(*self._position(output.index))
@@ -91,13 +114,14 @@ class Job:
             f"for {where}"
         )
 
-    def result(self, weights_id: str, source: Provenance, now: float) -> Result:
+    def result(self, loaded: Loaded, version: int | None, source: Provenance, now: float) -> Result:
         size, total = self.request.n_samples_per_prompt, self.request.sequences
 
-        def column(which: int) -> list[list[Any]]:
-            flat = [self._samples[index][which] for index in range(total)]
+        def column(name: str) -> list[list[Any]]:
+            flat = [self._samples[index][name] for index in range(total)]
             return [flat[start : start + size] for start in range(0, total, size)]
 
+        columns: dict[str, Any] = {name: column(name) for name in self._samples[0]}
         load_seconds = self.load_seconds or 0.0
         provenance = msgspec.structs.replace(
             source,
@@ -110,16 +134,15 @@ class Job:
             request_id=self.place.request_id,
             request_digest=self.digest,
             weights_dir=self.request.weights_dir,
-            weights_id=weights_id,
+            weights_id=loaded.weights_id,
+            weights_version=version,
+            witness_gap=loaded.witness_gap,
             seed=self.seed,
             logprob_convention="sampled",
             n_samples_per_prompt=size,
             engine_reloaded=self.load_seconds is not None,
             generate_seconds=now - self.started_at,
             provenance=[provenance],
-            completions=column(0),
-            logprobs=column(1),
-            texts=column(2),
-            finish_reasons=column(3),
             extras=Extras(prompt_token_ids=self.prompt_token_ids),
+            **columns,
         )

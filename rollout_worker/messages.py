@@ -11,7 +11,7 @@ import msgspec
 import rollout_spool
 from rollout_spool.errors import RolloutError, describe, error_for, traceback_tail
 from rollout_spool.request import Request
-from rollout_spool.result import FinishReason
+from rollout_spool.result import FinishReason, Span
 from rollout_spool.weights import Weights
 
 PACKAGES = [Path(rollout_spool.__file__).parent, Path(__file__).parent]
@@ -51,6 +51,14 @@ class _Message(msgspec.Struct, tag=True):
 
 
 class Load(_Message):
+    """Sequences that are running go on with the new weights."""
+
+    weights: Weights
+
+
+class Prefetch(_Message):
+    """These weights are likely to be next."""
+
     weights: Weights
 
 
@@ -64,7 +72,7 @@ class Abort(_Message):
     run: int
 
 
-Command = Load | Add | Abort
+Command = Load | Prefetch | Add | Abort
 
 
 class Ready(_Message):
@@ -78,6 +86,7 @@ class Loaded(_Message):
     weights_id: str
     dtype: str
     seconds: float
+    witness_gap: float | None
 
 
 class LoadRefused(_Message):
@@ -106,6 +115,7 @@ class Output(msgspec.Struct, array_like=True):
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason
+    spans: list[Span] | None = None
     text: str = ""
 
 

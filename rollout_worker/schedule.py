@@ -14,15 +14,21 @@ class Plan:
     load: Weights | None = None
 
 
-def plan(jobs: list[Job], loaded_id: str | None) -> Plan:
+def plan(jobs: list[Job], loaded: Weights | None) -> Plan:
     """Jobs start in the order they were claimed, so none is overtaken for ever."""
     running = [job for job in jobs if job.run is not None]
+    if behind := [job for job in running if not job.can_use(loaded)]:
+        # Followers have newer weights to move to. A request that named its weights must never see
+        # those, so until such requests have finished nothing moves, and nothing new starts.
+        newer = behind[0].weights
+        movable = all(job.request.follow and job.can_use(newer) for job in running)
+        return Plan(load=newer if movable else None)
     count, company = len(running), min((job.company for job in running), default=float("inf"))
     next_steps = Plan()
     for job in jobs:
         if job.run is not None or job.weights is None:
             continue
-        if job.weights.weights_id != loaded_id:
+        if not job.can_use(loaded):
             next_steps.load = None if count else job.weights
             break
         count, company = count + 1, min(company, job.company)

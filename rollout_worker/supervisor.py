@@ -12,7 +12,7 @@ from contextlib import suppress
 import msgspec
 
 from rollout_spool import __version__, claims
-from rollout_spool.errors import WeightsError, WorkerError, describe
+from rollout_spool.errors import RolloutError, WorkerError, describe
 from rollout_spool.heartbeat import Heartbeat, State, WorkerStatus, pid_space
 from rollout_spool.layout import Spool
 from rollout_spool.result import Provenance
@@ -23,7 +23,9 @@ from rollout_worker import provenance
 from rollout_worker.clock import AwakeClock, Rate
 from rollout_worker.dispatcher import Dispatcher
 from rollout_worker.engine_keeper import EngineKeeper
+from rollout_worker.engine_process import EngineLauncher
 from rollout_worker.intake import Intake, deadline_error
+from rollout_worker.lookout import Lookout
 from rollout_worker.outbox import Outbox
 from rollout_worker.patrol import Patrol
 
@@ -56,11 +58,14 @@ class Supervisor:
         self._patrol = Patrol(spool, worker_id, Roster(spool))
         self._outbox = Outbox(spool, clock)
         self._intake = Intake(spool, worker_id, self._outbox, clock)
-        self.engine = EngineKeeper(settings, clock, lambda: self._wakeups.put(False))
+        self.engine = EngineKeeper(
+            EngineLauncher(settings), clock, lambda: self._wakeups.put(False)
+        )
         source = Provenance(worker_id=worker_id, host=host, version=__version__)
         self._work = Dispatcher(
             self.engine, self._outbox, source, self._patrol.peer_may_load, clock
         )
+        self._lookout = Lookout(spool.root, self.engine, self._work, clock)
         self._stop_at = math.inf  # by time.monotonic
         self._stop_cause: str | None = None
         self._active_at = self._busy_at = self._scanned_at = self._audited_at = 0.0
@@ -115,6 +120,7 @@ class Supervisor:
             self._take_requests(arrived)
             self._tend_jobs()
             self._work.dispatch()
+            self._lookout.look()
             self._outbox.flush()
             self._audit_claims()
             self._exit_if_idle()
@@ -153,7 +159,7 @@ class Supervisor:
                 self._wakeups.put(False)
         located = [job for job in work.jobs if job.weights]
         loaded = self.engine.weights.location if self.engine.weights else None
-        location, busy = located[-1].location if located else loaded, bool(located)
+        location, busy = located[-1].line if located else loaded, bool(located)
         batches = {job.request.part.batch for job in work.jobs if job.request.part}
         for _ in range(_CLAIMS_IN_A_TURN):
             backlog = self._intake.backlog
@@ -165,7 +171,7 @@ class Supervisor:
                 log.info("claimed request %r", job.place.request_id)
                 work.jobs.append(job)
                 self._active_at = now
-                location, busy, room = job.location, True, room - job.sequences_left
+                location, busy, room = job.line, True, room - job.sequences_left
                 if job.request.part:
                     batches.add(job.request.part.batch)
         self._wakeups.put(False)
@@ -180,7 +186,7 @@ class Supervisor:
             elif job.weights is None:
                 try:
                     self._intake.find_weights(job)
-                except WeightsError as error:
+                except RolloutError as error:
                     self._work.fail(job, error)
         answered = self._outbox.served + self._outbox.errors
         status = self._heartbeat.status

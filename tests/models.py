@@ -63,8 +63,8 @@ def save(model, folder, **options):
     return folder
 
 
-def edit_tensors(folder, edit):
-    path = folder / "model.safetensors"
+def edit_tensors(folder, edit, file="model.safetensors"):
+    path = folder / file
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(edit(tensors), path, metadata={"format": "pt"})
 
@@ -97,10 +97,12 @@ def gap(result, model, transform=lambda logits: logits):
     return float(torch.stack(gaps).max())
 
 
-def real_worker(spool, engine, env=None, **settings):
+def real_worker(spool, engine, env=None, subclass=None, **settings):
     if engine == "vllm":
         if not VLLM_PYTHON.exists():
             missing("the vLLM venv is not built; run make test")
         env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_HOST_IP": "127.0.0.1"} | (env or {})
         settings = {"python": VLLM_PYTHON, "gpu_mem_util": 0.2} | settings
-    return spawn_worker(spool, engine=engine, env=env, **{"dtype": "float32"} | settings)
+    return spawn_worker(
+        spool, engine=subclass or engine, env=env, **{"dtype": "float32"} | settings
+    )

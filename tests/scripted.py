@@ -67,7 +67,7 @@ class ScriptedEngine(Engine):
             with open(journal, "a") as file:
                 print(json.dumps({"event": event, **details}), file=file)
 
-    def inspect(self, folder):
+    def inspect(self, folder, adapter_folder):
         config = json.loads(Path(folder, "config.json").read_text())
         return Model(
             folder=folder,
@@ -78,7 +78,10 @@ class ScriptedEngine(Engine):
             decode=lambda token_ids: f"{len(token_ids)} tokens",
         )
 
-    def load(self, model):
+    def progress(self):
+        return dict.fromkeys(self.running, 0)
+
+    def load(self, model, same_base):
         config = json.loads(Path(model.folder, "config.json").read_text())
         self.note("load", value=config["value"])
         act(config.get("on_load") or self.args.get("on_load", ""))

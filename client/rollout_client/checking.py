@@ -1,17 +1,20 @@
 """Nothing reaches a trainer unchecked: a record is a sound answer to its request, or it raises."""
 
 import math
+import os
 from collections.abc import Iterator
 from itertools import chain
 
 import msgspec
 
-from rollout_spool.errors import ResultError, WeightsError, error_for
+from rollout_spool.errors import RequestError, ResultError, WeightsError, error_for
+from rollout_spool.files import list_names
+from rollout_spool.manifest import versions_in
 from rollout_spool.result import Extras, Result
 from rollout_spool.tickets import Stub
 
 _ROUNDING = 1e-4  # how far above zero a logprob may be
-_COLUMNS = ("completions", "logprobs", "texts", "finish_reasons")
+_COLUMNS = ("completions", "logprobs", "texts", "finish_reasons", "weight_spans")
 
 _decoder = msgspec.json.Decoder(Result)
 
@@ -41,7 +44,9 @@ def _faults(result: Result, request_id: str, stub: Stub | None) -> Iterator[str]
     if stub:
         if result.weights_dir != stub.weights_dir:
             yield f"it is for the weights in {result.weights_dir}, not {stub.weights_dir}"
-        if stub.weights_id not in (None, result.weights_id):
+        if stub.follow != (result.weight_spans is not None):
+            yield "it does not follow its run as the request asked"
+        if not stub.follow and stub.weights_id not in (None, result.weights_id):
             yield f"it is from the weights {result.weights_id}, not {stub.weights_id}"
         if result.request_digest != stub.digest:
             yield "it answers another request that had the same id"
@@ -50,7 +55,8 @@ def _faults(result: Result, request_id: str, stub: Stub | None) -> Iterator[str]
     if len(result.prompt_token_ids) != prompts or not (prompts and all(result.prompt_token_ids)):
         yield f"prompt_token_ids does not hold {prompts or 'any'} prompts"
     for name in _COLUMNS:
-        column = getattr(result, name)
+        if (column := getattr(result, name)) is None:
+            continue
         if len(column) != prompts:
             yield f"{name} has {len(column)} rows for {prompts} prompts"
         for prompt, row in enumerate(column):
@@ -67,13 +73,18 @@ def _faults(result: Result, request_id: str, stub: Stub | None) -> Iterator[str]
                 yield f"{where} has a negative token id"
             if not math.isfinite(sum(logprobs)) or max(logprobs) > _ROUNDING:
                 yield f"{where} has a logprob that is positive or not finite"
+            if result.weight_spans is not None:
+                spans = result.weight_spans[prompt][sample]
+                if [span.start for span in spans] + [len(ids)] != [0] + [s.end for s in spans]:
+                    yield f"the weight spans of {where} do not cover its tokens"
 
 
 def merge(request_id: str, parts: list[Result]) -> Result:
     """The result of a split batch, as if it had been served whole."""
     if len(parts) == 1:
         return parts[0]
-    if len(ids := {str(part.weights_id) for part in parts}) > 1:
+    follows = parts[0].weight_spans is not None
+    if len(ids := {str(part.weights_id) for part in parts}) > 1 and not follows:
         raise WeightsError(
             f"the parts of the batch were served from different weights: {', '.join(sorted(ids))}",
             "weights_changed",
@@ -82,9 +93,12 @@ def merge(request_id: str, parts: list[Result]) -> Result:
     joined = {
         name: list(chain.from_iterable(getattr(part, name) for part in parts))
         for name in (*_COLUMNS, "provenance")
+        if getattr(parts[0], name) is not None
     }
+    gaps = [part.witness_gap for part in parts if part.witness_gap is not None]
     return msgspec.structs.replace(
-        parts[0],
+        max(parts, key=lambda part: part.weights_version or 0),
+        witness_gap=max(gaps, default=None),
         request_id=request_id,
         request_digest=None,
         engine_reloaded=any(part.engine_reloaded for part in parts),
@@ -92,3 +106,16 @@ def merge(request_id: str, parts: list[Result]) -> Result:
         extras=Extras(prompt_token_ids=[ids for part in parts for ids in part.prompt_token_ids]),
         **joined,
     )
+
+
+def check_staleness(result: Result, location: str, max_staleness: int) -> None:
+    if (oldest := result.oldest_version) is None:
+        raise RequestError(f"`max_staleness` needs published weights, and {location} is not")
+    newest = max([oldest, *versions_in(list_names(os.path.dirname(location)))])
+    if newest - oldest > max_staleness:
+        raise ResultError(
+            f"request {result.request_id} has tokens from version {oldest}, which is "
+            f"{newest - oldest} behind version {newest}; max_staleness is {max_staleness}",
+            "stale_result",
+            request_id=result.request_id,
+        )

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from typing import Any, Unpack
 
@@ -10,8 +11,9 @@ from rollout_client import checking, drafting
 from rollout_client.deadline import Deadline
 from rollout_client.drafting import Options
 from rollout_client.inbox import Inbox, unknown_request
-from rollout_spool import claims, tickets, trainers, weights
-from rollout_spool.errors import CollectTimeoutError
+from rollout_client.publishing.publisher import Published, Publisher, PublishOptions
+from rollout_spool import claims, retention, tickets, trainers, weights
+from rollout_spool.errors import CollectTimeoutError, WeightsError
 from rollout_spool.layout import Spool
 from rollout_spool.request import Request, check_id
 from rollout_spool.result import Result
@@ -34,6 +36,7 @@ class RolloutClient:
         self._stubs: dict[str, Stub] = {}  # of our uncollected requests that have no ticket
         self._inboxes: dict[int, Inbox] = {}  # by pid: a fork keeps no threads
         self._roster = Roster(self._spool)
+        self._publisher = Publisher(self._spool)
         self._roster_lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,6 +63,7 @@ class RolloutClient:
         max_tokens: int,
         request_id: str | None = None,
         timeout: float | None = None,
+        max_staleness: int | None = None,
         **options: Unpack[Options],
     ) -> Result:
         """Submit and collect. A large batch is spread over the live workers."""
@@ -67,34 +71,60 @@ class RolloutClient:
         request = drafting.draft(self._spool, fields)
         queued = self._queue(request, request_id, self._parts_for(request))
         try:
-            return self.collect(queued, timeout)
+            return self.collect(queued, timeout, max_staleness=max_staleness)
         except KeyboardInterrupt:
             if request_id is None:  # nobody knows its id, so nobody will come for it
                 self.cancel(queued)
             raise
 
-    def collect(self, request_id: str, timeout: float | None = None, keep: bool = False) -> Result:
-        """Wait for a request, check its result, and remove a good one unless `keep`."""
+    def collect(
+        self,
+        request_id: str,
+        timeout: float | None = None,
+        keep: bool = False,
+        *,
+        max_staleness: int | None = None,
+    ) -> Result:
+        """Wait for a request, check its result, and remove a good one unless `keep`.
+
+        With `max_staleness`, a result raises if any token is from weights more than that many
+        versions behind the newest of their run.
+        """
         check_id(request_id)
         deadline = Deadline(timeout)
         try:
             records = deadline.run(lambda: self._fetch(request_id, deadline))
+            parts = [
+                checking.check(data, part_id, stub, f"{self._spool.results.path}/{part_id}.json")
+                for part_id, stub, data in records
+            ]
+            result = checking.merge(request_id, parts)
+            deadline.run(lambda: self._localise(result, max_staleness))
         except TimeoutError:
             raise CollectTimeoutError(
                 f"request {request_id} has no result after {timeout} s; collect it again, or "
                 "cancel it",
                 request_id=request_id,
             ) from None
-        parts = [
-            checking.check(data, part_id, stub, f"{self._spool.results.path}/{part_id}.json")
-            for part_id, stub, data in records
-        ]
-        result = checking.merge(request_id, parts)
-        result.weights_dir = weights.locate(result.weights_dir or "", self._spool.root)
         if not keep:
             with suppress(TimeoutError):
                 deadline.run(lambda: self._remove(request_id, [p.request_id for p in parts]))
         return result
+
+    def publish(
+        self, model: Any, tokenizer: Any = None, **options: Unpack[PublishOptions]
+    ) -> Published:
+        """Write a model, a PEFT adapter or a saved folder into the spool, as a run's next version.
+
+        Under FSDP2 every rank must call this. Otherwise call it on one.
+        """
+        return self._publisher.publish(model, tokenizer, **options, background=False).result()
+
+    def publish_in_background(
+        self, model: Any, tokenizer: Any = None, **options: Unpack[PublishOptions]
+    ) -> "Future[Published]":
+        """Like `publish`, but returns as soon as the weights may be changed again."""
+        return self._publisher.publish(model, tokenizer, **options, background=True)
 
     def cancel(self, request_id: str) -> bool:
         """End a request with a `cancelled` record. False means that it had already ended."""
@@ -127,7 +157,24 @@ class RolloutClient:
         else:
             self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
             self._stubs[request_id] = Stub.of(request_id, request, data)
+        self._protect_weights(request, request_id)
         return request_id
+
+    def _protect_weights(self, request: Request, request_id: str) -> None:
+        """Foil a pruner that looked at the queue just before this request was in it."""
+        if not request.weights_dir.startswith("checkpoints/"):
+            return
+        location = os.path.join(self._spool.root, request.weights_dir)
+        version = retention.version_at(self._spool, location)
+        if version and not retention.rescue(self._spool, version):
+            self.cancel(request_id)
+            message = f"{location} was pruned as this request was submitted; raise `keep`"
+            raise WeightsError(message, "weights_not_found", request_id=request_id)
+
+    def _localise(self, result: Result, max_staleness: int | None) -> None:
+        result.weights_dir = weights.locate(result.weights_dir or "", self._spool.root)
+        if max_staleness is not None:
+            checking.check_staleness(result, result.weights_dir, max_staleness)
 
     def _parts_of(self, request_id: str) -> dict[str, Stub | None]:
         if stub := self._stubs.get(request_id):

@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     priority: int
     deadline_s: float | None
+    follow: bool
     weights_id: str | None
 
 
@@ -44,7 +45,7 @@ def draft(spool: Spool, fields: dict[str, Any]) -> Request:
     stamp = drafted.weights_id
     if stamp is None and os.path.isabs(location):
         try:
-            stamp = weights.identify(location).weights_id
+            stamp = weights.identify(location, spool.root).weights_id
         except WeightsError as error:
             # A path that this host cannot see at all may still be there for the worker.
             if error.code != "weights_not_found" or os.path.isdir(os.path.dirname(location)):

@@ -10,7 +10,7 @@ from rollout_spool.errors import SetupError
 
 TESTED_VLLM = "vllm==0.32.0"
 
-_CHECK = "import msgspec, transformers, vllm; print(vllm.__version__)"
+_CHECK = "import msgspec, transformers, vllm, xxhash, zstandard; print(vllm.__version__)"
 
 
 def build_engine_venv(venv: Path, requirement: str, uv_arguments: list[str]) -> str:
@@ -23,7 +23,7 @@ def build_engine_venv(venv: Path, requirement: str, uv_arguments: list[str]) -> 
         _run([uv, "venv", "--no-project", "--python", sys.executable, str(venv)], "make the venv")
     elif Path(sys.prefix).resolve() == venv.resolve():
         raise SetupError(f"{venv} is the trainer's own venv; name another", "setup_failed")
-    packages = [requirement, "transformers>=5", "msgspec>=0.19"]
+    packages = [requirement, "transformers>=5", "msgspec>=0.19", "xxhash", "zstandard"]
     install = [uv, "pip", "install", "--python", str(python), *packages, *uv_arguments]
     _run(install, f"install {requirement}")
     return _run([str(python), "-I", "-c", _CHECK], "import vLLM").splitlines()[-1]

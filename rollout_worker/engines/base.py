@@ -10,6 +10,15 @@ from rollout_spool.settings import WorkerSettings
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """A plain LoRA adapter that has passed inspection, in a folder that will not change."""
+
+    folder: str
+    rank: int
+    scale: float
+
+
+@dataclass(frozen=True)
 class Model:
     """A checkpoint that has passed inspection."""
 
@@ -19,6 +28,7 @@ class Model:
     eos_ids: frozenset[int]
     encode: Callable[[Prompt], list[int]]
     decode: Callable[[list[int]], str]
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +41,7 @@ class Sequence:
     stop_ids: frozenset[int]
     seed: int
     sampling: Sampling
+    score_from: int | None = None  # draw nothing: return `prompt[score_from:]` with raw logprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,24 +61,32 @@ class Engine(ABC):
     version: str
     dtype: str  # set by `load`
     max_model_len: int  # set by `load`
-    swaps_in_place = True  # if not, each change of weights gets a new process
 
     def __init__(self, settings: WorkerSettings) -> None:
         """Import what is needed and check the settings, so that mistakes show at start-up."""
         self.settings = settings
 
-    def inspect(self, folder: str) -> Model:
-        """Check a checkpoint without touching the loaded weights. Raise if it is unfit."""
+    def inspect(self, folder: str, adapter_folder: str | None) -> Model:
+        """Check a checkpoint, and raise if it is unfit. Runs beside `step`, on another thread."""
         from rollout_worker.engines.inspection import inspect_checkpoint
 
-        return inspect_checkpoint(folder, self.settings)
+        return inspect_checkpoint(folder, adapter_folder, self.settings)
+
+    def can_swap_to(self, model: Model, *, same_base: bool) -> bool:
+        """Asked once the signatures are known to match. If not, the model gets a new process."""
+        return True
 
     @abstractmethod
-    def load(self, model: Model) -> None:
+    def load(self, model: Model, *, same_base: bool) -> None:
         """Take a private copy of the weights, and drop all that was computed from earlier ones.
 
-        Later calls bring the same signature as the first.
+        Unfinished sequences go on as if the new weights had read all their tokens so far. With
+        `same_base`, only the adapter differs from what is loaded.
         """
+
+    @abstractmethod
+    def progress(self) -> dict[int, int]:
+        """How many tokens each unfinished sequence has drawn."""
 
     @abstractmethod
     def add(self, sequences: list[Sequence]) -> None:

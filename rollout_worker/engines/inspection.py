@@ -11,6 +11,8 @@ from transformers import AutoConfig, PreTrainedConfig
 from rollout_spool.errors import WeightsError
 from rollout_spool.files import list_names
 from rollout_spool.settings import WorkerSettings
+from rollout_spool.weights import tokenizer_files
+from rollout_worker.engines.adapter_check import inspect_adapter
 from rollout_worker.engines.base import Model
 from rollout_worker.engines.tensor_check import check_tensors, read_tensor_table
 from rollout_worker.engines.tokenizer import load_tokenizer
@@ -21,7 +23,7 @@ _HARMLESS_KEYS = {"_name_or_path", "transformers_version", "use_cache", "eos_tok
 _checked: set[str] = set()
 
 
-def inspect_checkpoint(folder: str, settings: WorkerSettings) -> Model:
+def inspect_checkpoint(folder: str, adapter_folder: str | None, settings: WorkerSettings) -> Model:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
     table = read_tensor_table(folder)
     signature = _signature(folder, config, table.shapes, settings)
@@ -30,7 +32,8 @@ def inspect_checkpoint(folder: str, settings: WorkerSettings) -> Model:
         _checked.add(signature)
     if getattr(config, "tie_word_embeddings", False):
         table.check_tied_head()
-    tokenizer = load_tokenizer(folder, config.model_type, settings.trust_remote_code)
+    speaks = adapter_folder if adapter_folder and tokenizer_files(adapter_folder) else folder
+    tokenizer = load_tokenizer(speaks, config.model_type, settings.trust_remote_code)
     return Model(
         folder=folder,
         signature=signature,
@@ -38,6 +41,7 @@ def inspect_checkpoint(folder: str, settings: WorkerSettings) -> Model:
         eos_ids=_eos_ids(folder, config) | tokenizer.eos_ids,
         encode=tokenizer.encode,
         decode=tokenizer.decode,
+        adapter=inspect_adapter(adapter_folder, table.shapes) if adapter_folder else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from rollout_spool.errors import SetupError, WeightsError
 from rollout_spool.settings import WorkerSettings
+from rollout_worker.engines import lora
 from rollout_worker.engines.base import Engine, Model, Sample, Sequence
 from rollout_worker.engines.inspection import require_transformers_5
 from rollout_worker.engines.kv_batch import KvBatch
@@ -35,6 +37,10 @@ class _Row:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
+    @property
+    def context(self) -> list[int]:
+        return self.sequence.prompt + self.token_ids if self.token_ids else self.sequence.prompt
+
 
 class TransformersEngine(Engine):
     name = "transformers"
@@ -53,11 +59,24 @@ class TransformersEngine(Engine):
         self._device = torch.device(self._args.device or _best_device(bool(settings.gpus)))
         transformers.logging.disable_progress_bar()
         self._model: Any = None
+        self._detach_adapter: Callable[[], None] = lambda: None
+        self._to_score: deque[Sequence] = deque()
         self._waiting: deque[_Row] = deque()
         self._rows: list[_Row] = []
         self._batch: KvBatch | None = None
 
-    def load(self, model: Model) -> None:
+    def load(self, model: Model, *, same_base: bool) -> None:
+        self._waiting.extendleft(reversed(self._rows))
+        self._keep([])
+        self._detach_adapter()
+        if not same_base:
+            self._load_base(model)
+        self._detach_adapter = lora.attach(self._model, model.adapter)
+
+    def progress(self) -> dict[int, int]:
+        return {row.sequence.id: len(row.token_ids) for row in (*self._waiting, *self._rows)}
+
+    def _load_base(self, model: Model) -> None:
         self._model = None  # never two copies in memory
         read: Any = AutoModelForCausalLM.from_pretrained
         loaded, report = read(
@@ -80,12 +99,18 @@ class TransformersEngine(Engine):
         self.max_model_len = _context_length(loaded.config, self.settings.max_model_len)
 
     def add(self, sequences: list[Sequence]) -> None:
-        self._waiting.extend(_Row(s, np.random.default_rng(s.seed)) for s in sequences)
+        for sequence in sequences:
+            if sequence.score_from is None:
+                self._waiting.append(_Row(sequence, np.random.default_rng(sequence.seed)))
+            else:
+                self._to_score.append(sequence)
 
     @torch.inference_mode()
     def step(self) -> list[Sample]:
+        if self._to_score:
+            return [_score(self._model, self._to_score.popleft())]
         if groups := self._admit():
-            batch, logits = KvBatch.prefill(self._model, [g[0].sequence.prompt for g in groups])
+            batch, logits = KvBatch.prefill(self._model, [group[0].context for group in groups])
             sources = [index for index, group in enumerate(groups) for _ in group]
             rows = list(itertools.chain(*groups))
             going, finished = _advance(rows, logits[sources])
@@ -104,6 +129,7 @@ class TransformersEngine(Engine):
     @torch.inference_mode()
     def abort(self, ids: list[int]) -> None:
         gone = set(ids)
+        self._to_score = deque(sequence for sequence in self._to_score if sequence.id not in gone)
         self._waiting = deque(row for row in self._waiting if row.sequence.id not in gone)
         self._keep([index for index, row in enumerate(self._rows) if row.sequence.id not in gone])
 
@@ -119,10 +145,10 @@ class TransformersEngine(Engine):
         groups: list[list[_Row]] = []
         room, longest = self._args.max_batch_size - len(self._rows), 0
         while self._waiting:
-            prompt = self._waiting[0].sequence.prompt
+            prompt = self._waiting[0].context
             group: list[_Row] = []
             for row in itertools.islice(self._waiting, self._args.max_batch_size):
-                if row.sequence.prompt != prompt:
+                if row.context != prompt:
                     break
                 group.append(row)
             longest = max(longest, len(prompt))
@@ -151,6 +177,16 @@ def _advance(rows: list[_Row], logits: torch.Tensor) -> tuple[list[int], list[Sa
         else:
             going.append(index)
     return going, finished
+
+
+def _score(model: Any, sequence: Sequence) -> Sample:
+    token_ids = sequence.prompt[sequence.score_from :]
+    ids = torch.tensor([sequence.prompt[:-1]], device=model.device)
+    logits = model(ids, use_cache=False, logits_to_keep=len(token_ids)).logits[0, -len(token_ids) :]
+    logprobs = logits.float().log_softmax(1)
+    return Sample(
+        sequence.id, token_ids, logprobs[range(len(token_ids)), token_ids].tolist(), "length"
+    )
 
 
 def _best_device(gpu_required: bool) -> str:

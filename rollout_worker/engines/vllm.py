@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tempfile
-from typing import Any
+from typing import Any, get_args
 
 # A core in its own process runs ahead of `step`, so a swap would race it. It also starts slower.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -16,15 +16,17 @@ os.environ.setdefault(
 )
 
 import vllm
-from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm import EngineArgs, LLMEngine
+from vllm.config.lora import MaxLoRARanks
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
-from vllm.sampling_params import RequestOutputKind
 
 from rollout_spool.errors import SetupError
 from rollout_spool.request import suggest
 from rollout_spool.settings import WorkerSettings
-from rollout_worker.engines.base import Engine, Model, Sample, Sequence
+from rollout_worker.engines.base import Adapter, Engine, Model, Sample, Sequence
 from rollout_worker.engines.inspection import require_transformers_5
+from rollout_worker.engines.vllm_io import read_output, sampling_params
 
 # Arguments that would make vLLM compute with other weights than those a result names.
 _FORBIDDEN_ARGS = {"model", "tokenizer", "hf_config_path", "model_weights", "load_format"}
@@ -43,33 +45,62 @@ class VllmEngine(Engine):
             )
         self._args = _engine_args(settings)
         self._llm: Any = None
+        self._lora: Any = None
+        self._sequences: dict[int, Sequence] = {}
 
-    def load(self, model: Model) -> None:
+    def can_swap_to(self, model: Model, *, same_base: bool) -> bool:
+        config, lora = self._llm.model_config, self._llm.vllm_config.lora_config
+        if self._sequences and bool(model.adapter) != bool(self._lora):
+            return False  # each sequence is bound to having an adapter, or to having none
+        if model.adapter:
+            return bool(same_base and lora and model.adapter.rank <= lora.max_lora_rank)
+        if same_base or lora:  # a reload beneath LoRA layers is untested
+            return same_base
+        # On CPU a reload leaves experts unpacked for kernels that read them as packed, and a
+        # compiled graph may hold on to the packed weights that it was traced with.
+        return not current_platform.is_cpu() or (config.enforce_eager and not config.is_moe)
+
+    def load(self, model: Model, *, same_base: bool) -> None:
         if self._llm is None:
-            self._llm = LLMEngine.from_engine_args(EngineArgs(model=model.folder, **self._args))
+            arguments = _lora_args(model.adapter) | self._args
+            self._llm = LLMEngine.from_engine_args(EngineArgs(model=model.folder, **arguments))
             self.dtype = str(self._llm.model_config.dtype).removeprefix("torch.")
             self.max_model_len = self._llm.model_config.max_model_len
-            if current_platform.is_cpu():
-                # A reload leaves experts unpacked for kernels that read them as packed. And a
-                # compiled graph may hold on to the packed weights that it was traced with.
-                config = self._llm.model_config
-                self.swaps_in_place = config.enforce_eager and not config.is_moe
-            return
-        self._llm.collective_rpc("swap_weights", args=(model.folder,))
-        # The prefix cache survives a reload, with keys and values from the old weights.
+        elif not same_base:
+            self._llm.collective_rpc("swap_weights", args=(model.folder,))
+        # The prefix cache survives a reload, with keys and values from the old weights. So do
+        # those of running sequences, which this makes vLLM compute again.
         if not self._llm.reset_prefix_cache(reset_running_requests=True):
             raise RuntimeError("vLLM would not clear its prefix cache")
+        self._set_adapter(model.adapter)
+
+    def _set_adapter(self, adapter: Adapter | None) -> None:
+        if self._lora:
+            self._llm.remove_lora(self._lora.lora_int_id)
+        # Always the one id, since running sequences name theirs. The folder changes under it.
+        self._lora = adapter and LoRARequest("policy", 1, adapter.folder)
+        if self._lora and not self._llm.add_lora(self._lora):
+            raise RuntimeError("vLLM would not load the adapter")
+
+    def progress(self) -> dict[int, int]:
+        states = self._llm.output_processor.request_states.values()  # no public call has this
+        return {int(s.external_req_id): s.detokenizer.num_output_tokens() for s in states}
 
     def add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             prompt = {"type": "token", "prompt_token_ids": sequence.prompt}
-            self._llm.add_request(str(sequence.id), prompt, _sampling_params(sequence))
+            params = sampling_params(sequence)
+            self._llm.add_request(str(sequence.id), prompt, params, lora_request=self._lora)
+            self._sequences[sequence.id] = sequence
 
     def step(self) -> list[Sample]:
-        return [_sample(output) for output in self._llm.step() if output.finished]
+        finished = [output for output in self._llm.step() if output.finished]
+        return [read_output(o, self._sequences.pop(int(o.request_id))) for o in finished]
 
     def abort(self, ids: list[int]) -> None:
         self._llm.abort_request([str(sequence_id) for sequence_id in ids])
+        for sequence_id in ids:
+            self._sequences.pop(sequence_id, None)
 
     def health(self) -> None:
         if self._llm is not None:
@@ -106,29 +137,8 @@ def _engine_args(settings: WorkerSettings) -> dict[str, Any]:
     return defaults | settings.engine_args | fixed
 
 
-def _sampling_params(sequence: Sequence) -> Any:
-    return SamplingParams(
-        max_tokens=sequence.max_tokens,
-        seed=sequence.seed,
-        temperature=sequence.sampling.temperature,
-        top_p=sequence.sampling.top_p,
-        ignore_eos=True,  # vLLM's own EOS ids are those of the first checkpoint it saw
-        stop_token_ids=sorted(sequence.stop_ids),
-        logprobs=0,
-        flat_logprobs=True,
-        detokenize=False,
-        output_kind=RequestOutputKind.FINAL_ONLY,
-        skip_clone=True,
-    )
-
-
-def _sample(output: Any) -> Sample:
-    completion = output.outputs[0]
-    token_ids, flat = list(completion.token_ids), completion.logprobs
-    if completion.finish_reason not in ("stop", "length"):
-        raise RuntimeError(f"vLLM ended a sequence with {completion.finish_reason!r}")
-    # Each position lists the sampled token first.
-    if [flat.token_ids[start] for start in flat.start_indices] != token_ids:
-        raise RuntimeError("vLLM's logprobs do not line up with its tokens")
-    logprobs = [flat.logprobs[start] for start in flat.start_indices]
-    return Sample(int(output.request_id), token_ids, logprobs, completion.finish_reason)
+def _lora_args(adapter: Adapter | None) -> dict[str, Any]:
+    if adapter is None:
+        return {}
+    fitting = [rank for rank in get_args(MaxLoRARanks) if rank >= max(adapter.rank, 8)]
+    return {"enable_lora": True, "max_lora_rank": min(fitting, default=adapter.rank)}

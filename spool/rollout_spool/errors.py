@@ -36,7 +36,13 @@ class RequestError(RolloutError):
 class WeightsError(RolloutError):
     """The weights that the request names cannot be served."""
 
-    codes = ("weights_invalid", "weights_not_found", "weights_changed", "load_failed")
+    codes = (
+        "weights_invalid",
+        "weights_not_found",
+        "weights_changed",
+        "load_failed",
+        "witness_mismatch",
+    )
 
 
 class EngineError(RolloutError):
@@ -58,9 +64,9 @@ class WorkerError(RolloutError):
 
 
 class ResultError(RolloutError):
-    """A result failed validation. Its file is kept."""
+    """A result failed validation, or is staler than asked. Its file is kept."""
 
-    codes = ("invalid_result",)
+    codes = ("invalid_result", "stale_result")
 
 
 class CollectTimeoutError(RolloutError, TimeoutError):

@@ -77,6 +77,9 @@ class Request(Sampling, kw_only=True, frozen=True, forbid_unknown_fields=True):
         Annotated[float, Meta(gt=0, le=1e9)] | None,
         Meta(description="Give up this many seconds after the request was written."),
     ] = None
+    follow: Annotated[
+        bool, Meta(description="Move on to newer published weights of the run, even mid-sample.")
+    ] = False
     weights_id: Annotated[
         str | None, Meta(description="Serve only this state of the weights. The client sets it.")
     ] = None

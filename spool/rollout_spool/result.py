@@ -14,6 +14,15 @@ class Extras(msgspec.Struct, kw_only=True):
     traceback_tail: str | None = None
 
 
+class Span(msgspec.Struct, frozen=True):
+    """The tokens `start` to `end`, exclusive, of a sample came from these weights."""
+
+    start: int
+    end: int
+    weights_version: int
+    weights_id: str
+
+
 class Provenance(msgspec.Struct, kw_only=True):
     """Who computed a run of prompts, and how."""
 
@@ -39,6 +48,8 @@ class Result(msgspec.Struct, kw_only=True):
     error_code: str | None = None
     weights_dir: str | None = None
     weights_id: str | None = None
+    weights_version: int | None = None
+    witness_gap: float | None = None
     seed: int | None = None
     logprob_convention: str | None = None
     n_samples_per_prompt: int = 0
@@ -49,11 +60,18 @@ class Result(msgspec.Struct, kw_only=True):
     logprobs: list[list[list[float]]] = []
     texts: list[list[str]] = []
     finish_reasons: list[list[FinishReason]] = []
+    weight_spans: list[list[list[Span]]] | None = None  # if the request follows its run
     extras: Extras = msgspec.field(default_factory=Extras)
 
     @property
     def prompt_token_ids(self) -> list[list[int]]:
         return self.extras.prompt_token_ids
+
+    @property
+    def oldest_version(self) -> int | None:
+        """The oldest published version that any token came from."""
+        firsts = (spans[0] for row in self.weight_spans or [] for spans in row if spans)
+        return min((span.weights_version for span in firsts), default=self.weights_version)
 
 
 def error_record(request_id: str, request_digest: str | None, error: RolloutError) -> Result:

@@ -54,6 +54,10 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
     trust_remote_code: Annotated[
         bool, Meta(description="Run Python code that comes with a checkpoint.")
     ] = False
+    witness_limit: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        Meta(description="The largest witness gap to accept. Default: by dtype."),
+    ] = None
     tmp_dir: Annotated[str | None, Meta(description="Where the engine puts temporary files.")] = (
         None
     )

@@ -25,6 +25,7 @@ class Stub(msgspec.Struct, kw_only=True):
     prompts: int
     samples: int
     max_tokens: int
+    follow: bool = False
     staged: str | None = None
 
     @classmethod
@@ -37,6 +38,7 @@ class Stub(msgspec.Struct, kw_only=True):
             prompts=len(request.prompts),
             samples=request.n_samples_per_prompt,
             max_tokens=request.max_tokens,
+            follow=request.follow,
         )
 
 

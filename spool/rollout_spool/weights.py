@@ -3,22 +3,26 @@
 import hashlib
 import os
 import re
+from typing import Annotated
 
 import msgspec
 
 from rollout_spool.errors import WeightsError
 from rollout_spool.files import is_gone, list_names, open_for_reading, refresh_path
 from rollout_spool.layout import Spool
+from rollout_spool.manifest import Manifest, read_manifest
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 _TOKENIZER_FILE = re.compile(
     r"tokeniz.*|.*\.(model|tiktoken|jinja)|vocab\..*|merges\.txt"
     r"|(added_tokens|special_tokens_map|chat_template)\.json"
 )
-_CONFIG_FILE = re.compile(r"(generation_)?config\.json|.*\.py")
+_CONFIG_FILE = re.compile(r"(generation_|adapter_)?config\.json|.*\.py")
 
 
 class Weights(msgspec.Struct, frozen=True):
@@ -26,6 +30,8 @@ class Weights(msgspec.Struct, frozen=True):
 
     location: str  # an absolute path, or a Hub id
     weights_id: str
+    version: int | None = None  # if they were published
+    base: "Weights | None" = None  # if they are an adapter
 
     @property
     def on_hub(self) -> bool:
@@ -34,6 +40,11 @@ class Weights(msgspec.Struct, frozen=True):
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+
+
+class _AdapterConfig(msgspec.Struct):
+    base_model_name_or_path: Annotated[str, msgspec.Meta(min_length=1)]
+    revision: str | None = None
 
 
 def locate(weights_dir: str, base: str) -> str:
@@ -51,15 +62,26 @@ def portable(location: str, spool: Spool) -> str:
     return location.removeprefix(spool.root + os.sep)
 
 
-def identify(location: str) -> Weights:
-    """The present state of the weights at `location`, without reading them through."""
+def identify(location: str, root: str, *, as_base: bool = False) -> Weights:
+    """The present state of the weights at `location`, without reading them through.
+
+    `root` is the spool's, from which an adapter's relative base is found.
+    """
     if not os.path.isabs(location):
         return Weights(location, f"hub:{location}")
     try:
-        refresh_path(location)
-        names = list_names(location)
-        small = [n for n in names if _CONFIG_FILE.fullmatch(n) or _TOKENIZER_FILE.fullmatch(n)]
-        return Weights(location, _fingerprint(location, small + _tensor_files(location, names)))
+        manifest = read_manifest(location)
+        base = None
+        if base_location := base_of(location, manifest, root):
+            if as_base:
+                raise WeightsError(f"{location} is an adapter, so it cannot be an adapter's base")
+            base = identify(base_location, root, as_base=True)
+        if manifest is None:
+            own = fingerprint(location, model_files(location))
+            return Weights(location, f"{own}+{base.weights_id}" if base else own, None, base)
+        if manifest.base and base and manifest.base.weights_id != base.weights_id:
+            raise changed_error(base.location, manifest.base.weights_id, base.weights_id)
+        return Weights(location, manifest.weights_id, manifest.version, base)
     except OSError as error:
         if is_gone(error):
             message = f"{error.filename or location} does not exist; check `weights_dir`"
@@ -67,9 +89,34 @@ def identify(location: str) -> Weights:
         raise WeightsError(f"cannot read the checkpoint folder {location}: {error}") from None
 
 
+def base_of(location: str, manifest: Manifest | None, root: str) -> str | None:
+    """Where the base model is, if `location` holds an adapter."""
+    if manifest:
+        return locate(manifest.base.weights_dir, root) if manifest.base else None
+    path = os.path.join(location, ADAPTER_CONFIG)
+    if not os.path.exists(path):
+        return None
+    try:
+        with open_for_reading(path) as file:
+            config = msgspec.json.decode(file.read(), type=_AdapterConfig)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise WeightsError(f"{path} does not name its base model: {error}") from None
+    base = locate(config.base_model_name_or_path, root)
+    return f"{base}@{config.revision}" if config.revision and not os.path.isabs(base) else base
+
+
+def model_files(folder: str) -> list[str]:
+    """The names of the files that decide what a checkpoint or an adapter computes."""
+    names = list_names(folder)
+    small = [n for n in names if _CONFIG_FILE.fullmatch(n) or _TOKENIZER_FILE.fullmatch(n)]
+    small = [name for name in small if not os.path.isdir(os.path.join(folder, name))]
+    index = [INDEX_FILE] if INDEX_FILE in names else []
+    return sorted(small + index + _tensor_files(folder, names))
+
+
 def changed_error(location: str, wanted_id: str | None, found_id: str) -> WeightsError:
     return WeightsError(
-        f"the request is for the weights {wanted_id}, but {location} now holds {found_id}; save "
+        f"the weights {wanted_id} are needed, but {location} now holds {found_id}; save "
         "each checkpoint to a new folder, and keep it until its requests are served",
         "weights_changed",
     )
@@ -85,12 +132,11 @@ def tokenizer_files(folder: str) -> list[str]:
     return [path for name in names if os.path.isfile(path := os.path.join(folder, name))]
 
 
-def _fingerprint(folder: str, names: list[str]) -> str:
+def fingerprint(folder: str, names: list[str]) -> str:
+    """Changes when any of these files is rewritten, and is the same on every host."""
     state = hashlib.sha256()
     for name in sorted(names):
         path = os.path.join(folder, name)
-        if os.path.isdir(path):
-            continue
         with open_for_reading(path) as file:
             info = os.fstat(file.fileno())
             # `cp -p` and rsync put the old mtime back, but cannot set the ctime.
@@ -102,6 +148,12 @@ def _fingerprint(folder: str, names: list[str]) -> str:
 
 def _tensor_files(folder: str, names: list[str]) -> list[str]:
     found = sorted(name for name in names if name.endswith(".safetensors"))
+    if ADAPTER_CONFIG in names and found:
+        if found != [ADAPTER_FILE]:
+            raise WeightsError(
+                f"{folder} has {ADAPTER_CONFIG}, so it must hold {ADAPTER_FILE} alone"
+            )
+        return found
     if not found and INDEX_FILE not in names:
         raise WeightsError(f"{folder} has no safetensors weights: {_how_to_convert(names)}")
     if "config.json" not in names:

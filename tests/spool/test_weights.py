@@ -8,6 +8,10 @@ from rollout_spool.errors import WeightsError
 INDEX = json.dumps({"weight_map": {"x": "model-1.safetensors", "y": "model-2.safetensors"}})
 
 
+def identify(folder):
+    return weights.identify(folder, "/spool")
+
+
 def folder_with(tmp_path, *names):
     for name in names:
         (tmp_path / name).write_text(INDEX)
@@ -30,20 +34,20 @@ def folder_with(tmp_path, *names):
 )
 def test_a_folder_that_is_no_checkpoint_says_what_it_lacks(tmp_path, names, cause):
     with pytest.raises(WeightsError, match=cause):
-        weights.identify(folder_with(tmp_path, *names))
+        identify(folder_with(tmp_path, *names))
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
 def test_rewriting_any_part_changes_the_id(tmp_path, name):
     folder = folder_with(tmp_path, "config.json", "model.safetensors", "tokenizer.json")
-    before = weights.identify(folder)
+    before = identify(folder)
     (tmp_path / name).write_text("other")
-    assert weights.identify(folder).weights_id != before.weights_id
+    assert identify(folder).weights_id != before.weights_id
 
 
 def test_a_trainers_own_files_do_not_change_the_id(tmp_path):
-    before = weights.identify(folder_with(tmp_path, "config.json", "model.safetensors"))
-    assert weights.identify(folder_with(tmp_path, "optimizer.pt", "trainer_state.json")) == before
+    before = identify(folder_with(tmp_path, "config.json", "model.safetensors"))
+    assert identify(folder_with(tmp_path, "optimizer.pt", "trainer_state.json")) == before
 
 
 def test_org_slash_name_is_a_hub_id_unless_the_folder_org_exists(tmp_path):

@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 from rollout_client import RolloutClient
+from rollout_spool.heartbeat import read_status
+from rollout_spool.layout import Spool
 from tests import models
 
 
@@ -58,3 +60,8 @@ def generate(client, a):
         return client.generate(list(prompts or ["Once upon a time"]), **fields)
 
     return generate
+
+
+@pytest.fixture
+def status(spool, worker):
+    return lambda: read_status(Spool(spool), worker.worker_id)

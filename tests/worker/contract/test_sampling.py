@@ -6,8 +6,6 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from rollout_client import CancelledError, RequestError
-from rollout_spool.heartbeat import read_status
-from rollout_spool.layout import Spool
 from tests import models
 from tests.models import CONTEXT, TOKENIZER_SIZE, TOLERANCE, gap
 from tests.support import until
@@ -138,18 +136,13 @@ def test_a_token_id_past_the_vocabulary_is_refused(generate):
         generate([5, 60_000])
 
 
-def test_requests_that_join_and_leave_a_running_batch_stay_exact(
-    client, worker, spool, generate, a
-):
-    def steps():
-        return read_status(Spool(spool), worker.worker_id).steps
-
+def test_requests_that_join_and_leave_a_running_batch_stay_exact(client, status, generate, a):
     generate()
     options = {"weights_dir": a, "n_samples_per_prompt": 2, "seed": 3}
-    before = steps()
+    before = status().steps
     doomed = client.submit(["cancel me"] * 40, max_tokens=500, **options)
     long = client.submit(["a"], max_tokens=200, **options)
-    until(lambda: steps() > before + 10)
+    until(lambda: status().steps > before + 10)
     joined = generate(models.LONG_PROMPT, "b c", temperature=0.7, **options)
     assert client.cancel(doomed)
     assert gap(joined, a, lambda logits: logits / 0.7) < TOLERANCE

@@ -1,0 +1,1 @@
+"""Writing a trainer's weights into the spool."""

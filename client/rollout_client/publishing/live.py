@@ -1,0 +1,143 @@
+"""A model in the middle of training as a source, in whatever it is wrapped."""
+
+import copy
+import os
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from transformers import PreTrainedModel
+
+from rollout_client.publishing import tensors
+from rollout_client.publishing.source import Source, Stream
+from rollout_client.publishing.witness import record_witness
+from rollout_spool import weights
+from rollout_spool.errors import WeightsError
+
+State = dict[str, torch.Tensor]
+
+_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
+_BLOCK = re.compile(r".*?\.\d+\.")
+
+
+def unwrap(model: Any) -> Any:
+    while hasattr(model, "_orig_mod") or isinstance(model, DistributedDataParallel | DataParallel):
+        model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
+    if not isinstance(model, PreTrainedModel) and not hasattr(model, "peft_config"):
+        raise WeightsError(
+            f"cannot publish a {type(model).__name__}: give a transformers model or a folder"
+        )
+    if any("_fsdp_wrapped_module" in n or hasattr(p, "ds_id") for n, p in model.named_parameters()):
+        raise WeightsError(
+            "FSDP1 and ZeRO-3 are not supported: save the model and publish the folder"
+        )
+    return model
+
+
+def is_sharded(model: Any) -> bool:
+    return any(isinstance(tensor, DTensor) for tensor in model.state_dict().values())
+
+
+def from_model(model: Any, tokenizer: Any, dtype: torch.dtype | None, *, witness: bool) -> Source:
+    """With a sharded model, every rank must call this and then read the tensors to their end."""
+    is_adapter = bool(getattr(model, "peft_config", None))
+    if tokenizer is None and not is_adapter:
+        raise WeightsError("a model is published with its tokenizer: publish(model, tokenizer)")
+    source = Source(witness=record_witness(model, tokenizer, dtype) if witness else None)
+    with tempfile.TemporaryDirectory() as folder:
+        if is_adapter:
+            source.base = _save_adapter_config(model, folder)
+        else:
+            _save_config(model, folder, dtype)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        for path in sorted(Path(folder).iterdir()):
+            if path.is_dir():
+                raise WeightsError(
+                    f"the tokenizer saves a folder, {path.name}, which is not served"
+                )
+            source.files[path.name] = Stream.of_bytes(path.read_bytes())
+    if is_adapter:
+        source.files[weights.ADAPTER_FILE] = _stream(_adapter_state(model), lambda s: s, dtype)
+    else:
+        # Not public, but it is how save_pretrained splits fused experts and renames tensors.
+        from transformers.core_model_loading import revert_weight_conversion
+
+        as_saved = lambda state: revert_weight_conversion(model, state)  # noqa: E731
+        source.files[weights.SINGLE_FILE] = _stream(_model_state(model), as_saved, dtype)
+    return source
+
+
+def _stream(state: State, as_saved: Callable[[State], State], dtype: torch.dtype | None) -> Stream:
+    blocks: dict[str, State] = defaultdict(dict)
+    for name, tensor in state.items():
+        blocks[match[0] if (match := _BLOCK.match(name)) else name][name] = tensor
+
+    def each(whole: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        for block in blocks.values():  # one block at a time is gathered and converted
+            yield from as_saved({name: whole(t.detach()) for name, t in block.items()}).items()
+
+    outline = each(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
+    return tensors.stream(outline, each(_gathered), dtype)
+
+
+def _gathered(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _state(model: Any) -> State:
+    return {_WRAPPERS.sub("", n): t for n, t in model.state_dict(keep_vars=True).items()}
+
+
+def _model_state(model: Any) -> State:
+    if getattr(model.config, "quantization_config", None):
+        raise WeightsError("a quantized model must be saved first; publish the folder")
+    state = _state(model)
+    tied = [n for n, to in model.all_tied_weights_keys.items() if state.get(n) is state.get(to)]
+    skipped = {*tied, *(model._keys_to_ignore_on_save or ())}
+    return {name: tensor for name, tensor in state.items() if name not in skipped}
+
+
+def _adapter_state(model: Any) -> State:
+    from peft import get_peft_model_state_dict
+
+    name = _active_adapter(model)
+    state = get_peft_model_state_dict(model, _state(model), name, save_embedding_layers=False)
+    prefix = "base_model.model."  # absent if the adapter was added with transformers' add_adapter
+    return {prefix + key.removeprefix(prefix): tensor for key, tensor in state.items()}
+
+
+def _active_adapter(model: Any) -> str:
+    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    if len(active) != 1:
+        raise WeightsError(f"exactly one adapter must be active, not {active}")
+    return str(active[0])
+
+
+def _save_adapter_config(model: Any, folder: str) -> str:
+    config = copy.deepcopy(model.peft_config[_active_adapter(model)])
+    for name, value in vars(config).items():
+        if isinstance(value, set):  # in one order, so that equal adapters get equal ids
+            setattr(config, name, sorted(value))
+    config.save_pretrained(folder)
+    base = config.base_model_name_or_path
+    return weights.locate(base, os.getcwd()) if base else ""
+
+
+def _save_config(model: Any, folder: str, dtype: torch.dtype | None) -> None:
+    config = copy.deepcopy(model.config)
+    config.dtype = tensors.dtype_name(dtype or model.dtype)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    if model.is_remote_code():
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if model.can_generate():  # its save_pretrained refuses sampling settings that are harmless here
+        model.generation_config.to_json_file(os.path.join(folder, "generation_config.json"))

@@ -1,0 +1,217 @@
+"""One call from a trainer's model to a version in the spool."""
+
+import logging
+import os
+import threading
+from collections import defaultdict
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from rollout_spool import retention, weights
+from rollout_spool.errors import SetupError, WeightsError
+from rollout_spool.layout import Spool
+from rollout_spool.manifest import Base, Manifest, read_manifest, version_name
+from rollout_spool.request import check_id
+
+if TYPE_CHECKING:  # these need numpy or torch, so they are imported on first use
+    from rollout_client.publishing.ranks import Ranks
+    from rollout_client.publishing.snapshot import Snapshot
+    from rollout_client.publishing.source import Source
+    from rollout_client.publishing.writer import Draft
+
+log = logging.getLogger(__name__)
+
+
+class PublishOptions(TypedDict, total=False):
+    run: str
+    dtype: Any
+    delta: bool
+    full_every: int
+    keep: int | None
+    witness: bool
+    base: str | os.PathLike[str] | None
+
+
+class Published(os.PathLike[str]):
+    """A version in the spool. Pass it as `weights_dir`."""
+
+    def __init__(self, path: str, manifest: Manifest) -> None:
+        self.path = path
+        self.version = manifest.version
+        self.weights_id = manifest.weights_id
+        self.kind = manifest.kind
+        stored = [manifest.delta.file] if manifest.delta else manifest.files.values()
+        self.bytes_written = sum(entry.size for entry in stored)
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __repr__(self) -> str:
+        return f"<Published {self.kind} {self.path}, {self.bytes_written:,} bytes>"
+
+
+@dataclass
+class _Run:
+    """What this client remembers of a run. The lock is held until a version is on disk."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    snapshot: "Snapshot | None" = None
+    last: Manifest | None = None  # of the version that the snapshot holds
+    deltas: int = 0  # since the last full checkpoint
+
+
+class Publisher:
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._runs: dict[str, _Run] = defaultdict(_Run)
+
+    def publish(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        background: bool,
+        run: str = "policy",
+        dtype: Any = None,
+        delta: bool = False,
+        full_every: int = 50,
+        keep: int | None = 3,
+        witness: bool = True,
+        base: str | os.PathLike[str] | None = None,
+    ) -> "Future[Published]":
+        if full_every < 1 or (keep is not None and keep < 1):
+            raise SetupError("`full_every` and `keep` must be at least 1")
+        state, outcome = self._runs[check_id(run)], Future[Published]()
+        source, ranks = self._source(model, tokenizer, dtype, witness)
+        state.lock.acquire()
+        draft: Future[Draft] = Future()
+        try:
+            if ranks is None or ranks.writes:
+                draft.set_result(self._draft(source, state, base, delta, full_every, background))
+        except BaseException as error:
+            draft.set_exception(error)
+
+        def write() -> Manifest:
+            try:
+                return self._write(run, state, draft.result(), source, keep)
+            finally:
+                if ranks:
+                    source.exhaust()
+
+        def finish() -> None:
+            try:
+                manifest = ranks.share(write) if ranks else write()
+                folder = self._spool.checkpoints / run / version_name(manifest.version)
+                outcome.set_result(Published(folder.path, manifest))
+            except BaseException as error:
+                if background:  # the caller may never look
+                    log.error("publishing to the run %s failed: %s", run, error)
+                outcome.set_exception(error)
+            finally:
+                state.lock.release()
+
+        if ranks and (background or not ranks.writes):
+            source.exhaust()
+        if background:
+            threading.Thread(target=finish, name="rollout-publish").start()
+        else:
+            finish()
+        return outcome
+
+    def _source(
+        self, model: Any, tokenizer: Any, dtype: Any, witness: bool
+    ) -> "tuple[Source, Ranks | None]":
+        if not isinstance(model, str | os.PathLike):
+            from rollout_client.publishing import live, ranks, tensors
+
+            model = live.unwrap(model)
+            sharing = ranks.Ranks() if live.is_sharded(model) else None
+            cast_to = None if dtype is None else tensors.parse_dtype(dtype)
+            return live.from_model(model, tokenizer, cast_to, witness=witness), sharing
+        from rollout_client.publishing.source import from_folder
+
+        if tokenizer is not None:
+            raise WeightsError("a folder is published as it is: save the tokenizer into it")
+        source = from_folder(os.path.abspath(model), self._spool.root)
+        if dtype is not None:
+            from rollout_client.publishing import tensors
+
+            tensors.cast_folder(source, os.path.abspath(model), tensors.parse_dtype(dtype))
+        return source, None
+
+    def _draft(
+        self,
+        source: "Source",
+        state: _Run,
+        base: str | os.PathLike[str] | None,
+        delta: bool,
+        full_every: int,
+        background: bool,
+    ) -> "Draft":
+        """In the background or with deltas, this is the part that reads the weights."""
+        from rollout_client.publishing.writer import Draft
+
+        trained_on = self._base(source, base)
+        delta = delta and trained_on is None  # an adapter is small, and changes densely
+        draft = Draft(source.files, trained_on, source.witness, deltas_follow=delta)
+        last, state.last = state.last, None  # a failure from here on leaves no base to build on
+        if not (delta or background):
+            state.snapshot = None
+            return draft
+        from rollout_client.publishing.snapshot import Snapshot
+
+        snapshot = (delta and state.snapshot) or Snapshot()
+        state.snapshot = snapshot if delta else None
+        compare = delta and last is not None and state.deltas + 1 < full_every
+        patches = snapshot.take(source.files, compare=compare)
+        source.check_unchanged()
+        source.check_unchanged = lambda: None
+        change = (last, patches) if last and patches is not None else None
+        return replace(draft, files=snapshot.streams(), change=change)
+
+    def _base(self, source: "Source", given: str | os.PathLike[str] | None) -> Base | None:
+        if source.base is None:
+            if given is not None:
+                raise WeightsError("`base` is for adapters, and this is a whole model")
+            return None
+        location = weights.locate(os.fspath(given), os.getcwd()) if given else source.base
+        if not location:
+            raise WeightsError(
+                "the adapter names no base model; publish that, and pass it as `base`"
+            )
+        found = weights.identify(location, self._spool.root, as_base=True)
+        return Base(weights.portable(location, self._spool), found.weights_id)
+
+    def _write(
+        self, run: str, state: _Run, draft: "Draft", source: "Source", keep: int | None
+    ) -> Manifest:
+        from rollout_client.publishing.writer import write_version
+
+        folder = self._spool.checkpoints / run
+        if draft.change and not self._still_there(run, draft.change[0]):
+            draft = replace(draft, change=None)
+        manifest = write_version(folder, draft, source.check_unchanged)
+        # A pruner may have looked just before this version came to need its base.
+        if draft.change and not self._still_there(run, draft.change[0]):
+            manifest = write_version(folder, replace(draft, change=None), source.check_unchanged)
+        if manifest.base:
+            location = weights.locate(manifest.base.weights_dir, self._spool.root)
+            version = retention.version_at(self._spool, location)
+            if version and not retention.rescue(self._spool, version):
+                raise WeightsError(f"the base {location} has been pruned", "weights_not_found")
+        state.last, state.deltas = manifest, state.deltas + 1 if manifest.delta else 0
+        if keep is not None:
+            try:
+                retention.prune(self._spool, keep, run=run)
+            except (OSError, SetupError) as error:  # such as a request that cannot be read
+                log.warning("old checkpoints stay, as it is unclear which are needed: %s", error)
+        return manifest
+
+    def _still_there(self, run: str, manifest: Manifest) -> bool:
+        version = retention.Version(run, manifest.version)
+        rescued = retention.rescue(self._spool, version)
+        return rescued and read_manifest(version.folder(self._spool).path) == manifest

@@ -1,0 +1,87 @@
+"""A safetensors file as a stream. The library's own writer needs every tensor in memory at once."""
+
+import json
+import struct
+from collections.abc import Iterable, Iterator
+
+import torch
+from safetensors import safe_open
+
+from rollout_client.publishing.source import Source, Stream
+from rollout_spool.errors import WeightsError
+from rollout_spool.hashing import PIECE_BYTES
+
+_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+Named = Iterable[tuple[str, torch.Tensor]]
+
+
+def parse_dtype(dtype: object) -> torch.dtype:
+    choices = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+    if dtype_name(dtype) not in choices:
+        raise WeightsError(f"`dtype` is {dtype}; choose from {', '.join(choices)}")
+    return choices[dtype_name(dtype)]
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def stream(outline: Named, tensors: Named, dtype: torch.dtype | None) -> Stream:
+    """`outline` has the names, shapes and dtypes that `tensors` will bring, in the same order."""
+
+    def target(tensor: torch.Tensor) -> torch.dtype:
+        return dtype if dtype and tensor.is_floating_point() else tensor.dtype
+
+    entries, end = {}, 0
+    for name, tensor in outline:
+        if tensor.dtype not in _DTYPES:
+            raise WeightsError(f"{name} is {tensor.dtype}; save the model and publish the folder")
+        start, end = end, end + tensor.numel() * target(tensor).itemsize
+        kind = _DTYPES[target(tensor)]
+        entries[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [start, end]}
+    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    header += b" " * (-len(header) % 8)
+
+    def pieces() -> Iterator[memoryview]:
+        yield memoryview(struct.pack("<Q", len(header)) + header)
+        for planned, (name, tensor) in zip(entries.items(), tensors, strict=True):
+            if (name, list(tensor.shape)) != (planned[0], planned[1]["shape"]):
+                raise WeightsError(f"{name} is not the tensor that was planned, {planned[0]}")
+            flat = tensor.detach().reshape(-1)
+            for part in flat.split(PIECE_BYTES // target(tensor).itemsize) if len(flat) else ():
+                yield part.to(target(tensor)).cpu().contiguous().view(torch.uint8).numpy().data
+
+    return Stream(8 + len(header) + end, pieces())
+
+
+def cast_folder(source: Source, folder: str, dtype: torch.dtype) -> None:
+    """Make a source that was read from `folder` deliver its tensors in `dtype`."""
+
+    def read(name: str) -> Iterator[tuple[str, torch.Tensor]]:
+        with safe_open(f"{folder}/{name}", "pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                yield key, file.get_tensor(key)  # mapped, so the outline reads nothing
+
+    for name in source.files:
+        if name.endswith(".safetensors"):
+            source.files[name] = stream(read(name), read(name), dtype)
+    if "config.json" in source.files:
+        with open(f"{folder}/config.json", "rb") as file:
+            config = json.load(file)
+        if config.get("quantization_config"):
+            raise WeightsError(f"{folder} is quantized, so it cannot be cast")
+        config.pop("torch_dtype", None)
+        text = json.dumps(config | {"dtype": dtype_name(dtype)}, indent=2)
+        source.files["config.json"] = Stream.of_bytes(text.encode())

@@ -1,0 +1,89 @@
+"""Writes a version of a run, so that it appears whole or not at all."""
+
+import errno
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from rollout_client.publishing.source import Stream
+from rollout_spool import hashing
+from rollout_spool.files import Folder, nonce
+from rollout_spool.manifest import (
+    DELTA_FILE,
+    MANIFEST_FILE,
+    Base,
+    Delta,
+    FileEntry,
+    Manifest,
+    Witness,
+    content_id,
+    version_name,
+    versions_in,
+)
+
+
+@dataclass(frozen=True)
+class Draft:
+    files: dict[str, Stream]
+    base: Base | None
+    witness: Witness | None
+    deltas_follow: bool
+    change: tuple[Manifest, list[bytes]] | None = None  # store these patches to that version alone
+
+
+def write_version(run: Folder, draft: Draft, before_commit: Callable[[], None]) -> Manifest:
+    run.make()
+    partial = run / f"partial.{nonce()}"
+    partial.make()
+    try:
+        delta = None
+        if draft.change:
+            previous, patches = draft.change
+            files = {name: hashing.digest(stream.pieces) for name, stream in draft.files.items()}
+            stored = _write(partial, DELTA_FILE, Stream(0, map(memoryview, patches)))
+            delta = Delta(previous.version, previous.weights_id, stored)
+        else:
+            files = {name: _write(partial, name, stream) for name, stream in draft.files.items()}
+        before_commit()
+        while True:
+            manifest = Manifest(
+                version=max(versions_in(run.names()), default=0) + 1,
+                weights_id=content_id(files, draft.base),
+                files=files,
+                delta=delta,
+                deltas_follow=draft.deltas_follow,
+                base=draft.base,
+                witness=draft.witness,
+            )
+            if _commit(run, partial, manifest):
+                return manifest
+    finally:
+        with suppress(OSError):  # then a later prune clears it
+            run.remove_tree(partial.parts[-1])
+
+
+def _write(folder: Folder, name: str, stream: Stream) -> FileEntry:
+    with folder.writer(name) as file:
+        entry = hashing.digest(stream.pieces, file)
+        file.flush()
+        os.fsync(file.fileno())
+    return entry
+
+
+def _commit(run: Folder, partial: Folder, manifest: Manifest) -> bool:
+    """False means that another publisher took this version number first."""
+    partial.remove(MANIFEST_FILE)
+    partial.write(MANIFEST_FILE, msgspec.json.encode(manifest))
+    partial.sync()
+    try:
+        if not run.move(partial.parts[-1], run, version_name(manifest.version)):
+            raise FileNotFoundError(f"{partial.path} was removed while it was being written")
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            return False
+        raise
+    run.sync()
+    return True

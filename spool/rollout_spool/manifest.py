@@ -1,0 +1,113 @@
+"""The manifest of a published checkpoint: checkpoints/<run>/<version>/rollout-manifest.json."""
+
+import hashlib
+import os
+import re
+from typing import Annotated, Literal
+
+import msgspec
+
+from rollout_spool.errors import WeightsError
+from rollout_spool.files import is_gone, list_names, open_for_reading, refresh_path
+
+MANIFEST_FILE = "rollout-manifest.json"
+DELTA_FILE = "delta.bin"
+FORMAT_VERSION = 1
+
+_VERSION_NAME = re.compile(r"[0-9]{8,18}")
+
+FileName = Annotated[str, msgspec.Meta(pattern=r"^[^/.\x00][^/\x00]*$")]
+
+
+class FileEntry(msgspec.Struct, frozen=True):
+    size: int
+    xxh3_128: str
+
+
+class Base(msgspec.Struct, frozen=True):
+    """The weights that an adapter was trained on."""
+
+    weights_dir: str
+    weights_id: str
+
+
+class Delta(msgspec.Struct, frozen=True):
+    """The change from an earlier version of the same run."""
+
+    base_version: int
+    base_id: str
+    file: FileEntry
+
+
+class Witness(msgspec.Struct, frozen=True):
+    """What the trainer's own forward pass gave for a probe."""
+
+    token_ids: list[int]
+    logprobs: list[float]  # of token_ids[1:]
+    dtypes: list[str]  # all that the weights were computed in or cast to
+
+
+class Manifest(msgspec.Struct, kw_only=True, frozen=True):
+    format_version: int = FORMAT_VERSION
+    version: int
+    weights_id: str
+    files: dict[FileName, FileEntry]  # of the whole checkpoint, even if only a delta is stored
+    delta: Delta | None = None
+    deltas_follow: bool = False  # a worker should keep a copy that it can patch
+    base: Base | None = None
+    witness: Witness | None = None
+
+    @property
+    def kind(self) -> Literal["full", "delta", "adapter"]:
+        return "adapter" if self.base else "delta" if self.delta else "full"
+
+
+class _Format(msgspec.Struct):
+    format_version: int
+
+
+def content_id(files: dict[str, FileEntry], base: Base | None) -> str:
+    content = msgspec.json.encode([files, base and base.weights_id], order="sorted")
+    return f"content:{hashlib.sha256(content).hexdigest()[:32]}"
+
+
+def read_manifest(folder: str) -> Manifest | None:
+    path = os.path.join(folder, MANIFEST_FILE)
+    try:
+        refresh_path(path)
+        with open_for_reading(path) as file:
+            data = file.read()
+        if (found := msgspec.json.decode(data, type=_Format).format_version) != FORMAT_VERSION:
+            raise WeightsError(f"{path} is in format {found}; upgrade rollout-spool to read it")
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise WeightsError(f"{path} is damaged: {error}") from None
+    except OSError as error:
+        if is_gone(error) or isinstance(error, NotADirectoryError):
+            return None
+        raise
+    if manifest.weights_id != content_id(manifest.files, manifest.base):
+        raise WeightsError(f"{path} is damaged: its weights_id does not match its hashes")
+    return manifest
+
+
+def version_name(version: int) -> str:
+    return f"{version:08d}"
+
+
+def versions_in(names: list[str]) -> list[int]:
+    return sorted(int(name) for name in names if _VERSION_NAME.fullmatch(name))
+
+
+def sibling(folder: str, version: int) -> str:
+    """The folder of another version of the same run."""
+    return os.path.join(os.path.dirname(folder), version_name(version))
+
+
+def newest(folder: str) -> str:
+    """The folder of the newest version of the same run."""
+    try:
+        versions = versions_in(list_names(os.path.dirname(folder)))
+    except FileNotFoundError:
+        return folder
+    return sibling(folder, versions[-1]) if versions else folder

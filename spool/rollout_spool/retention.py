@@ -1,0 +1,174 @@
+"""Removes old published checkpoints, and never one that is needed, with no lock.
+
+A pruner first makes an empty folder for each version that it wants gone, then looks at what is
+needed, then removes a version by renaming it into its folder. Whoever comes to need a version first
+makes that visible (a request, a manifest), then removes any such folders. So either the pruner sees
+the need, or its rename fails, or the other side sees that the version is gone.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from rollout_spool import claims, request, tickets, weights
+from rollout_spool.errors import RequestError, WeightsError
+from rollout_spool.files import Folder, ignoring_gone, nonce
+from rollout_spool.layout import Spool
+from rollout_spool.manifest import read_manifest, sibling, version_name, versions_in
+
+_ABANDONED_S = 3600.0  # a half-written or half-removed checkpoint that has stood still this long
+
+
+@dataclass(frozen=True, order=True)
+class Version:
+    run: str
+    number: int
+
+    def folder(self, spool: Spool) -> Folder:
+        return spool.checkpoints / self.run / version_name(self.number)
+
+
+def version_at(spool: Spool, location: str) -> Version | None:
+    """The published version that an absolute path leads to, if it is in this spool."""
+    if not os.path.isabs(location):
+        return None
+    run_path, name = os.path.split(os.path.realpath(location))
+    parent, run = os.path.split(run_path)
+    if versions_in([name]) and parent == os.path.realpath(spool.checkpoints.path):
+        return Version(run, int(name))
+    return None
+
+
+def rescue(spool: Spool, version: Version) -> bool:
+    """Call after making a need visible. False means that the version had already gone."""
+    run, name = spool.checkpoints / version.run, version_name(version.number)
+    for grave in run.names():
+        if grave.startswith(f"doomed.{name}."):
+            (run / grave).remove_if_empty()
+    return name in run.names()
+
+
+def prune(
+    spool: Spool,
+    keep: int,
+    *,
+    run: str | None = None,
+    older_than_s: float = 0.0,
+    dry_run: bool = False,
+) -> list[Folder]:
+    """Remove all but the last `keep` versions of a run, or of each. Returns what was removed."""
+    now, graves = spool.now(), {}
+    for name in [run] if run else spool.checkpoints.subfolders():
+        folder = spool.checkpoints / name
+        if not dry_run:
+            _clear_abandoned(folder, now)
+        for number in versions_in(folder.names())[: -max(1, keep)]:
+            version = Version(name, number)
+            with ignoring_gone():
+                if not older_than_s or now - version.folder(spool).stamp() > older_than_s:
+                    graves[version] = folder / f"doomed.{version_name(number)}.{nonce()}"
+    if not graves:
+        return []
+    try:
+        for grave in [] if dry_run else graves.values():
+            grave.make()
+        return _remove_unneeded(spool, graves, dry_run)
+    finally:
+        for version, grave in [] if dry_run else graves.items():
+            with suppress(OSError):  # NFS keeps a file that is open on this host, for now
+                (spool.checkpoints / version.run).remove_tree(grave.parts[-1])
+
+
+def _remove_unneeded(spool: Spool, graves: dict[Version, Folder], dry_run: bool) -> list[Folder]:
+    asked = list(_asked_for(spool))
+    present = [
+        Version(run, number)
+        for run in spool.checkpoints.subfolders()
+        for number in versions_in((spool.checkpoints / run).names())
+    ]
+    bases = {version: _base_of(spool, version.folder(spool).path) for version in present}
+    needed: set[Version] = set()
+
+    def need(version: Version | None) -> None:
+        while version and version not in needed:
+            needed.add(version)
+            version = bases.get(version)
+
+    for version in present:
+        if version not in graves:
+            need(version)
+    for location, follows in set(asked):
+        named = version_at(spool, location)
+        need(named or _base_of(spool, location))
+        for version in present if named and follows else []:
+            if named and version.run == named.run and version > named:
+                need(version)
+
+    def depth(version: Version) -> int:
+        chain = {version}
+        while (base := bases.get(version)) and base not in chain:
+            chain.add(version := base)
+        return len(chain)
+
+    removed = []
+    # Dependants go first, so that if one is rescued, what it stands on is still there to keep.
+    for version in sorted(graves.keys() - needed, key=depth, reverse=True):
+        run, name = spool.checkpoints / version.run, version_name(version.number)
+        if version in needed:
+            continue
+        if dry_run or run.move(name, graves[version], name):
+            removed.append(version.folder(spool))
+        else:
+            need(version)
+    return removed
+
+
+def _base_of(spool: Spool, location: str) -> Version | None:
+    """What the delta or adapter at `location` is applied to."""
+    if not os.path.isabs(location):
+        return None
+    with suppress(WeightsError):  # too damaged to serve, so it needs nothing
+        manifest = read_manifest(location)
+        if manifest and manifest.delta:
+            return version_at(spool, sibling(location, manifest.delta.base_version))
+        if base := weights.base_of(location, manifest, spool.root):
+            return version_at(spool, base)
+    return None
+
+
+def _asked_for(spool: Spool) -> Iterator[tuple[str, bool]]:
+    """The location that each unfinished request names, and whether it follows its run."""
+    for request_id in spool.ids(spool.tickets.names()):
+        ticket = tickets.read(spool, request_id)
+        for stub in ticket.parts if ticket else []:
+            if stub.staged and spool.tmp.has(stub.staged):
+                yield weights.locate(stub.weights_dir, spool.root), stub.follow
+    read: set[claims.Place] = set()
+    # A file that slips away from one look is caught by the next, whichever way it moved.
+    for _ in range(2):
+        waiting = [claims.waiting(spool, name) for name in spool.ids(spool.requests.names())]
+        yield from _read_all(spool, waiting, read)
+        for worker_id in claims.holders(spool):
+            yield from _read_all(spool, claims.held_by(spool, worker_id), read)
+
+
+def _read_all(
+    spool: Spool, places: list[claims.Place], read: set[claims.Place]
+) -> Iterator[tuple[str, bool]]:
+    for place in places:
+        if place not in read:
+            with ignoring_gone(), suppress(RequestError), place.folder.reader(place.name) as file:
+                asked = request.parse(file.read(request.MAX_BYTES + 1))
+                read.add(place)
+                yield weights.locate(asked.weights_dir, spool.root), asked.follow
+
+
+def _clear_abandoned(run: Folder, now: float) -> None:
+    for name in run.names():
+        if name.startswith(("partial.", "doomed.")):
+            folder = run / name
+            with ignoring_gone():
+                times = [info.st_mtime for n in folder.names() if (info := folder.stat(n))]
+                if now - max([folder.stamp(), *times]) > _ABANDONED_S:
+                    run.remove_tree(name)

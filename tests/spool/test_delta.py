@@ -1,0 +1,24 @@
+import io
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollout_spool import delta
+
+
+@given(
+    st.binary(min_size=1), st.dictionaries(st.integers(0), st.integers(0, 255)), st.integers(0, 5)
+)
+def test_a_patch_gives_the_new_bytes_and_applied_again_the_old(content, changes, offset):
+    old = np.frombuffer(content, np.uint8)
+    new = old.copy()
+    for place, value in changes.items():
+        new[place % len(new)] = value
+    patch = delta.difference("f", offset, old, new)
+    assert (patch is None) == (new == old).all()
+    file = np.frombuffer(bytes(offset) + content + b"end", np.uint8).copy()
+    for expected in new, old:
+        for stored in delta.read_patches(io.BytesIO(patch.encode() if patch else b"")):
+            stored.apply(file)
+        assert file.tobytes() == bytes(offset) + expected.tobytes() + b"end"

@@ -1,0 +1,104 @@
+import copy as copying
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests import models
+from tests.models import LONG_PROMPT, TOLERANCE, gap, tokenizer
+from tests.support import until
+
+
+def in_bfloat16(model):
+    """What an engine that computes in float32 makes of a bfloat16 checkpoint."""
+    rounded = copying.deepcopy(model)
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    return rounded
+
+
+def test_twenty_optimizer_steps_through_deltas_arrive_bit_for_bit(client, generate):
+    model = models.tiny(4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    kinds, pids = [], set()
+    for _ in range(21):
+        weights = client.publish(model, tokenizer(), run="steps", dtype="bfloat16", delta=True)
+        result, reference = generate(weights_dir=weights, max_tokens=4), in_bfloat16(model)
+        assert result.engine_reloaded
+        assert gap(result, reference) < TOLERANCE
+        kinds.append(weights.kind)
+        pids.add(result.provenance[0].engine_pid)
+        ids = torch.tensor([result.prompt_token_ids[0] + result.completions[0][0]])
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    assert kinds == ["full"] + ["delta"] * 20
+    assert gap(result, in_bfloat16(models.tiny(4))) > 5 * TOLERANCE
+    [pid] = pids
+    [mirror] = Path(psutil.Process(pid).environ()["TMPDIR"]).glob("mirror-*/model.safetensors")
+    trained = {name: tensor.bfloat16() for name, tensor in reference.state_dict().items()}
+    torch.testing.assert_close(load_file(mirror), trained, rtol=0, atol=0)
+
+
+def assert_spans_match_their_versions(client, status, trainers, publish):
+    """Publish beneath running samples, once they have made some steps."""
+    first = publish(trainers[0])
+    options = {"weights_dir": first, "n_samples_per_prompt": 4, "seed": 0}
+    client.generate(["warm"], max_tokens=1, **options)
+    until(lambda: status().state == "idle")
+    steps = status().steps
+    request_id = client.submit(["a", LONG_PROMPT[:140]], max_tokens=370, follow=True, **options)
+    until(lambda: status().steps > steps + 3)
+    publish(trainers[1])
+    result = client.collect(request_id)
+    assert result.provenance[0].attempt == 1
+    for prompt, ids, logprobs, spans in zip(
+        [prompt for prompt in result.prompt_token_ids for _ in range(4)],
+        *(sum(rows, []) for rows in (result.completions, result.logprobs, result.weight_spans)),  # noqa: RUF017
+        strict=True,
+    ):
+        for span in spans:
+            trainer, part = (
+                trainers[span.weights_version - first.version],
+                slice(span.start, span.end),
+            )
+            true = models.logits_of(trainer, prompt, ids).log_softmax(1)[range(len(ids)), ids]
+            assert logprobs[part] == pytest.approx(true[part].tolist(), abs=TOLERANCE)
+    assert max(len(spans) for row in result.weight_spans for spans in row) == 2
+
+
+def test_each_span_of_a_sample_in_flight_matches_its_own_version(client, status):
+    def publish(model):
+        return client.publish(model, tokenizer(), run="flight")
+
+    assert_spans_match_their_versions(client, status, [models.tiny(5), models.tiny(6)], publish)
+
+
+def test_the_witness_gap_is_on_the_result(client, generate):
+    exact = client.publish(models.tiny(5), tokenizer(), run="witness")
+    rounded = client.publish(models.tiny(5), tokenizer(), run="witness", dtype="bfloat16")
+    assert (
+        0
+        <= generate(weights_dir=exact).witness_gap
+        < 1e-4
+        < generate(weights_dir=rounded).witness_gap
+    )
+    assert generate().witness_gap is None
+
+
+def test_fifty_swaps_leave_memory_and_descriptors_flat(client, generate):
+    pair = [client.publish(models.tiny(seed), tokenizer(), run="flat") for seed in (5, 6)]
+
+    def after_swaps(count):
+        usage = []
+        for swap in range(count):
+            result = generate(weights_dir=pair[swap % 2], max_tokens=1)
+            process = psutil.Process(result.provenance[0].engine_pid)
+            usage.append((process.memory_info().rss, process.num_fds()))
+        return process.pid, *map(min, zip(*usage[-6:], strict=True))
+
+    (pid, memory, descriptors), after = after_swaps(10), after_swaps(50)
+    assert (after[0], after[2]) == (pid, descriptors)
+    assert after[1] - memory < 2 * pair[0].bytes_written  # a copy a swap would be fifty times it

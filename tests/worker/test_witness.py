@@ -1,0 +1,39 @@
+import pytest
+
+from rollout_client import RolloutClient, WeightsError
+from tests import models
+from tests.models import TOLERANCE, gap, tokenizer
+from tests.support import REPO
+
+pytestmark = pytest.mark.model
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_the_witness_catches_a_stale_head_and_a_restart_cures_it(tmp_path, engine):
+    client = RolloutClient(tmp_path)
+    a, b = (models.tiny(seed, tie_word_embeddings=True) for seed in (1, 2))
+
+    def generate(model, **options):
+        weights = client.publish(model, tokenizer(), **options)
+        return client.generate(["Once upon a time"], weights_dir=weights, max_tokens=8)
+
+    planted = f"tests.worker.stale_head:{engine}"
+    with models.real_worker(tmp_path, engine, {"PYTHONPATH": str(REPO)}, planted) as worker:
+        first, second = generate(a), generate(b)
+        assert gap(second, b) < TOLERANCE
+        assert second.provenance[0].engine_pid != first.provenance[0].engine_pid
+        assert gap(generate(a, witness=False), a) > 100 * TOLERANCE  # the fault is real
+    assert "from the trainer's on average" in worker.log_path.read_text()
+
+
+def test_a_gap_that_survives_one_restart_is_an_error(tmp_path):
+    client, model = RolloutClient(tmp_path), models.tiny(1)
+    model.model.norm.register_forward_hook(lambda module, inputs, output: 2 * output)  # unsaved
+    weights = client.publish(model, tokenizer())
+    with (
+        models.real_worker(tmp_path, "transformers") as worker,
+        pytest.raises(WeightsError, match=r"over the limit of 0\.005") as caught,
+    ):
+        client.generate(["a"], weights_dir=weights, max_tokens=1)
+    assert caught.value.code == "witness_mismatch"
+    assert worker.log_path.read_text().count(f"loading {weights}") == 2
