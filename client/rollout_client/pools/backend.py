@@ -1,0 +1,65 @@
+"""What a pool needs from a scheduler."""
+
+from abc import ABC, abstractmethod
+from importlib import import_module
+from typing import Literal
+
+import msgspec
+
+from rollout_client.pools.identity import Identity
+from rollout_client.pools.recipe import BackendName, Recipe
+from rollout_spool.errors import SetupError
+
+
+class Job(msgspec.Struct, frozen=True):
+    """One worker's place with the scheduler. A pool of n has the slots 0 to n - 1."""
+
+    slot: int
+    job_id: str
+    state: Literal["waiting", "running", "ending"]
+    detail: str = ""  # where it runs, or why it waits
+
+
+class Backend(ABC):
+    """The scheduler is the only record of which jobs exist, so no crash can leave it stale."""
+
+    poll_s = 0.1
+
+    def __init__(self, pool: Identity) -> None:
+        self.pool = pool
+
+    def default_size(self, recipe: Recipe) -> int:
+        return 1
+
+    @abstractmethod
+    def describe(self, recipe: Recipe, slot: int) -> str:
+        """What `start` would run. It raises on a bad recipe, and contacts and writes nothing."""
+
+    @abstractmethod
+    def jobs(self) -> list[Job]:
+        """This user's jobs that carry the pool's tag. Within a slot, the oldest comes first."""
+
+    @abstractmethod
+    def start(self, recipe: Recipe, slot: int) -> None:
+        """Submit a job. If two launchers do so at once, only one of the jobs may run."""
+
+    @abstractmethod
+    def end(self, job: Job, *, drain: bool) -> None:
+        """Ask a job from `jobs` to end. Asking twice, or too late, is harmless."""
+
+    @property
+    def held_here(self) -> bool:
+        """Whether the workers end when this process does."""
+        return False
+
+
+def open_backend(name: BackendName, pool: Identity) -> Backend:
+    try:
+        module = import_module(f"{__package__}.{name}")
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"the {name} back end needs {error.name}: pip install 'rollout-spool[{name}]'",
+            "setup_failed",
+        ) from None
+    backend: Backend = getattr(module, f"{name.title()}Backend")(pool)
+    return backend

@@ -1,0 +1,99 @@
+"""Workers in Ray placement groups. They last as long as the driver that launched the pool."""
+
+import getpass
+import logging
+import os
+import shlex
+import socket
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray.exceptions import RayActorError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rollout_client.pools.backend import Backend, Job
+from rollout_client.pools.ray_actors import Keeper, job_has_ended
+from rollout_client.pools.recipe import Recipe
+from rollout_spool.errors import SetupError
+
+_owned: dict[str, Any] = {}  # Ray ends an actor when its owner drops the handle
+
+
+class RayBackend(Backend):
+    poll_s = 0.2
+
+    @property
+    def held_here(self) -> bool:
+        return self.pool.tag in _owned
+
+    def describe(self, recipe: Recipe, slot: int) -> str:
+        command = shlex.join(["rollout-worker", *recipe.worker_flags(self.pool.spool)])
+        after = f", after job {recipe.pool.after}" if recipe.pool.after else ""
+        return f"in a placement group of {_bundle(recipe)}{after}: {command}"
+
+    def jobs(self) -> list[Job]:
+        return self._ask("jobs") or []
+
+    def start(self, recipe: Recipe, slot: int) -> None:
+        after = recipe.pool.after
+        if after and job_has_ended(after) is None:
+            raise SetupError(f"`after` is {after}, but Ray knows no such job")
+        if self._keeper() is None:
+            # Beside the driver, so that the loss of another node does not take the whole pool.
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), True)
+            keeper = ray.remote(Keeper).options(
+                name=self.pool.tag, namespace=_namespace(), num_cpus=0, scheduling_strategy=here
+            )
+            with suppress(ValueError):  # a racing launcher has taken the name
+                _owned[self.pool.tag] = keeper.remote()
+        self._ask("start", slot, recipe.worker_flags(self.pool.spool), _bundle(recipe), after)
+        if not any(job.slot == slot for job in self.jobs()):
+            raise SetupError(
+                "Ray did not keep the worker; every node needs rollout-spool installed",
+                "setup_failed",
+            )
+
+    def end(self, job: Job, *, drain: bool) -> None:
+        self._ask("end", job.slot, drain)
+
+    def _keeper(self) -> Any:
+        _connect()
+        with suppress(ValueError):
+            return ray.get_actor(self.pool.tag, _namespace())
+        return None
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        """None if the pool has no keeper, because its driver has ended."""
+        if (keeper := self._keeper()) is not None:
+            with suppress(RayActorError):
+                return ray.get(getattr(keeper, method).remote(*arguments))
+        return None
+
+
+def _namespace() -> str:
+    return f"rollout-spool.{getpass.getuser()}"
+
+
+def _bundle(recipe: Recipe) -> dict[str, float]:
+    gpus = recipe.gpus_per_worker
+    return {"CPU": recipe.pool.cpus or 1} | ({"GPU": gpus} if gpus else {})
+
+
+def _connect() -> None:
+    """Join a running cluster, unless the caller has. Never start one."""
+    if ray.is_initialized():
+        return
+    address = os.environ.get("RAY_ADDRESS") or "auto"
+    try:
+        place = urlsplit(address if "://" in address else f"//{address}")
+        if place.port:  # Ray itself would keep trying for minutes
+            socket.create_connection((place.hostname, place.port), timeout=10).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError, RuntimeError, RayError) as error:
+        raise SetupError(
+            f"cannot reach Ray at {address!r}: {' '.join(str(error).split()).rstrip('.')}; "
+            "start a cluster or set RAY_ADDRESS",
+            "setup_failed",
+        ) from None

@@ -1,0 +1,67 @@
+"""What is remembered about a pool. No job id is: the scheduler is asked for those.
+
+The recipe names programs to run, so it lies in a folder of the user's own. The spool, which others
+may write to, gets only a notice that says which scheduler to ask.
+"""
+
+import os
+import socket
+import tempfile
+
+import msgspec
+
+from rollout_client.pools.identity import NAME, Identity, private_folder
+from rollout_client.pools.recipe import BackendName, Recipe
+from rollout_spool.errors import SetupError
+from rollout_spool.layout import Spool
+
+_PRIVATE = "pool.json"
+
+
+class Notice(msgspec.Struct, frozen=True):
+    backend: BackendName
+    size: int
+    host: str
+
+
+class Record(msgspec.Struct, frozen=True):
+    notice: Notice
+    recipe: Recipe | None  # None if this user has only the spool's word for the pool
+
+
+def names(spool: Spool) -> list[str]:
+    own = {path.parent.name for path in private_folder(spool.root).glob(f"*/{_PRIVATE}")}
+    return sorted(filter(NAME.fullmatch, own.union(spool.ids(spool.pools.names()))))
+
+
+def read(pool: Identity) -> Record | None:
+    spool = Spool(pool.spool, create=False)
+    path = os.path.join(pool.folder, _PRIVATE)
+    try:
+        if os.path.exists(path):
+            with open(path, "rb") as file:
+                return msgspec.json.decode(file.read(), type=Record)
+        path = os.path.join(spool.pools.path, spool.file_name(pool.name))
+        data = spool.pools.read(spool.file_name(pool.name))
+        return None if data is None else Record(msgspec.json.decode(data, type=Notice), None)
+    except (OSError, ValueError) as error:
+        raise SetupError(
+            f"cannot read {path}: {error}; forget the pool and launch it again", "bad_spool"
+        ) from None
+
+
+def write(pool: Identity, recipe: Recipe) -> None:
+    notice = Notice(recipe.pool.backend, recipe.pool.size or 0, socket.gethostname())
+    with tempfile.NamedTemporaryFile(dir=pool.make_folder(), delete=False) as file:
+        file.write(msgspec.json.encode(Record(notice, recipe)))
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, pool.folder / _PRIVATE)
+    spool = Spool(pool.spool)
+    spool.put(spool.pools, spool.file_name(pool.name), msgspec.json.encode(notice))
+
+
+def remove(pool: Identity) -> None:
+    spool = Spool(pool.spool, create=False)
+    spool.pools.remove(spool.file_name(pool.name))
+    (pool.folder / _PRIVATE).unlink(missing_ok=True)
