@@ -4,13 +4,13 @@ ARGS ?=
 BIN := .venv/bin
 TEST_VLLM := .cache/vllm
 
-.PHONY: demo test check nfs-rig clean
+.PHONY: demo test check nfs-rig cluster-rig clean
 
 demo: .venv/installed
 	if command -v nvidia-smi >/dev/null; then $(BIN)/rollout-spool setup; fi
 	$(BIN)/python extras/examples/demo.py
 
-test: check $(TEST_VLLM)/installed nfs-rig
+test: check $(TEST_VLLM)/installed nfs-rig cluster-rig
 	$(BIN)/pytest $(ARGS)
 
 check: .venv/installed
@@ -21,6 +21,10 @@ check: .venv/installed
 # It needs root on x86-64 Debian. Elsewhere the NFS tests skip, except in CI.
 nfs-rig: .venv/installed
 	$(BIN)/python -m tests.nfs_rig || test -z "$$CI"
+
+# Likewise for the Slurm and Ray tests.
+cluster-rig: .venv/installed
+	$(BIN)/python -m tests.cluster_rig || test -z "$$CI"
 
 clean:
 	rm -rf .venv .cache

@@ -1,6 +1,7 @@
 """Ask for rollouts through a spool directory."""
 
 from rollout_client.client import RolloutClient
+from rollout_client.pools import Pool
 from rollout_client.publishing.publisher import Published
 from rollout_client.spawn import WorkerProcess, spawn_worker
 from rollout_spool.errors import (
@@ -20,6 +21,7 @@ __all__ = [
     "CancelledError",
     "CollectTimeoutError",
     "EngineError",
+    "Pool",
     "Published",
     "RequestError",
     "Result",

@@ -12,6 +12,7 @@ from rollout_client import display
 from rollout_client.client import RolloutClient
 from rollout_client.engine_setup import TESTED_VLLM, build_engine_venv
 from rollout_client.ops.commands import COMMANDS
+from rollout_client.pools import cli as pool_commands
 from rollout_client.reporting import Json, SpoolOption, reporting
 from rollout_spool import request
 from rollout_spool.errors import RequestError, printable
@@ -135,6 +136,7 @@ def schema(
 
 for _operation in COMMANDS:
     app.command()(_operation)
+app.add_typer(pool_commands.app, name="pool")
 
 
 def _fields(
