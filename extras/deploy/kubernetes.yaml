@@ -1,0 +1,64 @@
+# Workers on a volume that the trainer mounts too, at the same path, since requests name their
+# weights by path. Supply a storage class that offers ReadWriteMany, and an image in which
+# rollout-spool is installed and `rollout-spool setup --venv /opt/engine` has been run.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: rollout-spool
+spec:
+  accessModes: [ReadWriteMany]
+  storageClassName: your-shared-storage
+  resources:
+    requests:
+      storage: 200Gi
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: rollout-worker
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # a new pod needs an old pod's GPU
+  selector:
+    matchLabels: {app: rollout-worker}
+  template:
+    metadata:
+      labels: {app: rollout-worker}
+    spec:
+      terminationGracePeriodSeconds: 60 # well above --drain-s
+      shareProcessNamespace: true # so that the pod has an init to reap a killed engine's children
+      automountServiceAccountToken: false
+      enableServiceLinks: false # a Service called rollout-worker would set ROLLOUT_WORKER_PORT
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        fsGroup: 1000 # a group that the trainer is in too
+        fsGroupChangePolicy: OnRootMismatch
+      containers:
+        - name: worker
+          image: your-image-with-rollout-spool
+          command: [rollout-worker]
+          args:
+            - --spool=/shared/spool
+            - --python=/opt/engine
+            - --cache-dir=/cache
+            - --drain-s=30
+            - --log-format=json
+          env:
+            - {name: HOME, value: /cache}
+            - {name: USER, value: rollout} # torch asks for a name, and the uid may have none
+          resources:
+            limits:
+              nvidia.com/gpu: "1" # as many as --tp
+          volumeMounts:
+            - {name: shared, mountPath: /shared}
+            - {name: cache, mountPath: /cache}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: shared
+          persistentVolumeClaim: {claimName: rollout-spool}
+        - name: cache
+          emptyDir: {}
+        - name: shm
+          emptyDir: {medium: Memory}
