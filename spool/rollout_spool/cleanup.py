@@ -8,12 +8,14 @@ import math
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
-from rollout_spool import claims, tickets
-from rollout_spool.errors import SetupError
+from rollout_spool import claims, retention, tickets
+from rollout_spool.errors import RolloutError, SetupError
 from rollout_spool.files import Folder, ignoring_gone
 from rollout_spool.layout import Spool
 from rollout_spool.roster import Roster
@@ -22,6 +24,7 @@ from rollout_spool.roster import Roster
 # a client. It is several times the longest stall that NFS was seen to cause.
 MIN_AGE_S = 600.0
 
+_TICK_S = 0.001
 _LOG = re.compile(r"(.+)\.log(\.1)?", re.DOTALL)
 
 _Stats = dict[str, os.stat_result]
@@ -31,8 +34,8 @@ _Stats = dict[str, os.stat_result]
 class Removal:
     kind: str
     name: str
-    bytes: int
-    age_s: float
+    bytes: int = 0
+    age_s: float = 0.0
     error: str | None = None  # why it is still there
 
 
@@ -44,33 +47,72 @@ class _Item:
     name: str
     bytes: int
     changed_at: float
-    remove: Callable[[], bool] = field(repr=False)
+    remove: Callable[[], bool] | None  # None for a checkpoint
 
 
 def sweep(
-    spool: Spool, older_than_s: float, *, max_bytes: float = math.inf, dry_run: bool = False
+    spool: Spool,
+    older_than_s: float,
+    *,
+    max_bytes: float = math.inf,
+    keep_checkpoints: int | None = None,
+    dry_run: bool = False,
 ) -> list[Removal]:
     """Remove what has been of no use for `older_than_s`, and for at least `MIN_AGE_S`.
 
-    Younger things go too, oldest first, while all that could be removed exceeds `max_bytes`. One
-    that cannot be removed is reported, and does not stop the sweep.
+    Younger things go too, oldest first, while all that could be removed exceeds `max_bytes`.
+    Published versions are among them only with `keep_checkpoints`, the number to keep of each run.
+    What cannot be removed is reported, and does not stop the sweep.
     """
-    now = spool.now()
+    now, removals = spool.now(), list[Removal]()
     items = [*_requests(spool), *_refused(spool), *_workers(spool), *_trainers(spool)]
-    left = sum(item.bytes for item in items)
-    removals = []
+    keep = sys.maxsize if keep_checkpoints is None else keep_checkpoints
+    versions: list[_Item] = []
+    with _reported(removals, "checkpoint", "of any run"):
+        versions = list(_checkpoints(spool, keep))
+    due = _due(items + versions, now, older_than_s, max_bytes)
+    for item in due:
+        with _reported(removals, item.kind, item.name):
+            if item.remove and (dry_run or item.remove()):
+                removals.append(Removal(item.kind, item.name, item.bytes, now - item.changed_at))
+    with _reported(removals, "checkpoint", "of any run"):
+        # Only `prune` can remove one safely. It also clears what a dead publisher left behind.
+        newest = max((item.changed_at for item in due if item.remove is None), default=-math.inf)
+        age_s = spool.now() - newest - _TICK_S
+        pruned = retention.prune(spool, keep, older_than_s=age_s, dry_run=dry_run)
+        names = {"/".join(folder.parts[1:]) for folder in pruned}
+        removals += [
+            Removal(v.kind, v.name, v.bytes, now - v.changed_at)
+            for v in versions
+            if v.name in names
+        ]
+    return removals
+
+
+def _due(items: list[_Item], now: float, older_than_s: float, max_bytes: float) -> list[_Item]:
+    due, left = [], sum(item.bytes for item in items)
     for item in sorted(items, key=lambda item: item.changed_at):
-        age_s, error = now - item.changed_at, None
+        age_s = now - item.changed_at
         if age_s < MIN_AGE_S or (age_s < older_than_s and left <= max_bytes):
             break
+        due.append(item)
         left -= item.bytes
-        try:
-            if not dry_run and not item.remove():
-                continue
-        except OSError as failure:
-            error = str(failure)
-        removals.append(Removal(item.kind, item.name, item.bytes, age_s, error))
-    return removals
+    return due
+
+
+@contextmanager
+def _reported(removals: list[Removal], kind: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RolloutError) as error:
+        removals.append(Removal(kind, name, error=str(error)))
+
+
+def _checkpoints(spool: Spool, keep: int) -> Iterator[_Item]:
+    for folder in retention.prune(spool, keep, dry_run=True):
+        with ignoring_gone():
+            size = sum(info.st_size for info in _files(folder).values())
+            yield _Item("checkpoint", "/".join(folder.parts[1:]), size, folder.stamp(), None)
 
 
 def _item(kind: str, name: str, files: list[os.stat_result], remove: Callable[[], bool]) -> _Item:

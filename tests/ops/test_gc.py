@@ -10,6 +10,7 @@ from rollout_spool import claims, tickets
 from rollout_spool.cleanup import MIN_AGE_S, sweep
 from rollout_spool.files import Folder
 from tests.ops.support import age, run, run_json
+from tests.publishing import publish, versions
 from tests.support import plant_worker
 
 HOUR, DAY = 3600, 86400
@@ -72,6 +73,28 @@ def test_a_size_limit_takes_the_oldest_first(site):
         age(site.root / f"results/r{hours}.json", hours * HOUR)
     run("gc", site.root, "--max-size=1.5kB")
     assert site.files() == ["results/r1.json"]
+
+
+def test_old_checkpoints_go_only_if_asked_and_never_the_last_or_a_needed_one(site):
+    published = [publish(site, value, keep=None) for value in range(4)]
+    site.submit(weights_dir=published[1])
+    (site.root / "checkpoints/policy/partial.0123").mkdir()
+    age(site.root, 2 * DAY)
+    assert run("gc", site.root).stdout == "removed nothing\n"
+    _, plan = run_json("gc", site.root, "--keep-checkpoints=1", "--dry-run")
+    assert [gone["name"] for gone in plan["removals"]] == ["policy/00000001", "policy/00000003"]
+    assert versions(site) == [1, 2, 3, 4]
+    assert "removed 2 checkpoints: 20" in run("gc", site.root, "--keep-checkpoints=1").stdout
+    assert versions(site) == [2, 4]
+
+
+def test_checkpoints_count_towards_the_size_limit(site):
+    for value in range(4):
+        publish(site, value, keep=None)
+        age(site.root / "checkpoints", HOUR)
+    assert sweep(site.spool, DAY, keep_checkpoints=1) == []
+    sweep(site.spool, DAY, keep_checkpoints=1, max_bytes=150_000)
+    assert versions(site) == [3, 4]
 
 
 def test_a_request_that_has_not_ended_stays_however_old_it_is(site):

@@ -23,6 +23,10 @@ def gc(
         str | None,
         typer.Option(help="Remove younger things too, oldest first, down to this, as in 20GB."),
     ] = None,
+    keep_checkpoints: Annotated[
+        int | None,
+        typer.Option(help="Remove published versions too, but for this many of each run."),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List what would go, and remove nothing.")
     ] = False,
@@ -35,10 +39,18 @@ def gc(
             raise SetupError(
                 f"--older-than must be at least {duration(MIN_AGE_S)}: a younger file may be in use"
             )
+        if keep_checkpoints is not None and keep_checkpoints < 1:
+            raise SetupError("--keep-checkpoints must be at least 1")
         max_bytes = math.inf if max_size is None else units.size("--max-size", max_size)
         opened = Spool(spool, create=False)
         try:
-            removals = sweep(opened, older_than_s, max_bytes=max_bytes, dry_run=dry_run)
+            removals = sweep(
+                opened,
+                older_than_s,
+                max_bytes=max_bytes,
+                keep_checkpoints=keep_checkpoints,
+                dry_run=dry_run,
+            )
         except OSError as error:
             raise SetupError(f"cannot clean {opened.root}: {error}", "bad_spool") from None
     if as_json:
