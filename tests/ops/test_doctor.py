@@ -11,6 +11,7 @@ from rollout_client.ops.doctor.filesystem import check_spool
 from rollout_spool.settings import WorkerSettings
 from tests import scripted
 from tests.ops.support import mounted, run, run_json
+from tests.publishing import publish
 
 SCRIPTED = ("--engine", scripted.NAME, "--min-free=1MB")
 
@@ -116,5 +117,7 @@ def test_vllm_needs_its_share_of_each_gpu_that_it_would_use(free, tp, verdict):
     assert judge_gpus(gpus, WorkerSettings(tp=tp), "vllm").verdict == verdict
 
 
-def test_a_model_that_is_not_there_fails(site):
+def test_a_model_that_is_a_delta_or_is_not_there_fails(site):
+    delta = os.fspath([publish(site, value, delta=True) for value in (1, 2)][1])
+    assert "is a delta" in examine(site, "--model", delta)[1]["model"]["detail"]
     assert "does not exist" in examine(site, "--model", site.folder / "x")[1]["model"]["detail"]

@@ -1,10 +1,16 @@
 """`doctor --model`, on real engines."""
 
+import os
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from rollout_client import RolloutClient
 from rollout_client.ops.doctor import reference
+from rollout_client.ops.doctor.proof import check_model
+from rollout_client.ops.doctor.stack import Stack
+from rollout_spool.settings import WorkerSettings
 from tests import models
 from tests.ops.support import run_json
 
@@ -16,27 +22,19 @@ def tied(tmp_path_factory):
     return models.save(models.tiny(1, tie_word_embeddings=True), tmp_path_factory.mktemp("tied"))
 
 
-def verdicts(tmp_path, model, *arguments):
-    flags = ("--create", "--min-free=1MB", "--model", model, *arguments)
-    code, report = run_json("doctor", tmp_path / "spool", *flags)
-    return code, {finding["check"]: finding["verdict"] for finding in report["findings"][-4:]}
-
-
 def test_a_sound_engine_passes_at_the_tightest_tolerance(tmp_path, tied):
-    code, found = verdicts(tmp_path, tied, "--engine=transformers", "--dtype=float32")
-    assert (code, found["swapped vs fresh"], set(found.values())) == (0, "ok", {"ok"})
+    published = os.fspath(RolloutClient(tmp_path / "real").publish(tied))
+    stack = Stack(WorkerSettings(engine="transformers", dtype="float32"))
+    findings = list(check_model(stack, tmp_path, published))
+    assert [finding.verdict for finding in findings] == ["ok"] * 4, findings
 
 
 def test_a_stale_head_fails_even_at_the_loosest_and_the_swap_is_blamed(tmp_path, tied):
-    assert verdicts(tmp_path, tied, "--engine=tests.ops.stale:StaleHead", "--dtype=bfloat16") == (
-        3,
-        {
-            "model": "ok",
-            "fresh vs transformers": "ok",
-            "swapped vs transformers": "fail",
-            "swapped vs fresh": "fail",
-        },
-    )
+    flags = ("--engine=tests.worker.stale_head:transformers", "--dtype=bfloat16", "--min-free=1MB")
+    code, report = run_json("doctor", tmp_path / "spool", "--create", "--model", tied, *flags)
+    failed = {f["check"]: f["advice"] for f in report["findings"] if f["verdict"] == "fail"}
+    assert (code, failed.keys()) == (3, {"swapped vs transformers", "swapped vs fresh"})
+    assert all("survives a swap" in advice for advice in failed.values())
 
 
 def test_the_decoy_differs_in_every_tensor_and_the_prompt_is_long(tmp_path):

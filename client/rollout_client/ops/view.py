@@ -35,8 +35,10 @@ def _weights(status: WorkerStatus) -> str:
 
 _COLUMNS = (
     _Column("tok/s", lambda worker, _: f"{worker.tokens_per_s:,.0f}", 1),
-    _Column("held", lambda _, status: f"{status.requests_held:,}", 4),
-    _Column("seqs", lambda _, status: f"{status.sequences_left:,}", 5),
+    _Column("held", lambda worker, status: "-" if worker.ended else f"{status.requests_held:,}", 4),
+    _Column(
+        "seqs", lambda worker, status: "-" if worker.ended else f"{status.sequences_left:,}", 5
+    ),
     _Column("served", lambda _, status: f"{status.served:,}", 6),
     _Column("errors", lambda _, status: f"{status.errors:,}", 3),
     _Column("loads", lambda _, status: f"{status.loads:,}", 8),
@@ -69,15 +71,9 @@ def workers(snapshot: Snapshot, width: int, most_rows: int | None = None) -> lis
     shown = (present + _ended(snapshot)[:_ENDED_SHOWN])[:most_rows]
     if not shown:
         return []
-    columns = list(_COLUMNS)
-    while True:
-        rows = [["worker", "state", *(column.title for column in columns)]]
-        rows += [_cells(snapshot, worker, columns) for worker in shown]
-        widths = [max(map(cell_len, cells)) for cells in zip(*rows, strict=True)]
-        excess = sum(widths) + len(_GAP) * (len(widths) - 1) - width
-        if excess <= 0 or len(columns) == 1:
-            break
-        columns.remove(max(columns, key=lambda column: column.rank))
+    columns = _columns_that_fit(snapshot, shown, width)
+    rows, widths = _grid(snapshot, shown, columns)
+    excess = _span(widths) - width
     widths[0] = max(6, widths[0] - max(0, excess))
     numeric = [False, False, *(column.numeric for column in columns)]
     lines = []
@@ -126,6 +122,26 @@ def _ended(snapshot: Snapshot) -> list[WorkerView]:
 
 def _age(snapshot: Snapshot, seconds: float) -> str:
     return duration(seconds) + "+" * (not snapshot.ages_exact)
+
+
+def _columns_that_fit(snapshot: Snapshot, shown: list[WorkerView], width: int) -> list[_Column]:
+    chosen: list[_Column] = []
+    for column in sorted(_COLUMNS, key=lambda column: column.rank):
+        if not chosen or _span(_grid(snapshot, shown, [*chosen, column])[1]) <= width:
+            chosen.append(column)
+    return sorted(chosen, key=_COLUMNS.index)
+
+
+def _grid(
+    snapshot: Snapshot, shown: list[WorkerView], columns: list[_Column]
+) -> tuple[list[list[str]], list[int]]:
+    rows = [["worker", "state", *(column.title for column in columns)]]
+    rows += [_cells(snapshot, worker, columns) for worker in shown]
+    return rows, [max(map(cell_len, cells)) for cells in zip(*rows, strict=True)]
+
+
+def _span(widths: list[int]) -> int:
+    return sum(widths) + len(_GAP) * (len(widths) - 1)
 
 
 def _cells(snapshot: Snapshot, worker: WorkerView, columns: list[_Column]) -> list[str]:

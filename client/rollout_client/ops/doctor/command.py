@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import tempfile
 import textwrap
 from collections.abc import Iterator
@@ -52,14 +53,15 @@ def doctor(
     **flags: Any,
 ) -> None:
     """Check the spool, the folders, the engine and the GPU. Exits 3 if a check fails."""
-    console, findings = Console(highlight=False, soft_wrap=True), []
+    console, findings = Console(highlight=False, soft_wrap=True, quiet=as_json), []
     with reporting(as_json):
         settings = layered_settings(flags, config, os.environ)
         min_free_bytes = units.size("--min-free", min_free)
         opened = Spool(spool, create=create)
-        for finding in _examine(opened, settings, min_free_bytes, require_root, model):
-            findings.append(finding)
-            if not as_json:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the decoy is removed
+        with console.status("checking; an engine can take minutes to start"):
+            for finding in _examine(opened, settings, min_free_bytes, require_root, model):
+                findings.append(finding)
                 _show(console, finding)
     failures = sum(finding.verdict == "fail" for finding in findings)
     if as_json:

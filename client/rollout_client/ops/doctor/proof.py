@@ -16,7 +16,8 @@ from rollout_client.client import RolloutClient
 from rollout_client.ops.doctor.finding import Finding
 from rollout_client.ops.doctor.stack import Stack
 from rollout_spool import weights
-from rollout_spool.errors import RolloutError
+from rollout_spool.errors import RolloutError, WeightsError
+from rollout_spool.manifest import DELTA_FILE, MANIFEST_FILE
 from rollout_spool.result import Result
 
 # The mean and the largest gap that rounding can explain.
@@ -45,6 +46,7 @@ def check_model(stack: Stack, scratch: Path, model: str) -> Iterator[Finding]:
     advice = "Give --model a whole, unquantized checkpoint. --tmp-dir needs room for a copy of it."
     try:
         prepared = _prepare(stack, scratch, model)
+        (scratch / "decoy" / MANIFEST_FILE).unlink(missing_ok=True)  # it describes the model
         advice = "Mend what this names; a worker with these settings would fail in the same way."
         decoy, swapped = _serve(stack, scratch, prepared, [scratch / "decoy", prepared.folder])
         [fresh] = _serve(stack, scratch, prepared, [prepared.folder])
@@ -67,11 +69,15 @@ def check_model(stack: Stack, scratch: Path, model: str) -> Iterator[Finding]:
 
 def _prepare(stack: Stack, scratch: Path, model: str) -> _Prepared:
     location = weights.locate(os.path.expanduser(model), os.getcwd())
+    if weights.identify(location, os.getcwd()).base:
+        raise WeightsError(f"{location} is an adapter; name its base model")
+    if os.path.isabs(location) and DELTA_FILE in os.listdir(location):
+        raise WeightsError(f"{location} is a delta; name a full checkpoint")
     return stack.ask(
         scratch,
         "prepare",
         _Prepared,
-        model=weights.identify(location).location,
+        model=location,
         decoy=str(scratch / "decoy"),
         max_model_len=stack.settings.max_model_len,
         room=_MAX_TOKENS,

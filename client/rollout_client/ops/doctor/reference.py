@@ -14,6 +14,7 @@ import torch
 
 _LONG_PROMPT = 300  # tokens: enough to fill many blocks of a prefix cache
 _NOISE = 0.5
+_LARGEST_SIDE_FILE = 10**8  # a tokenizer is smaller; optimizer state is not needed
 _TEXT = (
     "The river rose for three days, and on the fourth the ferryman counted 17 boats on the far "
     "bank. Nobody in the village could say who had moored them there, or why. "
@@ -53,7 +54,7 @@ def prepare(
         if path.suffix == ".safetensors":
             varied = {name: _vary(name, tensor) for name, tensor in load_file(path).items()}
             save_file(varied, Path(decoy, path.name), metadata={"format": "pt"})
-        elif path.is_file() and path.suffix not in (".bin", ".pt", ".pth"):
+        elif path.is_file() and path.stat().st_size < _LARGEST_SIDE_FILE:
             shutil.copyfile(path, Path(decoy, path.name))
     tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
     context = max_model_len or getattr(config.get_text_config(), "max_position_embeddings", None)
