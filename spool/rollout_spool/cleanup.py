@@ -69,7 +69,7 @@ def sweep(
     keep = sys.maxsize if keep_checkpoints is None else keep_checkpoints
     versions: list[_Item] = []
     with _reported(removals, "checkpoint", "of any run"):
-        versions = list(_checkpoints(spool, keep))
+        versions = sorted(_checkpoints(spool, keep), key=lambda version: version.name)
     due = _due(items + versions, now, older_than_s, max_bytes)
     for item in due:
         with _reported(removals, item.kind, item.name):
