@@ -77,7 +77,7 @@ class Dispatcher:
                 continue
             run = next(self._runs)
             self._running[run] = job
-            engine.send(m.Add(run, job.request, job.begin(run, self._clock())))
+            engine.send(m.Add(run, msgspec.json.encode(job.request), job.begin(run, self._clock())))
         if plan.load:
             if engine.tainted:  # it is about to be replaced
                 self._interrupt()
@@ -100,7 +100,8 @@ class Dispatcher:
                 case m.NeedsRestart():
                     self._interrupt()
                 case m.Accepted() if job := self._running.get(event.run):
-                    job.prompt_token_ids = event.prompt_token_ids
+                    job.prompt_token_ids, job.skipped = event.prompt_token_ids, event.skipped
+                    self._answer_if_done(job)
                 case m.Rejected() if job := self._running.get(event.run):
                     self.fail(job, event.failure.error())
                 case m.Stepped():
@@ -128,7 +129,10 @@ class Dispatcher:
         except EngineError as error:
             self._engine.tainted = True
             self.fail(job, error)
-            return
+        else:
+            self._answer_if_done(job)
+
+    def _answer_if_done(self, job: Job) -> None:
         if not job.sequences_left:
             info, loaded = self._engine.info, self._engine.loaded
             assert info and loaded
@@ -142,6 +146,9 @@ class Dispatcher:
             self.drop(job)
             used = self._engine.weights if job.request.follow else job.weights
             result = job.result(loaded, used.version if used else None, source, self._clock())
+            result.logprob_convention = (
+                "raw" if job.request.completions else self._engine.convention
+            )
             self._outbox.answer(job.place, result)
             self._engine.served()
 

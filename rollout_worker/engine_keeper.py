@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _DUMP_S = 0.5
 _LONGEST_BACK_OFF_S = 60.0
 
-Phase = Literal["down", "starting", "loading", "ready"]
+Phase = Literal["down", "starting", "loading", "ready", "dozing", "asleep", "waking"]
 
 
 class EngineKeeper:
@@ -31,6 +31,7 @@ class EngineKeeper:
         self._start_at = self._heard_at = clock()
         self._dumped_at: float | None = None
         self._deaths_in_a_row = 0
+        self.convention = self._settings.logprobs
         self.starts = 0
         self.phase: Phase = "down"
         self.info: m.Ready | None = None  # of the latest engine that started
@@ -55,6 +56,14 @@ class EngineKeeper:
         self.phase, self.loading, self._heard_at = "loading", weights, self._clock()
         self.send(m.Load(weights))
 
+    def sleep(self) -> None:
+        self.phase, self._heard_at = "dozing", self._clock()
+        self.send(m.Sleep())
+
+    def wake(self) -> None:
+        self.phase, self._heard_at = "waking" if self._process else "down", self._clock()
+        self.send(m.Wake())
+
     def dump_stacks(self) -> None:
         if self._process and self.phase != "starting":  # by now it has a handler
             self._process.dump_stacks()
@@ -73,7 +82,7 @@ class EngineKeeper:
                     self._heard_at, self._dumped_at = self._clock(), None
                 yield event
                 self._note(event)
-        if self.phase == "ready" and not working:
+        if self.phase == "asleep" or (self.phase == "ready" and not working):
             self._heard_at = self._clock()
         elif self._process and (stalled := self._stalled()):
             yield stalled
@@ -111,6 +120,13 @@ class EngineKeeper:
                 self.loading = None
             case m.LoadRefused():
                 self.phase, self.loading = "ready", None
+            case m.Slept():
+                if not event.in_place:
+                    log.info("ending the engine to free its memory, as it cannot sleep in place")
+                    self.stop(patience_s=2)
+                self.phase = "asleep"
+            case m.Woke():
+                self.phase = "ready"
             case m.NeedsRestart():
                 self._restart(event.reason)
             case m.Died():

@@ -16,14 +16,15 @@ from typing import BinaryIO
 
 import msgspec
 
-from rollout_spool.errors import RequestError, SetupError, WeightsError, describe
+from rollout_spool.errors import SetupError, WeightsError
 from rollout_spool.request import Request
 from rollout_spool.result import Span
 from rollout_spool.settings import WorkerSettings
 from rollout_worker import messages as m
 from rollout_worker import provenance, witness
 from rollout_worker.engines import create_engine
-from rollout_worker.engines.base import Engine, Model, Sequence
+from rollout_worker.engines.base import Engine, Model, Sample, Sequence
+from rollout_worker.expansion import expand
 from rollout_worker.preparer import Prepared, Preparer
 
 _PROBE_RUN = -1
@@ -52,7 +53,8 @@ class Sender:
                 event, model = self._queue.get()
                 if model and isinstance(event, m.Stepped):
                     for output in event.outputs:
-                        output.text = model.decode(output.token_ids)
+                        if output.text is not None:
+                            output.text = model.decode(output.token_ids, False)
                 m.send(self._pipe, event)
                 self._queue.task_done()
         except BaseException:
@@ -64,6 +66,8 @@ class Sender:
 class _Running:
     run: int
     index: int
+    sequence: Sequence
+    wants_text: bool
     spans: list[Span] | None  # those that have ended, if it follows its run
 
 
@@ -104,6 +108,11 @@ class Host:
                     self._add(command)
                 case m.Abort():
                     self._abort(command.run)
+                case m.Sleep():
+                    self._send(m.Slept(self._engine.sleep()))
+                case m.Wake():
+                    self._engine.wake()
+                    self._send(m.Woke())
                 case None:
                     return
 
@@ -141,7 +150,7 @@ class Host:
         if loaded.witness is None:
             return None, []
         probe = witness.probe(next(self._ids), loaded.witness, self._engine)
-        self._running[probe.id] = _Running(_PROBE_RUN, 0, None)
+        self._running[probe.id] = _Running(_PROBE_RUN, 0, probe, False, None)
         self._engine.add([probe])
         outputs = []
         while probe.id in self._running:
@@ -158,47 +167,24 @@ class Host:
 
     def _add(self, command: m.Add) -> None:
         assert self._loaded
-        request, model = command.request, self._loaded.model
+        request = msgspec.json.decode(command.request, type=Request)
         try:
-            prompts = self._encode(request, model)
-            sequences = []
-            for index, seed in enumerate(command.seeds):
-                prompt = prompts[index // request.n_samples_per_prompt]
-                room = min(request.max_tokens, self._engine.max_model_len - len(prompt))
-                sequence = Sequence(next(self._ids), prompt, room, model.eos_ids, seed, request)
-                spans: list[Span] | None = [] if request.follow else None
-                self._running[sequence.id] = _Running(command.run, index, spans)
-                sequences.append(sequence)
-            self._engine.add(sequences)
+            context = self._engine.max_model_len
+            work = expand(request, command.seeds, self._loaded.model, context, self._ids)
+            for index, sequence in work.sequences.items():
+                self._running[sequence.id] = _Running(
+                    command.run,
+                    index,
+                    sequence,
+                    request.return_text,
+                    [] if request.follow else None,
+                )
+            self._engine.add(list(work.sequences.values()))
         except Exception as error:
             self._abort(command.run)
             self._send(m.Rejected(command.run, m.Failure.of(error, "engine_error")))
         else:
-            self._send(m.Accepted(command.run, prompts))
-
-    def _encode(self, request: Request, model: Model) -> list[list[int]]:
-        limit, vocabulary = self._engine.max_model_len, model.vocab_size
-        prompts = []
-        for index, prompt in enumerate(request.prompts, request.first_prompt):
-            try:
-                ids = model.encode(prompt)
-            except Exception as error:
-                raise RequestError(f"cannot tokenize prompt {index}: {describe(error)}") from error
-            if not ids:
-                raise RequestError(f"prompt {index} has no tokens")
-            if len(ids) >= limit:
-                raise RequestError(
-                    f"prompt {index} has {len(ids)} tokens, and the context of {limit} must hold "
-                    "it and at least one more",
-                    "prompt_too_long",
-                )
-            if max(ids) >= vocabulary:
-                raise RequestError(
-                    f"prompt {index} has the token id {max(ids)}, outside the vocabulary of "
-                    f"{vocabulary}"
-                )
-            prompts.append(ids)
-        return prompts
+            self._send(m.Accepted(command.run, work.prompts, work.skipped))
 
     def _abort(self, run: int) -> None:
         if ids := [key for key, running in self._running.items() if running.run == run]:
@@ -208,21 +194,29 @@ class Host:
 
     def _step(self) -> list[m.Output]:
         self._steps += 1
-        outputs = []
-        for s in self._engine.step():
-            running = self._running.pop(s.id)
-            self._end_span(running, len(s.token_ids))
-            outputs.append(
-                m.Output(
-                    running.run,
-                    running.index,
-                    s.token_ids,
-                    s.logprobs,
-                    s.finish_reason,
-                    running.spans,
-                )
-            )
-        return outputs
+        return [self._output(sample) for sample in self._engine.step()]
+
+    def _output(self, sample: Sample) -> m.Output:
+        running = self._running.pop(sample.id)
+        self._end_span(running, len(sample.token_ids))
+        sequence, last = running.sequence, sample.token_ids[-1]
+        stop_reason: int | str | None = None
+        if sample.finish_reason == "stop":
+            stop_reason = last
+            if last not in sequence.stop_ids and sequence.find_stop:
+                stop_reason = sequence.find_stop(sample.token_ids)
+        return m.Output(
+            run=running.run,
+            index=running.index,
+            token_ids=sample.token_ids,
+            logprobs=sample.logprobs,
+            finish_reason=sample.finish_reason,
+            stop_reason=stop_reason,
+            top=sample.top,
+            kept_ids=sample.kept_ids,
+            spans=running.spans,
+            text="" if running.wants_text else None,
+        )
 
     def _report(self, outputs: list[m.Output]) -> None:
         assert self._loaded

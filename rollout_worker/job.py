@@ -48,11 +48,27 @@ class Job:
     load_seconds: float | None = None  # set if weights were loaded for it
     started_at: float = 0.0
     prompt_token_ids: list[list[int]] = field(default_factory=list)
+    skipped: list[int] = field(default_factory=list)
     _samples: dict[int, dict[str, Any]] = field(default_factory=dict)  # by column of the result
 
     def __post_init__(self) -> None:
         # 53 bits survive a JSON reader that has only doubles.
         self.seed = secrets.randbits(53) if self.request.seed is None else self.request.seed
+        asked = self.request
+        self._columns = {  # of the result, and the field of an `Output` that each comes from
+            column: name
+            for column, name, wanted in (
+                ("completions", "token_ids", True),
+                ("logprobs", "logprobs", True),
+                ("finish_reasons", "finish_reason", True),
+                ("stop_reasons", "stop_reason", True),
+                ("texts", "text", asked.return_text),
+                ("top_logprobs", "top", asked.top_logprobs),
+                ("kept_token_ids", "kept_ids", asked.return_kept_ids),
+                ("weight_spans", "spans", asked.follow),
+            )
+            if wanted
+        }
 
     @property
     def line(self) -> str:
@@ -60,7 +76,11 @@ class Job:
 
     @property
     def sequences_left(self) -> int:
-        return self.request.sequences - len(self._samples)
+        return (
+            self.request.sequences
+            - len(self.skipped) * self.request.n_samples_per_prompt
+            - len(self._samples)
+        )
 
     def can_use(self, weights: Weights | None) -> bool:
         """Equal content will do, except that the spans of a follower must name the version."""
@@ -77,6 +97,7 @@ class Job:
 
     def interrupt(self) -> None:
         self.run = None
+        self.skipped = []
         self._samples.clear()
 
     def _position(self, index: int) -> tuple[int, int]:
@@ -87,17 +108,9 @@ class Job:
         """Check a sample and encode it now, so that a large result never takes one long pause."""
         if len(output.token_ids) != len(output.logprobs) or not math.isfinite(sum(output.logprobs)):
             raise self._fault(output)
-        sample = {
-            "completions": output.token_ids,
-            "logprobs": output.logprobs,
-            "texts": output.text,
-            "finish_reasons": output.finish_reason,
-            "weight_spans": output.spans,
-        }
         self._samples[output.index] = {
-            name: msgspec.Raw(msgspec.json.encode(value))
-            for name, value in sample.items()
-            if value is not None
+            column: msgspec.Raw(msgspec.json.encode(getattr(output, name)))
+            for column, name in self._columns.items()
         }
 
     def _fault(self, output: Output) -> EngineError:
@@ -115,13 +128,15 @@ class Job:
         )
 
     def result(self, loaded: Loaded, version: int | None, source: Provenance, now: float) -> Result:
-        size, total = self.request.n_samples_per_prompt, self.request.sequences
-
-        def column(name: str) -> list[list[Any]]:
-            flat = [self._samples[index][name] for index in range(total)]
-            return [flat[start : start + size] for start in range(0, total, size)]
-
-        columns: dict[str, Any] = {name: column(name) for name in self._samples[0]}
+        size, skipped = self.request.n_samples_per_prompt, set(self.skipped)
+        rows = [
+            [] if prompt in skipped else [self._samples[prompt * size + n] for n in range(size)]
+            for prompt in range(len(self.request.prompts))
+        ]
+        columns: dict[str, Any] = {"texts": None}
+        columns |= {
+            name: [[sample[name] for sample in row] for row in rows] for name in self._columns
+        }
         load_seconds = self.load_seconds or 0.0
         provenance = msgspec.structs.replace(
             source,
@@ -138,7 +153,8 @@ class Job:
             weights_version=version,
             witness_gap=loaded.witness_gap,
             seed=self.seed,
-            logprob_convention="sampled",
+            skipped_prompts=self.skipped,
+            metadata=self.request.metadata,
             n_samples_per_prompt=size,
             engine_reloaded=self.load_seconds is not None,
             generate_seconds=now - self.started_at,

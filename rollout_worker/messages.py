@@ -10,7 +10,6 @@ import msgspec
 
 import rollout_spool
 from rollout_spool.errors import RolloutError, describe, error_for, traceback_tail
-from rollout_spool.request import Request
 from rollout_spool.result import FinishReason, Span
 from rollout_spool.weights import Weights
 
@@ -64,7 +63,7 @@ class Prefetch(_Message):
 
 class Add(_Message):
     run: int  # names this attempt at the request
-    request: Request
+    request: bytes  # as JSON, since MessagePack cannot hold every number that JSON can
     seeds: list[int]  # one for each sequence, prompt by prompt
 
 
@@ -72,7 +71,15 @@ class Abort(_Message):
     run: int
 
 
-Command = Load | Prefetch | Add | Abort
+class Sleep(_Message):
+    pass
+
+
+class Wake(_Message):
+    pass
+
+
+Command = Load | Prefetch | Add | Abort | Sleep | Wake
 
 
 class Ready(_Message):
@@ -102,6 +109,7 @@ class NeedsRestart(_Message):
 class Accepted(_Message):
     run: int
     prompt_token_ids: list[list[int]]
+    skipped: list[int]
 
 
 class Rejected(_Message):
@@ -115,8 +123,11 @@ class Output(msgspec.Struct, array_like=True):
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason
-    spans: list[Span] | None = None
-    text: str = ""
+    stop_reason: int | str | None
+    top: list[list[tuple[int, float]]] | None
+    kept_ids: list[list[int]] | None
+    spans: list[Span] | None
+    text: str | None  # the sender fills this in, unless it is None
 
 
 class Stepped(_Message):
@@ -130,7 +141,26 @@ class Died(_Message):
     failure: Failure
 
 
-Event = Ready | Loaded | LoadRefused | NeedsRestart | Accepted | Rejected | Stepped | Died
+class Slept(_Message):
+    in_place: bool  # if not, the process must end for its memory to be freed
+
+
+class Woke(_Message):
+    pass
+
+
+Event = (
+    Ready
+    | Loaded
+    | Slept
+    | Woke
+    | LoadRefused
+    | NeedsRestart
+    | Accepted
+    | Rejected
+    | Stepped
+    | Died
+)
 
 _LENGTH = struct.Struct("<Q")
 

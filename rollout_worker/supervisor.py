@@ -22,6 +22,7 @@ from rollout_spool.watch import on_arrival, poll_delay
 from rollout_worker import provenance
 from rollout_worker.clock import AwakeClock, Rate
 from rollout_worker.dispatcher import Dispatcher
+from rollout_worker.dozer import Dozer
 from rollout_worker.engine_keeper import EngineKeeper
 from rollout_worker.engine_process import EngineLauncher
 from rollout_worker.intake import Intake, deadline_error
@@ -66,6 +67,7 @@ class Supervisor:
             self.engine, self._outbox, source, self._patrol.peer_may_load, clock
         )
         self._lookout = Lookout(spool.root, self.engine, self._work, clock)
+        self._dozer = Dozer(spool, worker_id, self.engine, clock)
         self._stop_at = math.inf  # by time.monotonic
         self._stop_cause: str | None = None
         self._active_at = self._busy_at = self._scanned_at = self._audited_at = 0.0
@@ -103,6 +105,7 @@ class Supervisor:
                     log.info("handing back request %r", place.request_id)
                     claims.hand_back(self._spool, place)
                 (self._spool.claimed / self._worker_id).remove_if_empty()
+                self._spool.sleep.remove(self._worker_id)
             self.engine.stop(patience_s=1 if self.engine.phase == "ready" else 0)
             self._heartbeat.stop(msgspec.structs.replace(self._status(), exited=True, **last))
 
@@ -117,6 +120,7 @@ class Supervisor:
             raise WorkerError(f"the engine failed to start: {failure.message}", "worker_failed")
         self._outbox.flush()
         try:
+            self._dozer.look(busy=bool(self._work.jobs))
             self._take_requests(arrived)
             self._tend_jobs()
             self._work.dispatch()
@@ -148,7 +152,7 @@ class Supervisor:
     def _take_requests(self, arrived: bool) -> None:
         work, now = self._work, self._clock()
         unfit = self.engine.info is None or work.start_failure or work.benched
-        if unfit or self._stop_cause or self._outbox.is_stuck:
+        if unfit or self._stop_cause or self._dozer.wanted or self._outbox.is_stuck:
             return
         room = self._settings.max_sequences - sum(job.sequences_left for job in work.jobs)
         interval = poll_delay(now - self._active_at, self._settings.poll_s) if room > 0 else 1.0
@@ -212,7 +216,7 @@ class Supervisor:
 
     def _exit_if_idle(self) -> None:
         limit, now = self._settings.idle_exit_s, self._clock()
-        if self._work.jobs or self._outbox.places or self.engine.info is None:
+        if self._work.jobs or self._outbox.places or self._dozer.wanted or not self.engine.info:
             self._busy_at = now
         elif limit and now - max(self._busy_at, self._active_at) > limit:
             self._intake.scan(force=True)
@@ -226,7 +230,9 @@ class Supervisor:
             state = "draining"
         elif work.start_failure:
             state = "failed"
-        elif engine.phase == "ready":
+        elif engine.phase in ("asleep", "waking"):
+            state = "sleeping"
+        elif engine.phase in ("ready", "dozing"):
             state = "busy" if work.jobs else "idle"
         else:
             state = "loading" if engine.phase == "loading" else "starting"

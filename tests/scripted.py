@@ -74,8 +74,8 @@ class ScriptedEngine(Engine):
             signature=config.get("architecture", ""),
             vocab_size=50_000,
             eos_ids=frozenset(),
-            encode=lambda prompt: list(prompt.encode()) if isinstance(prompt, str) else prompt,
-            decode=lambda token_ids: f"{len(token_ids)} tokens",
+            encode=lambda prompt, _: list(prompt.encode()) if isinstance(prompt, str) else prompt,
+            decode=lambda token_ids, _: f"{len(token_ids)} tokens",
         )
 
     def progress(self):

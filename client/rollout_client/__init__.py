@@ -1,9 +1,11 @@
 """Ask for rollouts through a spool directory."""
 
 from rollout_client.client import RolloutClient
+from rollout_client.episode import Episode
 from rollout_client.pools import Pool
 from rollout_client.publishing.publisher import Published
 from rollout_client.spawn import WorkerProcess, spawn_worker
+from rollout_client.training import mismatch, to_tensors
 from rollout_spool.errors import (
     CancelledError,
     CollectTimeoutError,
@@ -21,6 +23,7 @@ __all__ = [
     "CancelledError",
     "CollectTimeoutError",
     "EngineError",
+    "Episode",
     "Pool",
     "Published",
     "RequestError",
@@ -32,5 +35,7 @@ __all__ = [
     "WeightsError",
     "WorkerError",
     "WorkerProcess",
+    "mismatch",
     "spawn_worker",
+    "to_tensors",
 ]

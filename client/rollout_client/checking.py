@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from itertools import chain
+from itertools import accumulate, chain
 
 import msgspec
 
@@ -14,7 +14,16 @@ from rollout_spool.result import Extras, Result
 from rollout_spool.tickets import Stub
 
 _ROUNDING = 1e-4  # how far above zero a logprob may be
-_COLUMNS = ("completions", "logprobs", "texts", "finish_reasons", "weight_spans")
+_COLUMNS = (
+    "completions",
+    "logprobs",
+    "texts",
+    "finish_reasons",
+    "stop_reasons",
+    "top_logprobs",
+    "kept_token_ids",
+    "weight_spans",
+)
 
 _decoder = msgspec.json.Decoder(Result)
 
@@ -54,13 +63,16 @@ def _faults(result: Result, request_id: str, stub: Stub | None) -> Iterator[str]
     samples = stub.samples if stub else result.n_samples_per_prompt
     if len(result.prompt_token_ids) != prompts or not (prompts and all(result.prompt_token_ids)):
         yield f"prompt_token_ids does not hold {prompts or 'any'} prompts"
+    skipped = set(result.skipped_prompts)
+    if skipped and stub and not stub.may_skip:
+        yield "it skips prompts, which the request did not allow"
     for name in _COLUMNS:
         if (column := getattr(result, name)) is None:
             continue
         if len(column) != prompts:
             yield f"{name} has {len(column)} rows for {prompts} prompts"
         for prompt, row in enumerate(column):
-            if len(row) != samples:
+            if len(row) != (0 if prompt in skipped else samples):
                 yield f"{name}[{prompt}] has {len(row)} samples, not {samples}"
     for prompt in range(prompts):
         for sample, ids in enumerate(result.completions[prompt]):
@@ -73,6 +85,9 @@ def _faults(result: Result, request_id: str, stub: Stub | None) -> Iterator[str]
                 yield f"{where} has a negative token id"
             if not math.isfinite(sum(logprobs)) or max(logprobs) > _ROUNDING:
                 yield f"{where} has a logprob that is positive or not finite"
+            for name in ("top_logprobs", "kept_token_ids"):
+                if (column := getattr(result, name)) and len(column[prompt][sample]) != len(ids):
+                    yield f"{name} of {where} does not match its {len(ids)} tokens"
             if result.weight_spans is not None:
                 spans = result.weight_spans[prompt][sample]
                 if [span.start for span in spans] + [len(ids)] != [0] + [s.end for s in spans]:
@@ -90,6 +105,13 @@ def merge(request_id: str, parts: list[Result]) -> Result:
             "weights_changed",
             request_id=request_id,
         )
+    if len({part.logprob_convention for part in parts}) > 1:
+        message = "the parts of the batch come from workers with different `logprobs` settings"
+        raise ResultError(message, request_id=request_id)
+    firsts = accumulate((len(part.completions) for part in parts), initial=0)
+    skipped = [
+        first + n for part, first in zip(parts, firsts, strict=False) for n in part.skipped_prompts
+    ]
     joined = {
         name: list(chain.from_iterable(getattr(part, name) for part in parts))
         for name in (*_COLUMNS, "provenance")
@@ -101,6 +123,7 @@ def merge(request_id: str, parts: list[Result]) -> Result:
         witness_gap=max(gaps, default=None),
         request_id=request_id,
         request_digest=None,
+        skipped_prompts=skipped,
         engine_reloaded=any(part.engine_reloaded for part in parts),
         generate_seconds=max(part.generate_seconds for part in parts),
         extras=Extras(prompt_token_ids=[ids for part in parts for ids in part.prompt_token_ids]),

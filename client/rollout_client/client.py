@@ -1,19 +1,18 @@
-"""`RolloutClient`: submit a request, wait for its record, and check it."""
+"""`RolloutClient`: publish weights, submit requests, and collect checked results."""
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any, Unpack
 
-from rollout_client import checking, drafting
-from rollout_client.deadline import Deadline
+from rollout_client import drafting, sleeping
+from rollout_client.collector import Collector
 from rollout_client.drafting import Options
-from rollout_client.inbox import Inbox, unknown_request
 from rollout_client.publishing.publisher import Published, Publisher, PublishOptions
-from rollout_spool import claims, retention, tickets, trainers, weights
-from rollout_spool.errors import CollectTimeoutError, WeightsError
+from rollout_spool import retention, tickets, trainers
+from rollout_spool.errors import RequestError, WeightsError
 from rollout_spool.layout import Spool
 from rollout_spool.request import Request, check_id
 from rollout_spool.result import Result
@@ -33,14 +32,31 @@ class RolloutClient:
     def __init__(self, spool: Path, *, worker_wait_s: float = 2.0) -> None:
         self._spool = Spool(spool)
         self._worker_wait_s = worker_wait_s
-        self._stubs: dict[str, Stub] = {}  # of our uncollected requests that have no ticket
-        self._inboxes: dict[int, Inbox] = {}  # by pid: a fork keeps no threads
-        self._roster = Roster(self._spool)
+        self._collector = Collector(self._spool, worker_wait_s)
         self._publisher = Publisher(self._spool)
+        self._roster = Roster(self._spool)
         self._roster_lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._spool.root,), {"_worker_wait_s": self._worker_wait_s}
+    def __getstate__(self) -> tuple[str, float]:
+        return self._spool.root, self._worker_wait_s
+
+    def __setstate__(self, state: tuple[str, float]) -> None:
+        RolloutClient.__init__(self, state[0], worker_wait_s=state[1])
+
+    def publish(
+        self, model: Any, tokenizer: Any = None, **options: Unpack[PublishOptions]
+    ) -> Published:
+        """Write a model, a PEFT adapter or a saved folder into the spool, as a run's next version.
+
+        Under FSDP2 every rank must call this. Otherwise call it on one.
+        """
+        return self._publisher.publish(model, tokenizer, **options, background=False).result()
+
+    def publish_in_background(
+        self, model: Any, tokenizer: Any = None, **options: Unpack[PublishOptions]
+    ) -> Future[Published]:
+        """Like `publish`, but returns as soon as the weights may be changed again."""
+        return self._publisher.publish(model, tokenizer, **options, background=True)
 
     def submit(
         self,
@@ -53,7 +69,7 @@ class RolloutClient:
     ) -> str:
         """Queue one request and return its id. The same id and content twice make one request."""
         fields = dict(options, prompts=prompts, weights_dir=weights_dir, max_tokens=max_tokens)
-        return self._queue(drafting.draft(self._spool, fields), request_id, parts=1)
+        return self._queue(fields, request_id, spread=False)
 
     def generate(
         self,
@@ -68,14 +84,29 @@ class RolloutClient:
     ) -> Result:
         """Submit and collect. A large batch is spread over the live workers."""
         fields = dict(options, prompts=prompts, weights_dir=weights_dir, max_tokens=max_tokens)
-        request = drafting.draft(self._spool, fields)
-        queued = self._queue(request, request_id, self._parts_for(request))
+        queued = self._queue(fields, request_id, spread=True)
         try:
             return self.collect(queued, timeout, max_staleness=max_staleness)
         except KeyboardInterrupt:
             if request_id is None:  # nobody knows its id, so nobody will come for it
-                self.cancel(queued)
+                self._collector.abandon(queued)
             raise
+
+    def score(
+        self,
+        prompts: Sequence[Any],
+        completions: Sequence[Any],
+        *,
+        weights_dir: Path,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> Result:
+        """The raw logprobs of given tokens: `completions[prompt][sample]`, or one a prompt."""
+        fields: dict[str, Any] = drafting.scoring_fields(completions) | options
+        return self.generate(
+            prompts, weights_dir=weights_dir, request_id=request_id, timeout=timeout, **fields
+        )
 
     def collect(
         self,
@@ -90,52 +121,58 @@ class RolloutClient:
         With `max_staleness`, a result raises if any token is from weights more than that many
         versions behind the newest of their run.
         """
-        check_id(request_id)
-        deadline = Deadline(timeout)
-        try:
-            records = deadline.run(lambda: self._fetch(request_id, deadline))
-            parts = [
-                checking.check(data, part_id, stub, f"{self._spool.results.path}/{part_id}.json")
-                for part_id, stub, data in records
-            ]
-            result = checking.merge(request_id, parts)
-            deadline.run(lambda: self._localise(result, max_staleness))
-        except TimeoutError:
-            raise CollectTimeoutError(
-                f"request {request_id} has no result after {timeout} s; collect it again, or "
-                "cancel it",
-                request_id=request_id,
-            ) from None
-        if not keep:
-            with suppress(TimeoutError):
-                deadline.run(lambda: self._remove(request_id, [p.request_id for p in parts]))
-        return result
+        return self._collector.collect(request_id, timeout, keep, max_staleness)
 
-    def publish(
-        self, model: Any, tokenizer: Any = None, **options: Unpack[PublishOptions]
-    ) -> Published:
-        """Write a model, a PEFT adapter or a saved folder into the spool, as a run's next version.
-
-        Under FSDP2 every rank must call this. Otherwise call it on one.
-        """
-        return self._publisher.publish(model, tokenizer, **options, background=False).result()
-
-    def publish_in_background(
-        self, model: Any, tokenizer: Any = None, **options: Unpack[PublishOptions]
-    ) -> "Future[Published]":
-        """Like `publish`, but returns as soon as the weights may be changed again."""
-        return self._publisher.publish(model, tokenizer, **options, background=True)
+    def as_completed(
+        self, request_ids: Iterable[str], *, enough: int | None = None, timeout: float | None = None
+    ) -> Iterator[Result]:
+        """Collect results in the order they finish. With `enough` in, the rest are cancelled."""
+        if enough is not None and enough < 1:
+            raise RequestError("`enough` must be at least 1")
+        left = dict.fromkeys(request_ids)
+        for count, request_id in enumerate(self._collector.ended(list(left), timeout), 1):
+            result = self.collect(request_id, timeout)
+            del left[request_id]
+            if count == enough:
+                for unwanted in left:
+                    self._collector.abandon(unwanted)
+                yield result
+                return
+            yield result
 
     def cancel(self, request_id: str) -> bool:
         """End a request with a `cancelled` record. False means that it had already ended."""
-        parts = self._parts_of(check_id(request_id))
-        cancelled = [claims.cancel(self._spool, part_id) for part_id in parts]
-        self._stubs.pop(request_id, None)
-        return any(cancelled)
+        return self._collector.cancel(request_id)
+
+    def sleep(self, worker_id: str | None = None, *, timeout: float | None = None) -> None:
+        """Have a worker, or all, finish what runs and give up the GPU. Returns when they have."""
+        sleeping.switch(self._spool, worker_id, asleep=True, timeout=timeout)
+
+    def wake(self, worker_id: str | None = None, *, timeout: float | None = None) -> None:
+        """Have a worker, or all, take requests again."""
+        sleeping.switch(self._spool, worker_id, asleep=False, timeout=timeout)
 
     def heartbeat(self, name: str) -> AbstractContextManager[None]:
         """Within this block, workers with the setting `trainer=name` stay up; then they exit."""
         return trainers.beating(self._spool, check_id(name))
+
+    def _queue(self, fields: dict[str, Any], given_id: str | None, *, spread: bool) -> str:
+        request_id = drafting.new_request_id() if given_id is None else check_id(given_id)
+        request = drafting.draft(self._spool, fields)
+        data = drafting.encode(request)
+        if spread and (count := self._parts_for(request)) > 1:
+            files = [
+                (Stub.of(part_id, part, encoded := drafting.encode(part)), encoded)
+                for part_id, part in drafting.split(request, request_id, count).items()
+            ]
+            tickets.issue(self._spool, request_id, data, files)
+        elif given_id is not None:
+            tickets.issue(self._spool, given_id, data, [(Stub.of(given_id, request, data), data)])
+        else:
+            self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
+            self._collector.stubs[request_id] = Stub.of(request_id, request, data)
+        self._protect_weights(request, request_id)
+        return request_id
 
     def _parts_for(self, request: Request) -> int:
         if (most := drafting.most_parts(request)) < 2:
@@ -143,26 +180,9 @@ class RolloutClient:
         with self._roster_lock:
             return min(most, sum(worker.serving for worker in self._roster.look()))
 
-    def _queue(self, request: Request, given_id: str | None, parts: int) -> str:
-        request_id = drafting.new_request_id() if given_id is None else check_id(given_id)
-        data = drafting.encode(request)
-        if parts > 1:
-            files = [
-                (Stub.of(part_id, part, encoded := drafting.encode(part)), encoded)
-                for part_id, part in drafting.split(request, request_id, parts).items()
-            ]
-            tickets.issue(self._spool, request_id, data, files)
-        elif given_id is not None:
-            tickets.issue(self._spool, given_id, data, [(Stub.of(given_id, request, data), data)])
-        else:
-            self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
-            self._stubs[request_id] = Stub.of(request_id, request, data)
-        self._protect_weights(request, request_id)
-        return request_id
-
     def _protect_weights(self, request: Request, request_id: str) -> None:
         """Foil a pruner that looked at the queue just before this request was in it."""
-        if not request.weights_dir.startswith("checkpoints/"):
+        if "checkpoints/" not in request.weights_dir:
             return
         location = os.path.join(self._spool.root, request.weights_dir)
         version = retention.version_at(self._spool, location)
@@ -170,46 +190,3 @@ class RolloutClient:
             self.cancel(request_id)
             message = f"{location} was pruned as this request was submitted; raise `keep`"
             raise WeightsError(message, "weights_not_found", request_id=request_id)
-
-    def _localise(self, result: Result, max_staleness: int | None) -> None:
-        result.weights_dir = weights.locate(result.weights_dir or "", self._spool.root)
-        if max_staleness is not None:
-            checking.check_staleness(result, result.weights_dir, max_staleness)
-
-    def _parts_of(self, request_id: str) -> dict[str, Stub | None]:
-        if stub := self._stubs.get(request_id):
-            return {request_id: stub}
-        if ticket := tickets.read(self._spool, request_id):
-            tickets.redeem(self._spool, ticket)
-            return {stub.request_id: stub for stub in ticket.parts}
-        if claims.find(self._spool, request_id) is None:
-            raise unknown_request(self._spool, request_id)
-        return {request_id: None}
-
-    def _fetch(self, request_id: str, deadline: Deadline) -> list[tuple[str, Stub | None, bytes]]:
-        parts = self._parts_of(request_id)
-        return [(part_id, stub, self._wait(part_id, deadline)) for part_id, stub in parts.items()]
-
-    def _wait(self, request_id: str, deadline: Deadline) -> bytes:
-        pid = os.getpid()
-        inbox = self._inboxes.get(pid) or self._inboxes.setdefault(
-            pid, Inbox(self._spool, self._worker_wait_s)
-        )
-        while True:
-            arrival = inbox.expect(request_id)
-            try:
-                with suppress(TimeoutError):
-                    arrival.result(deadline.left)
-            finally:
-                arrival.cancel()
-            if (data := self._spool.results.read(self._spool.file_name(request_id))) is not None:
-                return data
-            if deadline.left == 0:
-                raise TimeoutError
-
-    def _remove(self, request_id: str, part_ids: list[str]) -> None:
-        # The ticket goes first: left alone, it would stand for a request that no longer exists.
-        if self._stubs.pop(request_id, None) is None:
-            tickets.discard(self._spool, request_id)
-        for part_id in part_ids:
-            claims.remove_result(self._spool, part_id)

@@ -19,8 +19,11 @@ _LOG_EVERY_S = 10.0
 
 def show_result(result: Result) -> None:
     console = Console(highlight=False, soft_wrap=True)
-    for prompt, texts in enumerate(result.texts):
-        for sample, text in enumerate(texts):
+    for prompt, samples in enumerate(result.completions):
+        if not samples:
+            console.print(Text(f"prompt {prompt}: skipped, as it is too long\n", "bold"))
+        for sample, token_ids in enumerate(samples):
+            text = result.texts[prompt][sample] if result.texts else str(token_ids)
             logprobs = result.logprobs[prompt][sample]
             heading = (
                 f"prompt {prompt}, sample {sample}: {len(logprobs)} tokens, logprob "

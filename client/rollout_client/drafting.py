@@ -1,5 +1,6 @@
 """From a caller's arguments to requests: checked, stamped, and split over workers."""
 
+import json
 import os
 import secrets
 import time
@@ -23,6 +24,23 @@ class Options(TypedDict, total=False):
     n_samples_per_prompt: int
     temperature: float
     top_p: float
+    top_k: int
+    min_p: float
+    min_tokens: int
+    repetition_penalty: float
+    top_logprobs: int
+    return_kept_ids: bool
+    json_schema: dict[str, Any] | None
+    regex: str | None
+    stop: list[str]
+    stop_token_ids: list[int]
+    ignore_eos: bool
+    tools: list[dict[str, Any]] | None
+    chat_template_kwargs: dict[str, Any]
+    completions: list[list[list[int]]] | None
+    skip_long_prompts: bool
+    return_text: bool
+    metadata: dict[str, Any] | None
     seed: int | None
     priority: int
     deadline_s: float | None
@@ -38,6 +56,7 @@ def draft(spool: Spool, fields: dict[str, Any]) -> Request:
     """A valid request, stamped with the present state of its weights."""
     try:
         plain = msgspec.to_builtins(fields, enc_hook=_plain)
+        json.dumps(plain.get("metadata"), allow_nan=False)  # NaN would come back as null
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the request cannot be written as JSON: {error}") from None
     drafted = request.validate(plain)
@@ -51,6 +70,18 @@ def draft(spool: Spool, fields: dict[str, Any]) -> Request:
             if error.code != "weights_not_found" or os.path.isdir(os.path.dirname(location)):
                 raise
     return replace(drafted, weights_dir=weights.portable(location, spool), weights_id=stamp)
+
+
+def scoring_fields(completions: Any) -> dict[str, Any]:
+    try:
+        rows = msgspec.to_builtins(completions, enc_hook=_plain)
+        rows = [[row] if isinstance(row[0], int) else row for row in rows]
+        longest = max(len(token_ids) for row in rows for token_ids in row)
+    except (TypeError, ValueError, LookupError):
+        raise RequestError(
+            "`completions` must be token ids, for each prompt or each sample"
+        ) from None
+    return {"completions": rows, "n_samples_per_prompt": len(rows[0]), "max_tokens": longest}
 
 
 def _plain(value: Any) -> Any:
@@ -84,6 +115,7 @@ def split(whole: Request, request_id: str, count: int) -> dict[str, Request]:
         f"{stem}.{index}": replace(
             whole,
             prompts=whole.prompts[first : bounds[index + 1]],
+            completions=whole.completions and whole.completions[first : bounds[index + 1]],
             seed=seed,
             part=Part(request_id, whole.first_prompt + first),
         )

@@ -71,7 +71,6 @@ class Inbox:
         future: Future[None] = Future()
         with self._lock:
             if request_id in self._present:
-                self._present.remove(request_id)
                 future.set_result(None)
                 return future
             self._waiting.setdefault(request_id, []).append(future)
@@ -82,19 +81,23 @@ class Inbox:
         self._nudge.set()
         return future
 
+    def forget(self, request_id: str) -> None:
+        """Its record is no longer there."""
+        with self._lock:
+            self._present.discard(request_id)
+
     def _arrived(self, name: str) -> None:
         for request_id in self._spool.ids([name]):
-            if not self._finish(request_id):
-                with self._lock:
-                    self._present.add(request_id)
+            with self._lock:
+                self._present.add(request_id)
+            self._finish(request_id)
 
-    def _finish(self, request_id: str, error: BaseException | None = None) -> bool:
+    def _finish(self, request_id: str, error: BaseException | None = None) -> None:
         with self._lock:
             futures = self._waiting.pop(request_id, [])
         for future in futures:
             with suppress(InvalidStateError):  # the caller gave up
                 future.set_exception(error) if error else future.set_result(None)
-        return bool(futures)
 
     def _run(self) -> None:
         stop_events = on_arrival(self._spool.results, self._arrived)
@@ -133,7 +136,7 @@ class Inbox:
         present = set(self._spool.ids(names))
         with self._lock:
             ready = present & self._waiting.keys()
-            self._present = present - ready
+            self._present = present
         for request_id in ready:
             self._finish(request_id)
 

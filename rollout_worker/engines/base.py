@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from rollout_spool.request import Prompt, Sampling
 from rollout_spool.result import FinishReason
@@ -26,9 +27,11 @@ class Model:
     signature: str  # equal for two checkpoints only if one may be loaded in the other's place
     vocab_size: int
     eos_ids: frozenset[int]
-    encode: Callable[[Prompt], list[int]]
-    decode: Callable[[list[int]], str]
+    encode: Callable[[Prompt, dict[str, Any]], list[int]]  # with arguments for the chat template
+    decode: Callable[[list[int], bool], str]  # with special tokens, or without
     adapter: Adapter | None = None
+    tokenizer_folder: str | None = None
+    vocabulary_id: str = ""  # equal only if the tokenizers map ids to the same text
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +45,10 @@ class Sequence:
     seed: int
     sampling: Sampling
     score_from: int | None = None  # draw nothing: return `prompt[score_from:]` with raw logprobs
+    find_stop: Callable[[list[int]], str | None] | None = None  # ask after each token drawn
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Sample:
     """A finished sequence. A token that stopped it is kept, with its logprob."""
 
@@ -52,6 +56,8 @@ class Sample:
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason
+    top: list[list[tuple[int, float]]] | None = None  # for each token, if asked for
+    kept_ids: list[list[int]] | None = None
 
 
 class Engine(ABC):
@@ -99,6 +105,13 @@ class Engine(ABC):
     @abstractmethod
     def abort(self, ids: list[int]) -> None:
         """Drop sequences. Unknown ids are ignored."""
+
+    def sleep(self) -> bool:
+        """Free the device's memory until `wake`. False has the process ended instead."""
+        return False
+
+    def wake(self) -> None:  # noqa: B027
+        """Undo a `sleep` that returned True."""
 
     def health(self) -> None:  # noqa: B027
         """Called while idle. Raise if the engine can no longer serve."""

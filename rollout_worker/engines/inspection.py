@@ -41,6 +41,8 @@ def inspect_checkpoint(folder: str, adapter_folder: str | None, settings: Worker
         eos_ids=_eos_ids(folder, config) | tokenizer.eos_ids,
         encode=tokenizer.encode,
         decode=tokenizer.decode,
+        tokenizer_folder=speaks,
+        vocabulary_id=tokenizer.vocabulary_id,
         adapter=inspect_adapter(adapter_folder, table.shapes) if adapter_folder else None,
     )
 

@@ -1,26 +1,98 @@
 """Logits to a sampled token, for the transformers engine."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
 from rollout_spool.request import Sampling
+from rollout_worker.engines.base import Sample, Sequence
 
 
-def sampling_logprobs(logits: torch.Tensor, options: list[Sampling]) -> torch.Tensor:
-    """The distribution that each row samples from. A greedy row's is unscaled."""
-    temperatures = torch.tensor([[o.temperature or 1.0] for o in options], device=logits.device)
-    logprobs = (logits.float() / temperatures).log_softmax(1)
-    if rows := [row for row, o in enumerate(options) if o.temperature and o.top_p < 1]:
-        top_p = torch.tensor([[options[row].top_p] for row in rows], device=logits.device)
-        ordered, order = logprobs[rows].sort(1)
-        dropped = ordered.exp().cumsum(1) <= 1 - top_p
-        dropped[:, -1] = False
-        kept = logprobs[rows].masked_fill(dropped.scatter(1, order, dropped), -math.inf)
-        logprobs[rows] = kept.log_softmax(1)
-    return logprobs
+@dataclass
+class Row:
+    """A sequence, and its sample so far."""
+
+    sequence: Sequence
+    sample: Sample
+    stream: np.random.Generator | None  # None if it is greedy
+
+    @classmethod
+    def of(cls, sequence: Sequence) -> "Row":
+        options = sequence.sampling
+        sample = Sample(sequence.id, [], [], "length")
+        sample.top = [] if options.top_logprobs else None
+        sample.kept_ids = [] if options.return_kept_ids else None
+        stream = np.random.default_rng(sequence.seed) if options.temperature else None
+        return cls(sequence, sample, stream)
+
+    @property
+    def context(self) -> list[int]:
+        drawn = self.sample.token_ids
+        return self.sequence.prompt + drawn if drawn else self.sequence.prompt
+
+
+def advance(rows: list[Row], logits: torch.Tensor, *, raw: bool) -> list[bool]:
+    """Draw a token for each row. Returns which rows have ended."""
+    logits = logits.float()
+    reported = logits.log_softmax(1) if raw else None
+    logprobs = _sampling_logprobs(rows, logits)
+    reported = logprobs if reported is None else reported
+    tokens = draw(logprobs, [row.stream for row in rows])
+    chosen = reported.gather(1, tokens[:, None])[:, 0].tolist()
+    ended = []
+    for index, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
+        sequence, sample = row.sequence, row.sample
+        sample.token_ids.append(token)
+        sample.logprobs.append(chosen[index])
+        if sample.top is not None:
+            sample.top += likeliest(reported[index : index + 1], sequence.sampling.top_logprobs)
+        if sample.kept_ids is not None:
+            sample.kept_ids.append(logprobs[index].isfinite().nonzero()[:, 0].tolist())
+        if token in sequence.stop_ids or (
+            sequence.find_stop and sequence.find_stop(sample.token_ids)
+        ):
+            sample.finish_reason = "stop"
+        ended.append(sample.finish_reason == "stop" or len(sample.token_ids) >= sequence.max_tokens)
+    return ended
+
+
+def likeliest(logprobs: torch.Tensor, count: int) -> list[list[tuple[int, float]]]:
+    values, token_ids = logprobs.topk(min(count, logprobs.shape[1]))
+    return [
+        [(token, value) for token, value in zip(*row, strict=True) if value > -math.inf]
+        for row in zip(token_ids.tolist(), values.tolist(), strict=True)
+    ]
+
+
+def _sampling_logprobs(rows: list[Row], logits: torch.Tensor) -> torch.Tensor:
+    """The distribution that each row draws from, built in vLLM's order. It overwrites `logits`."""
+    for row, scores in zip(rows, logits, strict=True):
+        options = row.sequence.sampling
+        if len(row.sample.token_ids) < options.min_tokens:
+            scores[[t for t in row.sequence.stop_ids if t < len(scores)]] = -math.inf
+        if (penalty := options.repetition_penalty) != 1:
+            seen = scores[row.context]
+            scores[row.context] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        if options.temperature:  # a greedy row stays unscaled and unfiltered
+            if options.temperature != 1:
+                scores /= options.temperature
+            _filter(scores, options)
+    return logits.log_softmax(1)
+
+
+def _filter(scores: torch.Tensor, options: Sampling) -> None:
+    if options.min_p:
+        scores.masked_fill_(scores < scores.max() + math.log(options.min_p), -math.inf)
+    if 0 < options.top_k < len(scores):
+        scores.masked_fill_(scores < scores.topk(options.top_k).values[-1], -math.inf)
+    if options.top_p < 1:
+        ordered, order = scores.sort()
+        dropped = ordered.softmax(0).cumsum(0) <= 1 - options.top_p
+        dropped[-1] = False
+        scores.masked_fill_(dropped.scatter(0, order, dropped), -math.inf)
 
 
 def draw(logprobs: torch.Tensor, streams: list[np.random.Generator | None]) -> torch.Tensor:

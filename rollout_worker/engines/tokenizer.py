@@ -4,6 +4,7 @@ import hashlib
 import os
 from typing import Any, cast
 
+import msgspec
 from transformers import AutoTokenizer
 
 from rollout_spool.errors import WeightsError
@@ -19,17 +20,20 @@ class Tokenizer:
         eos = self._tokenizer.eos_token_id
         self.eos_ids: frozenset[int] = frozenset([] if eos is None else [eos])
         self._size = len(self._tokenizer)
+        vocabulary = msgspec.json.encode([self._tokenizer.get_vocab(), eos], order="sorted")
+        self.vocabulary_id = hashlib.sha256(vocabulary).hexdigest()
         # The first call clears any truncation saved in tokenizer.json. That write must not meet
         # a `decode` on another thread.
         self._tokenizer.encode("a")
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, template: dict[str, Any]) -> list[int]:
         if isinstance(prompt, str):
             return self._encode_text(prompt)
         if isinstance(prompt[0], int):
             return cast(list[int], prompt)
+        opens_turn = not template.get("continue_final_message")
         text = self._tokenizer.apply_chat_template(
-            prompt, add_generation_prompt=True, tokenize=False
+            prompt, tokenize=False, **{"add_generation_prompt": opens_turn} | template
         )
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
@@ -41,11 +45,11 @@ class Tokenizer:
             return own if own[:1] == [bos] else ids
         return ids
 
-    def decode(self, token_ids: list[int]) -> str:
+    def decode(self, token_ids: list[int], special_tokens: bool) -> str:
         known = [token for token in token_ids if token < self._size]  # heads have spare rows
         return str(
             self._tokenizer.decode(
-                known, skip_special_tokens=True, clean_up_tokenization_spaces=False
+                known, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
             )
         )
 

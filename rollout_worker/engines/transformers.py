@@ -3,23 +3,21 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from rollout_spool.errors import SetupError, WeightsError
+from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.settings import WorkerSettings
 from rollout_worker.engines import lora
 from rollout_worker.engines.base import Engine, Model, Sample, Sequence
 from rollout_worker.engines.inspection import require_transformers_5
 from rollout_worker.engines.kv_batch import KvBatch
-from rollout_worker.engines.sampler import draw, sampling_logprobs
+from rollout_worker.engines.sampler import Row, advance, likeliest
 
 _PREFILL_TOKENS = 2048  # in one forward pass, padding included, unless one prompt is longer
 
@@ -28,18 +26,6 @@ class _Args(msgspec.Struct, forbid_unknown_fields=True):
     device: str | None = None
     max_batch_size: Annotated[int, msgspec.Meta(ge=1)] = 128
     attn_implementation: str | None = None
-
-
-@dataclass
-class _Row:
-    sequence: Sequence
-    random: np.random.Generator
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-
-    @property
-    def context(self) -> list[int]:
-        return self.sequence.prompt + self.token_ids if self.token_ids else self.sequence.prompt
 
 
 class TransformersEngine(Engine):
@@ -61,8 +47,8 @@ class TransformersEngine(Engine):
         self._model: Any = None
         self._detach_adapter: Callable[[], None] = lambda: None
         self._to_score: deque[Sequence] = deque()
-        self._waiting: deque[_Row] = deque()
-        self._rows: list[_Row] = []
+        self._waiting: deque[Row] = deque()
+        self._rows: list[Row] = []
         self._batch: KvBatch | None = None
 
     def load(self, model: Model, *, same_base: bool) -> None:
@@ -74,7 +60,7 @@ class TransformersEngine(Engine):
         self._detach_adapter = lora.attach(self._model, model.adapter)
 
     def progress(self) -> dict[int, int]:
-        return {row.sequence.id: len(row.token_ids) for row in (*self._waiting, *self._rows)}
+        return {row.sequence.id: len(row.sample.token_ids) for row in (*self._waiting, *self._rows)}
 
     def _load_base(self, model: Model) -> None:
         self._model = None  # never two copies in memory
@@ -100,8 +86,13 @@ class TransformersEngine(Engine):
 
     def add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
+            if sequence.sampling.json_schema is not None or sequence.sampling.regex is not None:
+                message = (
+                    "`json_schema` and `regex` need the vllm engine; this worker runs transformers"
+                )
+                raise RequestError(message, "unsupported")
             if sequence.score_from is None:
-                self._waiting.append(_Row(sequence, np.random.default_rng(sequence.seed)))
+                self._waiting.append(Row.of(sequence))
             else:
                 self._to_score.append(sequence)
 
@@ -113,7 +104,7 @@ class TransformersEngine(Engine):
             batch, logits = KvBatch.prefill(self._model, [group[0].context for group in groups])
             sources = [index for index, group in enumerate(groups) for _ in group]
             rows = list(itertools.chain(*groups))
-            going, finished = _advance(rows, logits[sources])
+            going, finished = self._advance(rows, logits[sources])
             if going:
                 batch.keep([sources[index] for index in going])
                 self._batch = self._batch.joined(batch) if self._batch else batch
@@ -121,8 +112,8 @@ class TransformersEngine(Engine):
             return finished
         if self._batch is None:
             return []
-        logits = self._batch.decode(self._model, [row.token_ids[-1] for row in self._rows])
-        going, finished = _advance(self._rows, logits)
+        logits = self._batch.decode(self._model, [row.sample.token_ids[-1] for row in self._rows])
+        going, finished = self._advance(self._rows, logits)
         self._keep(going)
         return finished
 
@@ -133,6 +124,23 @@ class TransformersEngine(Engine):
         self._waiting = deque(row for row in self._waiting if row.sequence.id not in gone)
         self._keep([index for index, row in enumerate(self._rows) if row.sequence.id not in gone])
 
+    def sleep(self) -> bool:
+        if self._model is None:
+            return False
+        self._model.to("cpu")  # an adapter's few megabytes stay
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).empty_cache()
+        return True
+
+    def wake(self) -> None:
+        self._model.to(self._device)
+
+    def _advance(self, rows: list[Row], logits: torch.Tensor) -> tuple[list[int], list[Sample]]:
+        """Returns the rows that go on, and the samples that ended."""
+        ended = advance(rows, logits, raw=self.settings.logprobs == "raw")
+        going = [index for index, over in enumerate(ended) if not over]
+        return going, [row.sample for row in itertools.compress(rows, ended)]
+
     def _keep(self, indices: list[int]) -> None:
         if not indices:
             self._batch = None
@@ -140,13 +148,13 @@ class TransformersEngine(Engine):
             self._batch.keep(indices)
         self._rows = [self._rows[index] for index in indices]
 
-    def _admit(self) -> list[list[_Row]]:
+    def _admit(self) -> list[list[Row]]:
         """Take waiting rows that fit, in groups that share one prompt and so one prefill."""
-        groups: list[list[_Row]] = []
+        groups: list[list[Row]] = []
         room, longest = self._args.max_batch_size - len(self._rows), 0
         while self._waiting:
             prompt = self._waiting[0].context
-            group: list[_Row] = []
+            group: list[Row] = []
             for row in itertools.islice(self._waiting, self._args.max_batch_size):
                 if row.context != prompt:
                     break
@@ -159,34 +167,14 @@ class TransformersEngine(Engine):
         return groups
 
 
-def _advance(rows: list[_Row], logits: torch.Tensor) -> tuple[list[int], list[Sample]]:
-    """Sample a token for each row. Returns the rows that go on, and the samples that ended."""
-    logprobs = sampling_logprobs(logits, [row.sequence.sampling for row in rows])
-    tokens = draw(
-        logprobs, [row.random if row.sequence.sampling.temperature else None for row in rows]
-    )
-    chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
-    going, finished = [], []
-    for index, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
-        row.token_ids.append(token)
-        row.logprobs.append(chosen[index])
-        if token in row.sequence.stop_ids:
-            finished.append(Sample(row.sequence.id, row.token_ids, row.logprobs, "stop"))
-        elif len(row.token_ids) >= row.sequence.max_tokens:
-            finished.append(Sample(row.sequence.id, row.token_ids, row.logprobs, "length"))
-        else:
-            going.append(index)
-    return going, finished
-
-
 def _score(model: Any, sequence: Sequence) -> Sample:
     token_ids = sequence.prompt[sequence.score_from :]
     ids = torch.tensor([sequence.prompt[:-1]], device=model.device)
     logits = model(ids, use_cache=False, logits_to_keep=len(token_ids)).logits[0, -len(token_ids) :]
     logprobs = logits.float().log_softmax(1)
-    return Sample(
-        sequence.id, token_ids, logprobs[range(len(token_ids)), token_ids].tolist(), "length"
-    )
+    chosen = logprobs[range(len(token_ids)), token_ids].tolist()
+    top = likeliest(logprobs, count) if (count := sequence.sampling.top_logprobs) else None
+    return Sample(sequence.id, token_ids, chosen, "length", top)
 
 
 def _best_device(gpu_required: bool) -> str:

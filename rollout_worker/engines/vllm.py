@@ -18,15 +18,16 @@ os.environ.setdefault(
 import vllm
 from vllm import EngineArgs, LLMEngine
 from vllm.config.lora import MaxLoRARanks
+from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
-from rollout_spool.errors import SetupError
-from rollout_spool.request import suggest
+from rollout_spool.errors import RequestError, SetupError
+from rollout_spool.request import MAX_TOP_LOGPROBS, suggest
 from rollout_spool.settings import WorkerSettings
 from rollout_worker.engines.base import Adapter, Engine, Model, Sample, Sequence
 from rollout_worker.engines.inspection import require_transformers_5
-from rollout_worker.engines.vllm_io import read_output, sampling_params
+from rollout_worker.engines.vllm_io import read_output, sampling_params, stop_string_end
 
 # Arguments that would make vLLM compute with other weights than those a result names.
 _FORBIDDEN_ARGS = {"model", "tokenizer", "hf_config_path", "model_weights", "load_format"}
@@ -46,10 +47,14 @@ class VllmEngine(Engine):
         self._args = _engine_args(settings)
         self._llm: Any = None
         self._lora: Any = None
+        self._vocabulary_id = ""
+        self._checked: dict[int, int] = {}  # tokens searched for stop strings, by sequence
         self._sequences: dict[int, Sequence] = {}
 
     def can_swap_to(self, model: Model, *, same_base: bool) -> bool:
         config, lora = self._llm.model_config, self._llm.vllm_config.lora_config
+        if model.vocabulary_id != self._vocabulary_id:  # grammars are compiled against the first
+            return False
         if self._sequences and bool(model.adapter) != bool(self._lora):
             return False  # each sequence is bound to having an adapter, or to having none
         if model.adapter:
@@ -63,7 +68,9 @@ class VllmEngine(Engine):
     def load(self, model: Model, *, same_base: bool) -> None:
         if self._llm is None:
             arguments = _lora_args(model.adapter) | self._args
-            self._llm = LLMEngine.from_engine_args(EngineArgs(model=model.folder, **arguments))
+            arguments |= {"model": model.folder, "tokenizer": model.tokenizer_folder}
+            self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
+            self._vocabulary_id = model.vocabulary_id
             self.dtype = str(self._llm.model_config.dtype).removeprefix("torch.")
             self.max_model_len = self._llm.model_config.max_model_len
         elif not same_base:
@@ -88,19 +95,50 @@ class VllmEngine(Engine):
 
     def add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
+            if sequence.sampling.return_kept_ids and not self._args.get("return_sampling_mask"):
+                raise RequestError(
+                    "on vLLM, `return_kept_ids` needs a GPU, `top_k`, and a worker with "
+                    "return_sampling_mask in its engine_args",
+                    "unsupported",
+                )
             prompt = {"type": "token", "prompt_token_ids": sequence.prompt}
-            params = sampling_params(sequence)
-            self._llm.add_request(str(sequence.id), prompt, params, lora_request=self._lora)
+            try:
+                params = sampling_params(sequence)
+                self._llm.add_request(str(sequence.id), prompt, params, lora_request=self._lora)
+            except (ValueError, VLLMValidationError) as error:
+                raise RequestError(f"vLLM refuses these options: {error}") from error
             self._sequences[sequence.id] = sequence
 
     def step(self) -> list[Sample]:
-        finished = [output for output in self._llm.step() if output.finished]
-        return [read_output(o, self._sequences.pop(int(o.request_id))) for o in finished]
+        samples = []
+        for output in self._llm.step():
+            sequence = self._sequences[int(output.request_id)]
+            stopped_at = stop_string_end(output, sequence, self._checked.pop(sequence.id, 0))
+            if output.finished or stopped_at:
+                samples.append(read_output(output, sequence, stopped_at))
+                del self._sequences[sequence.id]
+                if not output.finished:
+                    self.abort([sequence.id])
+            else:
+                self._checked[sequence.id] = len(output.outputs[0].token_ids)
+        return samples
 
     def abort(self, ids: list[int]) -> None:
         self._llm.abort_request([str(sequence_id) for sequence_id in ids])
         for sequence_id in ids:
             self._sequences.pop(sequence_id, None)
+            self._checked.pop(sequence_id, None)
+
+    def sleep(self) -> bool:
+        in_place = bool(
+            self._llm and self._args.get("enable_sleep_mode") and not current_platform.is_cpu()
+        )
+        if in_place:
+            self._llm.sleep(level=1)  # the weights move to host memory
+        return in_place
+
+    def wake(self) -> None:
+        self._llm.wake_up()
 
     def health(self) -> None:
         if self._llm is not None:
@@ -118,9 +156,9 @@ def _engine_args(settings: WorkerSettings) -> dict[str, Any]:
         "dtype": settings.dtype,
         "max_model_len": settings.max_model_len,
         "trust_remote_code": settings.trust_remote_code,
-        "logprobs_mode": "processed_logprobs",  # the default ignores temperature and top_p
+        "logprobs_mode": "raw_logprobs" if settings.logprobs == "raw" else "processed_logprobs",
+        "max_logprobs": MAX_TOP_LOGPROBS,
         "generation_config": "vllm",
-        "skip_tokenizer_init": True,
         "worker_extension_cls": "rollout_worker.engines.vllm_worker.Extension",
     }
     known = {field.name for field in dataclasses.fields(EngineArgs)}

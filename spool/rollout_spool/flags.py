@@ -36,7 +36,8 @@ def add_flags(
             value_type = _SCALARS.get(type(_kind(field)), str)
             shown = isinstance(field.default, str | int | float) and field.default is not False
             details = option(
-                flag(field.name),
+                flag(field.name)
+                + (f"/--no{flag(field.name)[1:]}" if field.default is True else ""),
                 help=get_args(field.type)[1].description,
                 show_default=shown and str(field.default),
             )

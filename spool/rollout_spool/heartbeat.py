@@ -18,7 +18,7 @@ from rollout_spool.layout import Spool
 log = logging.getLogger(__name__)
 
 _STATE_FILE = "state.json"
-State = Literal["starting", "loading", "idle", "busy", "draining", "stopped", "failed"]
+State = Literal["starting", "loading", "idle", "busy", "sleeping", "draining", "stopped", "failed"]
 
 
 class RecentError(msgspec.Struct, frozen=True):

@@ -35,6 +35,7 @@ class Spool:
             self.refused = self.top / "refused"
             self.workers = self.top / "workers"
             self.trainers = self.top / "trainers"
+            self.sleep = self.top / "sleep"
             self.pools = self.top / "pools"
             self.checkpoints = self.top / "checkpoints"
             self.logs = self.top / "logs"

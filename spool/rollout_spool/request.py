@@ -3,7 +3,7 @@
 import difflib
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -14,6 +14,7 @@ from rollout_spool.errors import RequestError
 
 MAX_BYTES = 64 * 2**20
 MAX_SEQUENCES = 65_536
+MAX_TOP_LOGPROBS = 128
 MIN_TEMPERATURE = 0.01  # vLLM would silently raise a smaller one to this
 
 _MAX_ITEMS = {"prompts": MAX_SEQUENCES}
@@ -25,8 +26,21 @@ _OTHER_APIS = {
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
     "messages": "prompts",
+    "logprobs": "top_logprobs",
+    "stop_strings": "stop",
+    "min_new_tokens": "min_tokens",
     "model": "weights_dir",
 }
+
+# These would let a request bring a template, which is code, or cut a prompt short.
+_TEMPLATE_CONTROLS = {
+    *("chat_template", "conversation", "tools", "tokenize", "truncation", "max_length", "padding"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"),
+}
+_DRAWING_ONLY = (
+    *("temperature", "top_p", "top_k", "min_p", "min_tokens", "repetition_penalty", "follow"),
+    *("return_kept_ids", "json_schema", "regex", "stop", "stop_token_ids", "ignore_eos"),
+)
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Prompt = str | list[TokenId | dict[str, Any]]
@@ -41,6 +55,27 @@ class Sampling(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
     top_p: Annotated[
         float, Meta(gt=0, le=1, description="Keep the likeliest tokens that reach this mass.")
     ] = 1.0
+    top_k: Annotated[int, Meta(ge=0, lt=2**31, description="Keep this many tokens. 0 is all.")] = 0
+    min_p: Annotated[
+        float, Meta(ge=0, le=1, description="Drop tokens below this share of the likeliest's odds.")
+    ] = 0.0
+    min_tokens: Annotated[int, Meta(ge=0, description="Do not stop within this many tokens.")] = 0
+    repetition_penalty: Annotated[
+        float, Meta(gt=0, le=100, description="Above 1, discourages tokens seen so far.")
+    ] = 1.0
+    top_logprobs: Annotated[
+        int, Meta(ge=0, le=MAX_TOP_LOGPROBS, description="Also return this many likeliest tokens.")
+    ] = 0
+    return_kept_ids: Annotated[
+        bool, Meta(description="Also return the tokens that each was drawn from.")
+    ] = False
+    json_schema: Annotated[
+        dict[str, Any] | None, Meta(description="Make the text match this JSON Schema (vLLM).")
+    ] = None
+    regex: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="Make the text match this pattern (vLLM)."),
+    ] = None
 
 
 class Part(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -69,6 +104,31 @@ class Request(Sampling, kw_only=True, frozen=True, forbid_unknown_fields=True):
     seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**63 - 1)] | None,
         Meta(description="Seeds all samples. Without it one is drawn, and reported."),
+    ] = None
+    stop: Annotated[
+        list[Annotated[str, Meta(min_length=1, max_length=1000)]],
+        Meta(max_length=100, description="Stop after the token that completes one of these."),
+    ] = []
+    stop_token_ids: Annotated[
+        list[TokenId], Meta(max_length=100, description="Stop after one of these, as after EOS.")
+    ] = []
+    ignore_eos: Annotated[bool, Meta(description="Do not stop at EOS.")] = False
+    tools: Annotated[
+        list[dict[str, Any]] | None, Meta(description="Tool schemas for the chat template.")
+    ] = None
+    chat_template_kwargs: Annotated[
+        dict[str, Any], Meta(description="Further variables for the chat template.")
+    ] = {}
+    completions: Annotated[
+        list[list[Annotated[list[TokenId], Meta(min_length=1)]]] | None,
+        Meta(description="Score these tokens, [prompt][sample], and draw none."),
+    ] = None
+    skip_long_prompts: Annotated[
+        bool, Meta(description="Give a prompt that is too long no samples, and serve the rest.")
+    ] = False
+    return_text: Annotated[bool, Meta(description="Decode the samples into `texts`.")] = True
+    metadata: Annotated[
+        dict[str, Any] | None, Meta(description="Yours. It comes back in the result.")
     ] = None
     priority: Annotated[
         int, Meta(ge=-1000, le=1000, description="Waiting requests are taken highest first.")
@@ -151,6 +211,8 @@ def validate(fields: Any) -> Request:
         raise RequestError("`weights_dir` holds a NUL character")
     for index, prompt in enumerate(request.prompts):
         _check_prompt(index, prompt)
+    if contradiction := next(_contradictions(request), None):
+        raise RequestError(contradiction)
     return request
 
 
@@ -169,3 +231,30 @@ def _check_prompt(index: int, prompt: Prompt) -> None:
         raise RequestError(
             f"prompt {index} must be all token ids, or all chat messages that have a `role`"
         )
+
+
+def _contradictions(r: Request) -> Iterator[str]:
+    shaped = r.json_schema is not None or r.regex is not None
+    if r.min_tokens > r.max_tokens:
+        yield "`min_tokens` is more than `max_tokens`"
+    if r.json_schema is not None and r.regex is not None:
+        yield "give `json_schema` or `regex`, not both"
+    if r.ignore_eos and r.min_tokens:
+        yield "`min_tokens` forbids EOS and `ignore_eos` samples it; give one"
+    if shaped and (r.ignore_eos or r.min_tokens):
+        yield "`json_schema` and `regex` decide the end: drop `ignore_eos` and `min_tokens`"
+    if r.return_kept_ids and not (r.temperature and (r.top_k or r.top_p < 1 or r.min_p)):
+        yield "`return_kept_ids` needs `top_k`, `top_p` or `min_p`, and a `temperature` above 0"
+    if (r.tools or r.chat_template_kwargs) and not any(isinstance(p[0], dict) for p in r.prompts):
+        yield "`tools` and `chat_template_kwargs` need prompts that are chat messages"
+    for name in sorted(r.chat_template_kwargs.keys() & _TEMPLATE_CONTROLS):
+        yield f"`chat_template_kwargs` cannot set {name!r}"
+    if r.completions is not None:
+        neutral = Request(weights_dir=r.weights_dir, prompts=[], max_tokens=1)
+        for name in _DRAWING_ONLY:
+            if getattr(r, name) != getattr(neutral, name):
+                yield f"`{name}` has no meaning with `completions`, which are scored raw"
+        if [len(row) for row in r.completions] != [r.n_samples_per_prompt] * len(r.prompts):
+            yield f"`completions` must have a row of {r.n_samples_per_prompt} for each prompt"
+        if any(len(ids) > r.max_tokens for row in r.completions for ids in row):
+            yield "one of `completions` is longer than `max_tokens`"

@@ -1,6 +1,6 @@
 """The record that ends a request: a result or an error. Readers ignore fields they don't know."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -58,8 +58,13 @@ class Result(msgspec.Struct, kw_only=True):
     provenance: list[Provenance] = []  # one for each part of a split batch
     completions: list[list[list[int]]] = []
     logprobs: list[list[list[float]]] = []
-    texts: list[list[str]] = []
+    texts: list[list[str]] | None = []  # None without `return_text`
     finish_reasons: list[list[FinishReason]] = []
+    stop_reasons: list[list[int | str | None]] = []  # the token id or the stop string
+    top_logprobs: list[list[list[list[tuple[int, float]]]]] | None = None  # (id, logprob) pairs
+    kept_token_ids: list[list[list[list[int]]]] | None = None
+    skipped_prompts: list[int] = []  # their rows are empty
+    metadata: dict[str, Any] | None = None
     weight_spans: list[list[list[Span]]] | None = None  # if the request follows its run
     extras: Extras = msgspec.field(default_factory=Extras)
 

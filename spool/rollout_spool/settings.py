@@ -54,6 +54,10 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
     trust_remote_code: Annotated[
         bool, Meta(description="Run Python code that comes with a checkpoint.")
     ] = False
+    logprobs: Annotated[
+        Literal["sampled", "raw"],
+        Meta(description="sampled: after temperature and filters. raw: the model's own."),
+    ] = "sampled"
     witness_limit: Annotated[
         Annotated[float, Meta(gt=0)] | None,
         Meta(description="The largest witness gap to accept. Default: by dtype."),

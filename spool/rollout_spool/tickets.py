@@ -26,6 +26,7 @@ class Stub(msgspec.Struct, kw_only=True):
     samples: int
     max_tokens: int
     follow: bool = False
+    may_skip: bool = False
     staged: str | None = None
 
     @classmethod
@@ -39,6 +40,7 @@ class Stub(msgspec.Struct, kw_only=True):
             samples=request.n_samples_per_prompt,
             max_tokens=request.max_tokens,
             follow=request.follow,
+            may_skip=request.skip_long_prompts,
         )
 
 

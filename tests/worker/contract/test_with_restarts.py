@@ -20,6 +20,18 @@ def test_nan_weights_give_an_error_naming_the_position_and_poison_nothing(genera
     assert gap(generate(), a) < TOLERANCE
 
 
+def test_a_worker_sleeps_and_wakes_to_the_same_logprobs(engine, client, generate, status, a):
+    before = generate()
+    client.sleep()
+    # vLLM cannot sleep in place on a CPU, so there its process ends.
+    assert (status().state, status().engine_pid) == (
+        "sleeping",
+        None if engine == "vllm" else pid(before),
+    )
+    client.wake()
+    assert gap(generate(), a) < TOLERANCE
+
+
 def test_a_config_that_differs_only_in_rope_theta_restarts_the_engine(generate, copy, b):
     before = generate()
     models.edit_json(copy / "config.json", ("rope_parameters",), rope_theta=50.0)

@@ -1,0 +1,52 @@
+"""Plain PyTorch GRPO through a worker. Prints a line of JSON for each step."""
+
+import json
+import random
+import time
+
+import torch
+import typer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rollout_client import RolloutClient, spawn_worker
+from sums import GROUP, HELD_OUT, MAX_TOKENS, MODEL, TRAIN, grpo_step, prompt, rewards
+
+
+def main(
+    spool: str = "runs/grpo",
+    model_name: str = MODEL,
+    python: str | None = None,
+    steps: int = 30,
+    prompts: int = 6,
+    sync_every: int = 1,
+    eval_every: int = 10,
+    learning_rate: float = 2e-5,
+):
+    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    tokenizer = AutoTokenizer.from_pretrained(model_name)
+    optimizer = torch.optim.AdamW(model.parameters(), learning_rate)
+    client, began = RolloutClient(spool), time.monotonic()
+
+    def sample(pairs, weights, n, seed):
+        options = {"n_samples_per_prompt": n, "max_tokens": MAX_TOKENS, "seed": seed}
+        return client.generate(list(map(prompt, pairs)), weights_dir=weights, **options)
+
+    with spawn_worker(spool, python=python, gpu_mem_util=0.3):
+        for step in range(steps + 1):
+            line = {"step": step}
+            if step % sync_every == 0 or step == steps:
+                weights = client.publish(model, tokenizer)
+            if step % eval_every == 0 or step == steps:
+                result = sample(HELD_OUT, weights, 2, seed=0)
+                line["held_out"] = float(rewards(HELD_OUT, result).mean())
+            if step < steps:
+                pairs = random.Random(step).sample(TRAIN, prompts)
+                result = sample(pairs, weights, GROUP, seed=step)
+                line["reward"], report = grpo_step(model, optimizer, pairs, result)
+                line |= {"kl": report.kl, "max_ratio": report.max_ratio}
+            line |= {"engine": result.provenance[0].engine, "seconds": time.monotonic() - began}
+            print(json.dumps(line), flush=True)
+
+
+typer.run(main)

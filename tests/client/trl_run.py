@@ -1,0 +1,49 @@
+"""Three steps of real TRL through a spool, as one process or one rank of several."""
+
+import importlib.util
+import json
+import os
+import sys
+
+from datasets import Dataset
+from trl import GRPOConfig
+
+from rollout_client.trl import GRPOTrainer
+
+
+def train(spool, model, output, peft_config=None, **config):
+    seen = []
+
+    def reward(completion_ids, **_):
+        seen.extend(completion_ids)
+        return [float(ids[0] % 2) for ids in completion_ids]
+
+    config = {
+        "num_generations": 4,
+        "per_device_train_batch_size": 4,
+        "learning_rate": 1e-2,
+    } | config
+    args = GRPOConfig(
+        str(output),
+        max_steps=3,
+        max_completion_length=6,
+        temperature=0.7,
+        logging_steps=1,
+        use_cpu=True,
+        bf16=False,
+        report_to="none",
+        save_strategy="no",
+        use_vllm=True,  # as in a script written for TRL's own vLLM
+        **config,
+    )
+    prompts = Dataset.from_list([{"prompt": f"Number {n}:"} for n in range(8)])
+    trainer = GRPOTrainer(str(model), reward, args, prompts, spool=spool, peft_config=peft_config)
+    trainer.train()
+    return [entry for entry in trainer.state.log_history if "loss" in entry], seen
+
+
+if __name__ == "__main__":
+    assert not importlib.util.find_spec("vllm")
+    logs, seen = train(*sys.argv[1:], per_device_train_batch_size=2)  # a group straddles the ranks
+    with open(f"{sys.argv[3]}/rank-{os.environ['RANK']}.json", "w") as file:
+        json.dump([logs, seen], file)
