@@ -81,7 +81,7 @@ def load(folder):
 @torch.no_grad()
 def logits_of(model, prompt, completion):
     ids = torch.tensor([prompt + completion], device=model.device)
-    return model.eval()(ids).logits[0, len(prompt) - 1 : -1].float().cpu()
+    return model.eval()(ids, logits_to_keep=len(completion) + 1).logits[0, :-1].float().cpu()
 
 
 def gap(result, model, transform=lambda logits: logits):

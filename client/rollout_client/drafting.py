@@ -37,7 +37,6 @@ class Options(TypedDict, total=False):
     ignore_eos: bool
     tools: list[dict[str, Any]] | None
     chat_template_kwargs: dict[str, Any]
-    completions: list[list[list[int]]] | None
     skip_long_prompts: bool
     return_text: bool
     metadata: dict[str, Any] | None

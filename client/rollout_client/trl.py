@@ -22,7 +22,7 @@ __all__ = ["GRPOTrainer"]
 _TESTED = "1.20."
 
 
-class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
+class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc,name-defined]
     """Takes TRL's arguments, and `spool`: a folder or a client. `publish` has options for it."""
 
     def __init__(
@@ -87,11 +87,10 @@ class _SpoolGeneration:
         self._calls += 1
         key = trainer.args.seed, trainer.accelerator.process_index, trainer.state.global_step
         seed = int(hashlib.sha256(repr((*key, self._calls)).encode()).hexdigest()[:13], 16)
-        result = self._client.generate(
-            prompts, weights_dir=self._weights, **{"seed": seed} | self._options
-        )
+        options: dict[str, Any] = {"seed": seed} | self._options
+        result = self._client.generate(prompts, weights_dir=self._weights, **options)
         logprobs = [[[logprob] for logprob in row[0]] for row in result.logprobs]
-        kept = result.kept_token_ids and [row[0] for row in result.kept_token_ids]
+        kept = [row[0] for row in result.kept_token_ids] if result.kept_token_ids else None
         return prompts, [row[0] for row in result.completions], logprobs, None, kept
 
 

@@ -23,9 +23,9 @@ def attach(model: Any, adapter: Adapter | None) -> Callable[[], None]:
         for name, down in tensors.items():
             if (match := TENSOR_NAME.fullmatch(name)) and match["half"] == "A":
                 up = tensors[name.replace(".lora_A.", ".lora_B.")].float() * adapter.scale
-                halves = [t.to(model.device, model.dtype, copy=True) for t in (down, up)]
+                down, up = [t.to(model.device, model.dtype, copy=True) for t in (down, up)]
                 layer = model.get_submodule(match["module"])
-                hooks.enter_context(layer.register_forward_hook(partial(_add, *halves)))
+                hooks.enter_context(layer.register_forward_hook(partial(_add, down, up)))
     return hooks.close
 
 

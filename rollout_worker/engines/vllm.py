@@ -70,6 +70,7 @@ class VllmEngine(Engine):
             arguments = _lora_args(model.adapter) | self._args
             arguments |= {"model": model.folder, "tokenizer": model.tokenizer_folder}
             self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
+            self._llm.collective_rpc("unwrap_head")
             self._vocabulary_id = model.vocabulary_id
             self.dtype = str(self._llm.model_config.dtype).removeprefix("torch.")
             self.max_model_len = self._llm.model_config.max_model_len

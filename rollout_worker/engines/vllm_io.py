@@ -53,7 +53,7 @@ def stop_string_end(output: Any, sequence: Sequence, checked: int) -> int | None
 
 def read_output(output: Any, sequence: Sequence, stopped_at: int | None) -> Sample:
     completion = output.outputs[0]
-    reason = "stop" if stopped_at else completion.finish_reason
+    reason: Any = "stop" if stopped_at else completion.finish_reason
     if reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM ended a sequence with {reason!r}")
     if sequence.score_from is None:

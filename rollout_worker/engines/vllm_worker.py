@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.lora.layers import LogitsProcessorWithLoRA
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
@@ -20,3 +21,13 @@ class Extension:
                 module.quant_method, UnquantizedEmbeddingMethod
             ):
                 module.quant_method.process_weights_after_loading(module)
+
+    def unwrap_head(self: Any) -> None:
+        """Take LoRA off the output head, which no adapter that we accept touches.
+
+        With it on, scoring a prompt crashes the CPU backend whenever another sequence is running.
+        """
+        for module in list(self.get_model().modules()):
+            for name, child in module.named_children():
+                if isinstance(child, LogitsProcessorWithLoRA):
+                    setattr(module, name, child.base_layer)

@@ -21,7 +21,7 @@ def test_importing_the_client_pulls_in_nothing_heavy():
 
 
 def test_the_keyword_options_are_the_requests_fields():
-    positional = {"prompts", "weights_dir", "max_tokens", "part"}
+    positional = {"prompts", "weights_dir", "max_tokens", "completions", "part"}
     assert set(Options.__annotations__) == set(Request.__struct_fields__) - positional
 
 

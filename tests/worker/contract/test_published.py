@@ -1,4 +1,5 @@
 import copy as copying
+import itertools
 from pathlib import Path
 
 import psutil
@@ -45,7 +46,7 @@ def test_twenty_optimizer_steps_through_deltas_arrive_bit_for_bit(client, genera
 def assert_spans_match_their_versions(client, status, trainers, publish):
     """Publish beneath running samples, once they have made some steps."""
     first = publish(trainers[0])
-    options = {"weights_dir": first, "n_samples_per_prompt": 4, "seed": 0}
+    options = {"weights_dir": first, "n_samples_per_prompt": 2, "ignore_eos": True}
     client.generate(["warm"], max_tokens=1, **options)
     until(lambda: status().state == "idle")
     steps = status().steps
@@ -54,18 +55,16 @@ def assert_spans_match_their_versions(client, status, trainers, publish):
     publish(trainers[1])
     result = client.collect(request_id)
     assert result.provenance[0].attempt == 1
-    for prompt, ids, logprobs, spans in zip(
-        [prompt for prompt in result.prompt_token_ids for _ in range(4)],
-        *(sum(rows, []) for rows in (result.completions, result.logprobs, result.weight_spans)),  # noqa: RUF017
-        strict=True,
-    ):
-        for span in spans:
+    for row, sample in itertools.product(range(2), range(2)):
+        prompt, ids = result.prompt_token_ids[row], result.completions[row][sample]
+        for span in result.weight_spans[row][sample]:
             trainer, part = (
                 trainers[span.weights_version - first.version],
                 slice(span.start, span.end),
             )
-            true = models.logits_of(trainer, prompt, ids).log_softmax(1)[range(len(ids)), ids]
-            assert logprobs[part] == pytest.approx(true[part].tolist(), abs=TOLERANCE)
+            logits = models.logits_of(trainer, prompt + ids[: span.start], ids[part])
+            true = logits.log_softmax(1)[range(len(logits)), ids[part]]
+            assert result.logprobs[row][sample][part] == pytest.approx(true.tolist(), abs=TOLERANCE)
     assert max(len(spans) for row in result.weight_spans for spans in row) == 2
 
 
