@@ -4,7 +4,7 @@ ARGS ?=
 BIN := .venv/bin
 TEST_VLLM := .cache/vllm
 
-.PHONY: demo test check nfs-rig cluster-rig clean
+.PHONY: demo test bench check nfs-rig cluster-rig clean
 
 demo: .venv/installed
 	if command -v nvidia-smi >/dev/null; then $(BIN)/rollout-spool setup; fi
@@ -12,6 +12,16 @@ demo: .venv/installed
 
 test: check $(TEST_VLLM)/installed nfs-rig cluster-rig
 	$(BIN)/pytest $(ARGS)
+
+# With a GPU this uses the official vLLM, and without one the tests' CPU build.
+ifeq ($(shell command -v nvidia-smi),)
+bench: $(TEST_VLLM)/installed nfs-rig
+	$(BIN)/python -m extras.benchmarks $(ARGS)
+else
+bench: .venv/installed nfs-rig
+	$(BIN)/rollout-spool setup --venv .cache/vllm-gpu
+	$(BIN)/python -m extras.benchmarks --python .cache/vllm-gpu/bin/python $(ARGS)
+endif
 
 check: .venv/installed
 	$(BIN)/ruff check .

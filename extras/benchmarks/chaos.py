@@ -21,11 +21,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any
 
 import typer
 
+from extras.benchmarks.measure import REPO
 from rollout_client import CollectTimeoutError, RolloutClient, RolloutError
 from rollout_spool.heartbeat import read_status
 from rollout_spool.layout import Spool
@@ -33,7 +33,6 @@ from rollout_worker.job import sequence_seed
 from tests import scripted
 from tests.nfs_rig import GuestDown, Rig
 
-REPO = Path(__file__).parents[2]
 LEASE_S = 3
 
 

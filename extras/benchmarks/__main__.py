@@ -1,0 +1,50 @@
+"""Runs benchmarks, and writes figures.json, figures.md and figures.png."""
+
+import json
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from extras.benchmarks import engines, nfs, overhead, report, witness
+from extras.benchmarks.measure import REPO, Figure, Setup
+
+GROUPS = {
+    group.__name__: group
+    for group in (
+        *(engines.throughput, engines.swaps, engines.in_flight, engines.transformers_engine),
+        *(overhead.latency, overhead.large_results, overhead.backlog, overhead.soak),
+        *(nfs.nfs_latency, nfs.deltas, witness.witness),
+    )
+}
+
+
+def main(
+    groups: Annotated[list[str] | None, typer.Argument(help=", ".join(GROUPS))] = None,
+    python: Annotated[Path, typer.Option(help="It has vLLM.")] = REPO / ".cache/vllm/bin/python",
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    dtype: str = "float32",
+    repeats: int = 5,
+    scale: Annotated[int, typer.Option(help="Multiplies sample lengths. Try 8 on a GPU.")] = 1,
+    out: Annotated[Path, typer.Option(help="Other groups' figures here are kept.")] = REPO
+    / "runs/bench",
+) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    store = out / "figures.json"
+    stored = json.loads(store.read_text()) if store.exists() else {}
+    with tempfile.TemporaryDirectory() as scratch:
+        setup = Setup(Path(scratch), model, str(python.absolute()), dtype, repeats, scale)
+        for name in groups or GROUPS:
+            figures = list(GROUPS[name](setup))
+            print(report.table(figures), file=sys.stderr)
+            stored[name] = [asdict(figure) for figure in figures]
+            store.write_text(json.dumps(stored))
+    everything = [Figure(**figure) for name in GROUPS for figure in stored.get(name, [])]
+    (out / "figures.md").write_text(report.table(everything) + "\n")
+    report.chart(everything, out / "figures.png")
+
+
+typer.run(main)

@@ -1,0 +1,50 @@
+"""vLLM with no spool, under the engine's Python. Reads calls in JSON, answers with seconds."""
+
+import json
+import os
+import sys
+import time
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+
+def generate(llm, prompts, samples, tokens):
+    from vllm import SamplingParams
+
+    params = SamplingParams(n=samples, max_tokens=tokens, ignore_eos=True, logprobs=0, seed=0)
+    outputs = llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
+    assert (
+        sum(len(c.token_ids) for o in outputs for c in o.outputs) == len(prompts) * samples * tokens
+    )
+
+
+def one_at_a_time(llm, prompts, tokens):
+    """The simple loop, which on average finds its work after half of its 2 s poll."""
+    time.sleep(1)
+    for prompt in prompts:
+        generate(llm, [prompt], 1, tokens)
+
+
+def reload(llm, folder, prompt):
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+    llm.reset_prefix_cache()
+    generate(llm, [prompt], 1, 1)
+
+
+def main():
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # vLLM logs to stdout
+    from vllm import LLM
+
+    llm = LLM(**json.loads(sys.argv[1]))
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        began = time.perf_counter()
+        {"generate": generate, "one_at_a_time": one_at_a_time, "reload": reload}[name](
+            llm, *arguments
+        )
+        print(time.perf_counter() - began, file=answers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""What the spool itself costs, with an engine that answers at once."""
+
+import json
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import psutil
+
+from extras.benchmarks.measure import REPO, Figure, Setup, interleaved, ratio, seconds
+from rollout_client import Result, RolloutClient, spawn_worker
+from rollout_spool.layout import Spool
+from tests import scripted
+
+_FULL_PRECISION = 1.2345678806304932  # a logprob with as many digits as a real one
+
+
+class Bench:
+    def __init__(self, setup: Setup) -> None:
+        self.spool = Spool(setup.scratch / "spool")
+        self.client = RolloutClient(self.spool.root)
+        weights = scripted.save(setup.scratch / "instant", _FULL_PRECISION)
+        self.options: dict[str, Any] = {"weights_dir": str(weights), "max_tokens": 16}
+
+    @contextmanager
+    def worker(self) -> Iterator[Any]:
+        env = {"PYTHONPATH": str(REPO)}
+        with spawn_worker(self.spool.root, engine=scripted.NAME, env=env) as worker:
+            yield worker
+        shutil.rmtree(self.spool.root)
+
+    def one(self, **options: Any) -> Result:
+        return self.client.generate(["hi"], **self.options | options)
+
+    def stream(self, count: int) -> None:
+        """Keep 64 requests under way."""
+        ids: deque[str] = deque()
+        for _ in range(count):
+            ids.append(self.client.submit(["hi"], **self.options))
+            if len(ids) == 64:
+                self.client.collect(ids.popleft())
+        for request_id in ids:
+            self.client.collect(request_id)
+
+
+def latency(setup: Setup) -> Iterator[Figure]:
+    code = "import time; t = time.perf_counter(); import rollout_client; print(time.perf_counter() - t)"
+    imports = [
+        1000 * float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)
+    ]
+    yield Figure("Importing the client", "ms", imports, at_most=150)
+    with (bench := Bench(setup)).worker():
+        trips = [1000 * seconds(bench.one) for _ in range(2100)][100:]
+    yield Figure("Round trip", "ms", trips, at_most=3)
+
+
+def large_results(setup: Setup) -> Iterator[Figure]:
+    with (bench := Bench(setup)).worker() as worker:
+        supervisor, beats, done = psutil.Process(worker.pid), [], threading.Event()
+
+        def fetch(million: int) -> Result:
+            return bench.one(n_samples_per_prompt=1000 * million, max_tokens=1000)
+
+        def peak_mb() -> float:
+            with open(f"/proc/{worker.pid}/status") as status:
+                return next(int(line.split()[1]) for line in status if "VmHWM" in line) / 1000
+
+        def watch_beats() -> None:
+            while not done.wait(0.05):
+                beats.append(bench.spool.now() - (bench.spool.workers / worker.worker_id).stamp())
+
+        idle_mb, usual = supervisor.memory_info().rss / 1e6, fetch(1)
+        raw = interleaved(
+            2 * setup.repeats,
+            codec=lambda: seconds(
+                lambda: msgspec.json.decode(msgspec.json.encode(usual), type=Result)
+            ),
+            spool=lambda: seconds(lambda: fetch(1)),
+        )
+        yield ratio("1M tokens, validated / the codec alone", raw, "codec", "spool", at_least=0.5)
+        yield Figure("1M tokens, validated", "M tokens/s", [1 / value for value in raw["spool"]])
+        usual_mb = peak_mb() - idle_mb
+        threading.Thread(target=watch_beats).start()
+        raw = interleaved(
+            3, usual=lambda: seconds(lambda: fetch(1)), tenfold=lambda: seconds(lambda: fetch(10))
+        )
+        done.set()
+        yield ratio("10M tokens / 1M, time", raw, "tenfold", "usual", at_most=12)
+        yield Figure(
+            "10M tokens / 1M, supervisor's memory",
+            "x",
+            [(peak_mb() - idle_mb) / usual_mb],
+            at_most=12,
+        )
+        yield Figure("10M tokens, oldest heartbeat", "s", [max(beats)], at_most=1)
+
+
+def backlog(setup: Setup) -> Iterator[Figure]:
+    def cost_ms(count: int) -> float:
+        """The worker's time for each request, when they are all there before it starts."""
+        bench = Bench(setup)
+        request = json.dumps(bench.options | {"prompts": ["hi"]})
+        for number in range(count):
+            with open(f"{bench.spool.requests.path}/{number:06}.json", "w") as file:
+                file.write(request)
+        with bench.worker():
+            results = bench.spool.results
+            while not results.has(f"{count - 1:06}.json"):
+                time.sleep(0.2)
+            while len(names := results.names()) < count:
+                time.sleep(0.2)
+            stamps = [results.stat(name).st_mtime for name in names]
+        return 1000 * (max(stamps) - min(stamps)) / count
+
+    raw = {"1,000": [cost_ms(1000)], "100,000": [cost_ms(100_000)]}
+    raw["1,000"] += [cost_ms(1000), cost_ms(1000)]
+    values = [raw["100,000"][0] / small for small in raw["1,000"]]
+    yield Figure("Cost of a request, backlog of 100,000 / 1,000", "x", values, at_most=2, raw=raw)
+
+
+def soak(setup: Setup) -> Iterator[Figure]:
+    with (bench := Bench(setup)).worker() as worker:
+        supervisor, rates, memory, descriptors = psutil.Process(worker.pid), [], [], []
+        for _ in range(10):
+            rates.append(10_000 / seconds(lambda: bench.stream(10_000)))
+            time.sleep(0.3)
+            memory.append(supervisor.memory_info().rss / 1e6)
+            descriptors.append(min(supervisor.num_fds() for _ in range(20)))
+        yield Figure("Small requests through one worker", "a second", rates, at_least=500)
+        yield Figure("Supervisor's memory over 100,000 requests", "MB", memory, at_most=100)
+        yield Figure("Supervisor's descriptors over 100,000 requests", "", descriptors)
+
+        def busy_s() -> float:
+            return sum(sum(p.cpu_times()[:2]) for p in (supervisor, *supervisor.children()))
+
+        time.sleep(2)
+        before = busy_s()
+        time.sleep(15)
+        yield Figure("An idle worker", "% of a core", [100 * (busy_s() - before) / 15], at_most=1)

@@ -1,0 +1,49 @@
+"""Figures as a table and a chart."""
+
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+from extras.benchmarks.measure import Figure
+
+_CHARTED = {
+    "GRPO batch / LLM.generate": "One GRPO batch, beside LLM.generate",
+    "64 requests / one bare batch": "64 small requests, beside one bare batch",
+    "64 requests / HTTP server": "64 small requests, beside vLLM's server",
+    "64 requests / simple loop": "64 small requests, beside a simple loop",
+    "In flight / draining": "Swapping in flight, beside draining first",
+    "Rebuild time / swap": "New weights, beside a rebuild",
+}
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def table(figures: list[Figure]) -> str:
+    lines = ["| measure | median | spread | target | met |", "|---|---|---|---|---|"]
+    for figure in figures:
+        spread = " to ".join(map(_number, figure.spread)) if len(figure.values) > 1 else ""
+        target = f"≥ {figure.at_least:g}" if figure.at_least else ""
+        target = f"≤ {figure.at_most:g}" if figure.at_most else target
+        met = {True: "yes", False: "**no**", None: ""}[figure.met]
+        median = f"{_number(figure.median)} {figure.unit}".strip()
+        lines.append(f"| {figure.name} | {median} | {spread} | {target} | {met} |")
+    return "\n".join(lines)
+
+
+def chart(figures: list[Figure], path: Path) -> None:
+    shown = [figure for name in _CHARTED for figure in figures if figure.name == name]
+    picture, axes = plt.subplots(figsize=(9, 3), layout="constrained")
+    for row, figure in enumerate(shown):
+        axes.plot(figure.spread, [row, row], color="C0", linewidth=5, alpha=0.35)
+        axes.plot(figure.median, row, "o", color="C0")
+        axes.annotate(
+            f"{figure.median:.2f}x", (figure.spread[1], row), (9, -4), textcoords="offset points"
+        )
+    axes.axvline(1, color="0.5", linewidth=1)
+    axes.set_xscale("log")
+    axes.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20, 50, 100], [f"{tick:g}x" for tick in ticks])
+    axes.set_yticks(range(len(shown)), [_CHARTED[figure.name] for figure in shown])
+    axes.set(ylim=(len(shown) - 0.5, -0.5), xlabel="Speed through the spool: median and range")
+    picture.savefig(path, dpi=110)

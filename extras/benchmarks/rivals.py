@@ -1,0 +1,95 @@
+"""vLLM in a process of its own, and vLLM's HTTP server, with the worker's settings."""
+
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from extras.benchmarks.measure import Setup
+
+ON_CPU = not torch.cuda.is_available()
+ENV = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+MEMORY_SHARE, CONTEXT = 0.2, 2048  # up to four engines are alive at once
+
+
+def _settings(setup: Setup, model: Path) -> dict[str, Any]:
+    return {
+        "model": str(model),
+        "dtype": setup.dtype,
+        "gpu_memory_utilization": MEMORY_SHARE,
+        "max_model_len": CONTEXT,
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",
+        "enforce_eager": ON_CPU,
+    }
+
+
+@contextmanager
+def _process(setup: Setup, *arguments: str, **streams: Any) -> Iterator[subprocess.Popen[str]]:
+    with open(setup.scratch / "rivals.log", "a") as log:
+        process = subprocess.Popen(
+            [setup.python, "-P", *arguments],
+            env=ENV | os.environ,
+            text=True,
+            start_new_session=True,
+            **{"stdout": log, "stderr": log} | streams,
+        )
+    try:
+        yield process
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextmanager
+def bare(setup: Setup, model: Path) -> Iterator[Callable[..., float]]:
+    script = str(Path(__file__).with_name("bare_vllm.py"))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with _process(setup, script, json.dumps(_settings(setup, model)), **pipes) as process:
+
+        def call(*line: Any) -> float:
+            print(json.dumps(line), file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        yield call
+
+
+@contextmanager
+def server(setup: Setup, model: Path) -> Iterator[Callable[..., Any]]:
+    """Gives a function that opens a connection, which is a function that makes one completion."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = [f"--port={port}", "--host=127.0.0.1", "--disable-uvicorn-access-log"]
+    for name, value in _settings(setup, model).items():
+        flag = "--" + name.replace("_", "-")
+        flags += [] if value is False else [flag] if value is True else [f"{flag}={value}"]
+
+    def connect() -> Callable[[list[int], int], None]:
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+
+        def complete(prompt: list[int], tokens: int) -> None:
+            body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0}
+            body |= {"seed": 0, "return_token_ids": True}
+            headers = {"Content-Type": "application/json"}
+            connection.request("POST", "/v1/completions", json.dumps(body), headers)
+            assert len(json.load(connection.getresponse())["choices"][0]["token_ids"]) == tokens
+
+        return complete
+
+    with _process(setup, "-m", "vllm.entrypoints.openai.api_server", *flags) as process:
+        while True:
+            assert process.poll() is None, (setup.scratch / "rivals.log").read_text()[-3000:]
+            with suppress(ConnectionError):
+                connect()([1], 1)
+                break
+            time.sleep(1)
+        yield connect
