@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 
+from rollout_spool.cleanup import sweep
 from rollout_spool.errors import RolloutError
 from rollout_spool.layout import Spool
 from rollout_spool.settings import WorkerSettings
@@ -65,6 +66,16 @@ def _log_stacks(supervisor: Supervisor) -> None:
     supervisor.engine.dump_stacks()
 
 
+def _keep_tidy(spool: Spool, older_than_s: float) -> None:
+    while True:
+        try:
+            for removal in sweep(spool, older_than_s):
+                log.info("gc: %s %r %s", removal.kind, removal.name, removal.error or "removed")
+        except (OSError, RolloutError) as error:
+            log.warning("gc failed, and will be tried again: %s", error)
+        time.sleep(min(older_than_s / 2, 3600))
+
+
 def serve(spool: Spool, settings: WorkerSettings, worker_id: str, parent_pid: int | None) -> None:
     with logging_to(spool, worker_id, settings, stderr=parent_pid is None):
         try:
@@ -82,6 +93,10 @@ def serve(spool: Spool, settings: WorkerSettings, worker_id: str, parent_pid: in
                 arguments = spool, settings.trainer, settings.lease_s
                 threading.Thread(
                     target=lifeline.follow_trainer, args=arguments, daemon=True
+                ).start()
+            if settings.gc_after_s:
+                threading.Thread(
+                    target=_keep_tidy, args=(spool, settings.gc_after_s), daemon=True
                 ).start()
             supervisor.run()
         except Exception as error:

@@ -51,7 +51,7 @@ class Bench:
 
 
 def latency(setup: Setup) -> Iterator[Figure]:
-    code = "import time; t = time.perf_counter(); import rollout_client; print(time.perf_counter() - t)"
+    code = "from time import time; t = time(); import rollout_client; print(time() - t)"
     imports = [
         1000 * float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)
     ]

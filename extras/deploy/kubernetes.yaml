@@ -48,6 +48,11 @@ spec:
           env:
             - {name: HOME, value: /cache}
             - {name: USER, value: rollout} # torch asks for a name, and the uid may have none
+          livenessProbe:
+            exec:
+              command: [rollout-spool, status, --spool=/shared/spool, --this-host]
+            timeoutSeconds: 10
+            periodSeconds: 30
           resources:
             limits:
               nvidia.com/gpu: "1" # as many as --tp

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import re
+import sys
 import tempfile
 from typing import Any, get_args
 
@@ -29,6 +31,8 @@ from rollout_worker.engines.base import Adapter, Engine, Model, Sample, Sequence
 from rollout_worker.engines.inspection import require_transformers_5
 from rollout_worker.engines.vllm_io import read_output, sampling_params, stop_string_end
 
+_RUN, _CHECKED = ("0.26", "0.32"), ("0.35",)
+
 # Arguments that would make vLLM compute with other weights than those a result names.
 _FORBIDDEN_ARGS = {"model", "tokenizer", "hf_config_path", "model_weights", "load_format"}
 
@@ -44,7 +48,13 @@ class VllmEngine(Engine):
             raise SetupError(
                 "vLLM finds no device that it supports; on a CPU use the transformers engine"
             )
-        self._args = _engine_args(settings)
+        if (release := ".".join(self.version.split(".")[:2])) not in _RUN + _CHECKED:
+            print(
+                f"WARNING: vLLM {release} is untested here ({' and '.join(_RUN)} were run, "
+                f"{' and '.join(_CHECKED)} only checked); run `rollout-spool doctor --model` first",
+                file=sys.stderr,
+            )
+        self._args = engine_args(settings)
         self._llm: Any = None
         self._lora: Any = None
         self._vocabulary_id = ""
@@ -67,8 +77,10 @@ class VllmEngine(Engine):
 
     def load(self, model: Model, *, same_base: bool) -> None:
         if self._llm is None:
-            arguments = _lora_args(model.adapter) | self._args
+            arguments = lora_args(model.adapter) | self._args
             arguments |= {"model": model.folder, "tokenizer": model.tokenizer_folder}
+            if _reloads_directly(model, arguments):
+                os.environ.setdefault("VLLM_RELOAD_MODE", "direct")
             self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
             self._llm.collective_rpc("unwrap_head")
             self._vocabulary_id = model.vocabulary_id
@@ -78,7 +90,7 @@ class VllmEngine(Engine):
             self._llm.collective_rpc("swap_weights", args=(model.folder,))
         # The prefix cache survives a reload, with keys and values from the old weights. So do
         # those of running sequences, which this makes vLLM compute again.
-        if not self._llm.reset_prefix_cache(reset_running_requests=True):
+        if not self._llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise RuntimeError("vLLM would not clear its prefix cache")
         self._set_adapter(model.adapter)
 
@@ -150,7 +162,7 @@ class VllmEngine(Engine):
             self._llm.engine_core.shutdown()
 
 
-def _engine_args(settings: WorkerSettings) -> dict[str, Any]:
+def engine_args(settings: WorkerSettings) -> dict[str, Any]:
     fixed: dict[str, Any] = {
         "tensor_parallel_size": settings.tp,
         "gpu_memory_utilization": settings.gpu_mem_util,
@@ -176,8 +188,17 @@ def _engine_args(settings: WorkerSettings) -> dict[str, Any]:
     return defaults | settings.engine_args | fixed
 
 
-def _lora_args(adapter: Adapter | None) -> dict[str, Any]:
+def lora_args(adapter: Adapter | None) -> dict[str, Any]:
     if adapter is None:
         return {}
     fitting = [rank for rank in get_args(MaxLoRARanks) if rank >= max(adapter.rank, 8)]
     return {"enable_lora": True, "max_lora_rank": min(fitting, default=adapter.rank)}
+
+
+def _reloads_directly(model: Model, arguments: dict[str, Any]) -> bool:
+    """Newer releases can write weights straight into place on a GPU, but not in every set-up."""
+    with open(os.path.join(model.folder, "config.json"), "rb") as config:
+        quantized = b'"quantization_config"' in config.read()
+    unusual = any(re.search("lora|quantiz|offload|speculative", name) for name in arguments)
+    known = hasattr(vllm.envs, "VLLM_RELOAD_MODE")
+    return known and current_platform.is_cuda() and not (quantized or unusual)

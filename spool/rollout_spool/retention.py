@@ -6,6 +6,7 @@ makes that visible (a request, a manifest), then removes any such folders. So ei
 the need, or its rename fails, or the other side sees that the version is gone.
 """
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 
 from rollout_spool import claims, request, tickets, weights
 from rollout_spool.errors import RequestError, WeightsError
-from rollout_spool.files import Folder, ignoring_gone, nonce
+from rollout_spool.files import Folder, ignoring_gone, is_gone, nonce
 from rollout_spool.layout import Spool
 from rollout_spool.manifest import read_manifest, sibling, version_name, versions_in
 
@@ -157,11 +158,19 @@ def _read_all(
     spool: Spool, places: list[claims.Place], read: set[claims.Place]
 ) -> Iterator[tuple[str, bool]]:
     for place in places:
-        if place not in read:
-            with ignoring_gone(), suppress(RequestError), place.folder.reader(place.name) as file:
+        if place in read:
+            continue
+        try:
+            with place.folder.reader(place.name) as file:
                 asked = request.parse(file.read(request.MAX_BYTES + 1))
-                read.add(place)
-                yield weights.locate(asked.weights_dir, spool.root), asked.follow
+        except RequestError:
+            continue
+        except OSError as error:
+            if is_gone(error) or error.errno in (errno.ELOOP, errno.EINVAL):  # never to be served
+                continue
+            raise
+        read.add(place)
+        yield weights.locate(asked.weights_dir, spool.root), asked.follow
 
 
 def _clear_abandoned(run: Folder, now: float) -> None:

@@ -97,6 +97,10 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
     load_timeout_s: Annotated[
         float, Meta(gt=0, description="Replace an engine that takes this long to start or load.")
     ] = 3600.0
+    gc_after_s: Annotated[
+        Annotated[float, Meta(ge=600)] | None,
+        Meta(description="Clear the spool of what nobody has come for in this long."),
+    ] = None
     log_format: Annotated[Literal["text", "json"], Meta(description="text or json.")] = "text"
     log_max_mb: Annotated[
         float, Meta(gt=0, description="Start a new log at this size. One old log is kept.")

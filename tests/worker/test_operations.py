@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -103,3 +104,12 @@ def test_the_token_rate_forgets_what_is_older_than_its_window():
     rate = Rate(window_s=10)
     assert [rate(100 * second, second) for second in range(5)][-1] == 100
     assert [rate(400, second) for second in range(5, 16)][-1] == 0
+
+
+def test_a_worker_can_clear_the_spool_by_itself(site):
+    old, new = site.submit(), site.submit()
+    for request_id in old, new:
+        site.client.cancel(request_id)
+    os.utime(site.root / f"results/{old}.json", (1, 1))
+    site.worker(gc_after_s=600)
+    until(lambda: site.files() == [f"results/{new}.json"])

@@ -1,10 +1,13 @@
 """What holds for vLLM alone. The rest is in the contract suite."""
 
+import os
+import subprocess
+
 import pytest
 
 from rollout_client import RolloutClient, WorkerError
 from tests import models
-from tests.support import all_gone, family, until
+from tests.support import REPO, VLLM_PYTHON, all_gone, family, until
 from tests.worker.contract.test_checkpoints import assert_a_b_a_is_exact
 
 pytestmark = [pytest.mark.vllm, pytest.mark.model]
@@ -47,3 +50,9 @@ def test_a_vllm_that_fails_at_import_gives_its_real_cause(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('libcudart.so.13: no such file')")
     with pytest.raises(WorkerError, match=r"failed to start: ImportError: libcudart"):
         models.real_worker(tmp_path / "spool", "vllm", {"PYTHONPATH": str(tmp_path)})
+
+
+def test_vllm_has_all_that_the_engine_reaches_for():
+    command = [VLLM_PYTHON, "-m", "tests.worker.vllm_surface"]
+    env = os.environ | {"PYTHONPATH": f"{REPO}:{REPO}/spool"}
+    assert "has all" in subprocess.check_output(command, env=env, text=True)

@@ -58,7 +58,7 @@ def open_backend(name: BackendName, pool: Identity) -> Backend:
         module = import_module(f"{__package__}.{name}")
     except ModuleNotFoundError as error:
         raise SetupError(
-            f"the {name} back end needs {error.name}: pip install 'rollout-spool[{name}]'",
+            f"the {name} back end needs {error.name}: install rollout-spool's [{name}] extra",
             "setup_failed",
         ) from None
     backend: Backend = getattr(module, f"{name.title()}Backend")(pool)
