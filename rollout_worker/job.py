@@ -2,16 +2,17 @@
 
 import hashlib
 import math
-import os
 import secrets
 import struct
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
 from rollout_spool.claims import Place
 from rollout_spool.errors import EngineError
+from rollout_spool.manifest import run_of
 from rollout_spool.request import Request
 from rollout_spool.result import Extras, Provenance, Result
 from rollout_spool.weights import Weights
@@ -26,7 +27,7 @@ def sequence_seed(request_seed: int, prompt: int, sample: int) -> int:
 
 def line_of(request: Request, location: str) -> str:
     """Requests in one line can share a batch. The followers of a run are all in one."""
-    return os.path.dirname(location) if request.follow else location
+    return run_of(location) if request.follow else location
 
 
 @dataclass(eq=False)
@@ -70,7 +71,7 @@ class Job:
             if wanted
         }
 
-    @property
+    @cached_property
     def line(self) -> str:
         return line_of(self.request, self.location)
 

@@ -36,18 +36,18 @@ class Lookout:
         self._looked_at = now
         for line in lines:
             self._move_followers(line)
-        newest = loaded.location if lines else manifest.newest(loaded.location)
-        if newest not in (loaded.location, self._prefetched):
-            self._prefetched = newest
-            with suppress(WeightsError):  # a request for them will be told
+        with suppress(WeightsError):  # a request for them will be told
+            newest = self._prefetched if lines else manifest.newest(loaded.location)
+            if newest and newest not in (loaded.location, self._prefetched):
+                self._prefetched = newest
                 self._engine.send(m.Prefetch(weights.identify(newest, self._root)))
 
     def _move_followers(self, line: str) -> None:
         followers = [job for job in self._work.jobs if job.line == line and job.weights]
-        newest = manifest.newest(followers[0].location)
-        if all(job.weights and job.weights.location == newest for job in followers):
-            return
         try:
+            newest = manifest.newest(followers[0].location)
+            if all(job.weights and job.weights.location == newest for job in followers):
+                return
             found = weights.identify(newest, self._root)
         except WeightsError as error:
             for job in followers:

@@ -37,7 +37,7 @@ class Mirror:
 
     def bring_to(self, location: str, manifest: Manifest) -> str:
         held, self._chain = self._chain, []  # until it is checked, it holds nothing
-        chain = _chain_to(_Link(location, manifest), held)
+        chain = _chain_to(_Link(os.path.realpath(location), manifest), held)
         shared = sum(a == b for a, b in zip(held, chain, strict=False))
         try:
             for link in reversed(held[shared:] if shared else []):

@@ -52,7 +52,7 @@ class Patrol:
         return any(
             peer.serving
             and peer.status is not None
-            and peer.status.state != "draining"
+            and peer.status.state not in ("draining", "sleeping")
             and weights_id not in peer.status.unloadable
             for peer in self._peers
         )

@@ -55,6 +55,7 @@ class Supervisor:
                 version=__version__,
                 lease_s=settings.lease_s,
             ),
+            stuck_s=max(settings.stall_s, settings.lease_s),
         )
         self._patrol = Patrol(spool, worker_id, Roster(spool))
         self._outbox = Outbox(spool, clock)
@@ -133,7 +134,7 @@ class Supervisor:
             if str(error) != self._last_complaint:
                 self._last_complaint = str(error)
                 log.error("trouble with the spool; carrying on: %s", error)
-        self._heartbeat.status = self._status()
+        self._heartbeat.report(self._status())
         if self._stop_cause is None:
             return True
         return time.monotonic() < self._stop_at and bool(self._work.jobs or self._outbox.places)

@@ -1,7 +1,6 @@
 """Nothing reaches a trainer unchecked: a record is a sound answer to its request, or it raises."""
 
 import math
-import os
 from collections.abc import Iterator
 from itertools import accumulate, chain
 
@@ -9,7 +8,7 @@ import msgspec
 
 from rollout_spool.errors import RequestError, ResultError, WeightsError, error_for
 from rollout_spool.files import list_names
-from rollout_spool.manifest import versions_in
+from rollout_spool.manifest import run_of, versions_in
 from rollout_spool.result import Extras, Result
 from rollout_spool.tickets import Stub
 
@@ -134,7 +133,7 @@ def merge(request_id: str, parts: list[Result]) -> Result:
 def check_staleness(result: Result, location: str, max_staleness: int) -> None:
     if (oldest := result.oldest_version) is None:
         raise RequestError(f"`max_staleness` needs published weights, and {location} is not")
-    newest = max([oldest, *versions_in(list_names(os.path.dirname(location)))])
+    newest = max([oldest, *versions_in(list_names(run_of(location)))])
     if newest - oldest > max_staleness:
         raise ResultError(
             f"request {result.request_id} has tokens from version {oldest}, which is "

@@ -109,6 +109,8 @@ def _sampling_options(trainer: Any) -> dict[str, Any]:
     }
     # The sampler's logprobs are over the tokens that it kept. Without that set, TRL's are over the
     # whole vocabulary, and every importance ratio is biased.
-    narrowed = options["top_p"] < 1 or options["top_k"] or options["min_p"] or options["regex"]
+    filtered = options["top_p"] < 1 or options["top_k"] or options["min_p"]
     correcting = trainer.vllm_importance_sampling_correction and options["temperature"]
-    return options | {"return_kept_ids": bool(narrowed and correcting)}
+    if correcting and options["regex"] and not filtered:
+        raise SetupError("with a regex, the importance correction needs top_k; or turn it off")
+    return options | {"return_kept_ids": bool(filtered and correcting)}

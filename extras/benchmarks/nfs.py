@@ -59,7 +59,6 @@ def deltas(setup: Setup) -> Iterator[Figure]:
         if step > 18:  # the last change, for the rig
             whole = client.publish(model, tokenizer, dtype="bfloat16", run="whole")
             folders.append(shutil.copytree(whole, setup.scratch / f"step-{step}"))
-            (folders[-1] / "rollout-manifest.json").unlink()
             (folders[-1] / "config.json").write_text(json.dumps({"value": 1}))
         ids = text[None, 32 * step : 32 * step + 64]
         optimizer.zero_grad()

@@ -62,7 +62,9 @@ def held_by(spool: Spool, worker_id: str) -> list[Place]:
 def hand_back(spool: Spool, place: Place) -> None:
     """Return a claim to the queue. It need not be our own."""
     name = spool.file_name(place.request_id)
-    if spool.requests.has(name):  # written by hand under an id that was in use
+    if spool.requests.has(name):
+        if place.name not in place.folder.names():
+            return  # that is this very request, which somebody else has just handed back
         refuse(spool, waiting(spool, place.request_id), "an earlier request has the same id")
     place.folder.move(place.name, spool.requests, name)
 
@@ -112,9 +114,9 @@ def deliver(spool: Spool, stem: str) -> None:
 
 def remove_result(spool: Spool, request_id: str) -> None:
     # A deliverer that died or stalled has left the record's other name, and from that the result
-    # would be delivered again.
-    for name in spool.settling.names():
-        if name.endswith(".record") and _id_of(name.removesuffix(".record")) == request_id:
+    # would be delivered again. Its request would keep the id in use.
+    for name in sorted(spool.settling.names()):  # a .record before its .request
+        if _id_of(name.rpartition(".")[0]) == request_id:
             spool.settling.remove(name)
     spool.results.remove(spool.file_name(request_id))
 

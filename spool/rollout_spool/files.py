@@ -66,11 +66,15 @@ def refresh_path(path: str) -> None:
     NFS remembers for up to a minute that a name was absent, or which file it led to. Opening the
     parent folder is what makes it ask again.
     """
-    parent = os.path.dirname(path)
-    if parent != path:
-        refresh_path(parent)
-        with suppress(OSError):  # unreadable or absent: the real lookup will say so
+    parent = ""
+    for name in path.split(os.sep)[:-1]:
+        parent += name + os.sep
+        try:
             os.close(os.open(parent, os.O_RDONLY | os.O_DIRECTORY))
+        except PermissionError:
+            continue
+        except OSError:  # the real lookup will say what is wrong
+            return
 
 
 def list_names(path: str) -> list[str]:

@@ -7,6 +7,7 @@ open on another host. The state is a file in that folder, replaced when it chang
 import logging
 import os
 import threading
+import time
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -74,10 +75,14 @@ def pid_space() -> str | None:
 
 
 class Heartbeat:
-    """Beats on a thread of its own. Assign to `status` to have it published."""
+    """Beats on a thread of its own. It stops for as long as `report` is `stuck_s` overdue.
 
-    def __init__(self, spool: Spool, status: WorkerStatus) -> None:
-        self.status = status
+    A worker whose loop is stuck, as on the hung mount of some checkpoint, must not pass for alive.
+    """
+
+    def __init__(self, spool: Spool, status: WorkerStatus, stuck_s: float) -> None:
+        self.report(status)
+        self._stuck_s = stuck_s
         self._spool = spool
         self._folder = spool.workers / status.worker_id
         self._interval = min(1.0, status.lease_s / 5)
@@ -85,20 +90,24 @@ class Heartbeat:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
 
+    def report(self, status: WorkerStatus) -> None:
+        self.status, self._reported_at = status, time.monotonic()
+
     def start(self) -> None:
         self._folder.make()
         self._publish()
         self._thread.start()
 
     def stop(self, last_status: WorkerStatus) -> None:
-        self.status = last_status
+        self.report(last_status)
         self._stopping.set()
         self._thread.join()
         self._beat()
 
     def _run(self) -> None:
         while not self._stopping.wait(self._interval / 2):
-            self._beat()
+            if time.monotonic() - self._reported_at < self._stuck_s:
+                self._beat()
 
     def _beat(self) -> None:
         try:

@@ -1,5 +1,6 @@
 """The manifest of a published checkpoint: checkpoints/<run>/<version>/rollout-manifest.json."""
 
+import errno
 import hashlib
 import os
 import re
@@ -83,12 +84,19 @@ def read_manifest(folder: str) -> Manifest | None:
     except (msgspec.DecodeError, UnicodeError) as error:
         raise WeightsError(f"{path} is damaged: {error}") from None
     except OSError as error:
-        if is_gone(error) or isinstance(error, NotADirectoryError):
+        if is_gone(error) or error.errno in (errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
             return None
         raise
     if manifest.weights_id != content_id(manifest.files, manifest.base):
         raise WeightsError(f"{path} is damaged: its weights_id does not match its hashes")
-    return manifest
+    # A copy under another name is a plain folder, which its owner may well overwrite.
+    in_place = os.path.basename(os.path.realpath(folder)) == version_name(manifest.version)
+    return manifest if in_place else None
+
+
+def run_of(folder: str) -> str:
+    """The folder that holds a version and its siblings, even if `folder` is a link to it."""
+    return os.path.dirname(os.path.realpath(folder))
 
 
 def version_name(version: int) -> str:
@@ -101,13 +109,13 @@ def versions_in(names: list[str]) -> list[int]:
 
 def sibling(folder: str, version: int) -> str:
     """The folder of another version of the same run."""
-    return os.path.join(os.path.dirname(folder), version_name(version))
+    return os.path.join(run_of(folder), version_name(version))
 
 
 def newest(folder: str) -> str:
     """The folder of the newest version of the same run."""
     try:
-        versions = versions_in(list_names(os.path.dirname(folder)))
-    except FileNotFoundError:
-        return folder
+        versions = versions_in(list_names(run_of(folder)))
+    except OSError as error:
+        raise WeightsError(f"cannot list the run of {folder}: {error}") from None
     return sibling(folder, versions[-1]) if versions else folder

@@ -129,7 +129,7 @@ def _base_of(spool: Spool, location: str) -> Version | None:
     """What the delta or adapter at `location` is applied to."""
     if not os.path.isabs(location):
         return None
-    with suppress(WeightsError):  # too damaged to serve, so it needs nothing
+    with suppress(WeightsError, ValueError, RecursionError):  # too damaged to need anything
         manifest = read_manifest(location)
         if manifest and manifest.delta:
             return version_at(spool, sibling(location, manifest.delta.base_version))

@@ -82,6 +82,8 @@ def identify(location: str, root: str, *, as_base: bool = False) -> Weights:
         if manifest.base and base and manifest.base.weights_id != base.weights_id:
             raise changed_error(base.location, manifest.base.weights_id, base.weights_id)
         return Weights(location, manifest.weights_id, manifest.version, base)
+    except (ValueError, RecursionError) as error:  # from a name or a file made to be awkward
+        raise WeightsError(f"cannot read the checkpoint folder {location}: {error}") from None
     except OSError as error:
         if is_gone(error):
             message = f"{error.filename or location} does not exist; check `weights_dir`"
@@ -101,6 +103,8 @@ def base_of(location: str, manifest: Manifest | None, root: str) -> str | None:
             config = msgspec.json.decode(file.read(), type=_AdapterConfig)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise WeightsError(f"{path} does not name its base model: {error}") from None
+    if "\0" in config.base_model_name_or_path:
+        raise WeightsError(f"the base model's name in {path} holds a NUL character")
     base = locate(config.base_model_name_or_path, root)
     return f"{base}@{config.revision}" if config.revision and not os.path.isabs(base) else base
 

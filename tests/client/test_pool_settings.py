@@ -100,7 +100,7 @@ def test_listing_a_folder_that_is_no_spool_fails_and_leaves_it_alone(tmp_path):
 def test_a_missing_library_names_the_extra_to_install(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "rollout_client.pools.ray", raising=False)
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(SetupError, match=r"pip install 'rollout-spool\[ray\]'"):
+    with pytest.raises(SetupError, match=r"install rollout-spool's \[ray\] extra"):
         Pool(tmp_path, "gen").plan(backend="ray")
 
 

@@ -80,6 +80,23 @@ def test_an_interruption_at_any_step_leaves_one_record(tmp_path, scene, fate, lo
         assert interrupt_at_every_step(tmp_path, scene, fate, lost_replies) >= 3
 
 
+def test_two_workers_that_requeue_one_claim_at_once_leave_it_queued(tmp_path):
+    with interruptible():
+        for step in range(15):
+            claimed_by_the_dead(world := World(tmp_path / str(step)))
+            slower = Actor(world.take_over).advance(step)
+            world.take_over()
+            slower.advance()
+            assert sorted(world.spool.requests.names()) == ["x.0.json", "x.1.json"]
+
+
+def test_an_id_is_free_once_collected_even_if_its_worker_died_delivering(tmp_path):
+    with interruptible():
+        served_but_not_tidied(world := World(tmp_path))
+    world.collect("x.0")
+    assert claims.find(world.spool, "x.0") is None
+
+
 STEPS = st.sampled_from([*range(1, 13), *[10_000] * 6])
 NAMES = st.sampled_from("xy")
 

@@ -2,8 +2,9 @@ import os
 
 import pytest
 
+from rollout_spool.heartbeat import Heartbeat, WorkerStatus
 from rollout_spool.roster import Roster
-from tests.support import FakeClock, plant_worker
+from tests.support import FakeClock, plant_worker, until
 
 
 @pytest.fixture
@@ -45,3 +46,12 @@ def test_a_newcomer_knows_a_long_silent_worker_for_dead_at_once(site):
     folder = plant_worker(site.spool, "w", lease_s=10)
     os.utime(folder.path, (folder.stamp() - 60,) * 2)
     assert [worker.alive for worker in Roster(site.spool).look()] == [False]
+
+
+def test_a_worker_whose_loop_is_stuck_does_not_pass_for_alive(site):
+    status = WorkerStatus(worker_id="w", host="h", pid=1, pid_space=None, version="0", lease_s=1)
+    heartbeat, roster = Heartbeat(site.spool, status, stuck_s=0.5), Roster(site.spool)
+    heartbeat.start()
+    until(lambda: not roster.look()[0].alive)
+    until(lambda: heartbeat.report(status) or roster.look()[0].alive)
+    heartbeat.stop(status)

@@ -192,3 +192,10 @@ def test_symlinks_lead_a_worker_nowhere(site, tmp_path):
     assert site.generate("slow 1.5").completions  # long enough for a patrol
     assert (target.read_text(), secret.read_text()) == ("untouched", '{"password": 1}')
     assert os.listdir(tmp_path / "private") == ["file.abc"]
+
+
+def test_a_sleeping_worker_is_no_reason_to_put_off_an_error(site):
+    site.client.sleep(site.worker().worker_id)
+    site.worker(engine_args={"on_load": "raise"})
+    with pytest.raises(WeightsError, match="scripted failure"):
+        site.generate()

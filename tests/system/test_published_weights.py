@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from rollout_client import RequestError, ResultError, RolloutClient, WeightsError
+from tests import scripted
 from tests.publishing import flip_a_byte, publish, versions
 from tests.spool.interruptions import Actor, interruptible
 from tests.support import until
@@ -187,3 +188,18 @@ def test_only_published_weights_can_be_followed(site):
     site.worker()
     with pytest.raises(RequestError, match="`follow` needs published weights"):
         site.generate(follow=True)
+
+
+def test_a_copy_of_a_version_is_a_plain_folder_that_may_be_overwritten(site):
+    site.worker()
+    latest = shutil.copytree(publish(site, 1), site.folder / "latest")
+    assert value_served(site, latest) == 1
+    assert value_served(site, scripted.save(latest, 2)) == 2
+
+
+def test_a_link_to_a_version_follows_its_run_and_can_go_stale(site):
+    site.worker()
+    (link := site.folder / "current").symlink_to(chain(site, 1, 2, 3)[1])
+    assert (value_served(site, link), value_served(site, link, follow=True)) == (2, 3)
+    with pytest.raises(ResultError, match="1 behind"):
+        site.generate(weights_dir=link, max_staleness=0)

@@ -186,3 +186,12 @@ def test_a_checkpoint_that_changes_while_it_is_read_is_never_served(site):
         site.collect(stamped)
     assert site.collect(unstamped).logprobs == [[[-3.0] * 3]]
     assert len(site.journal("start")) == 2
+
+
+def test_an_awkward_path_costs_its_own_request_and_no_more(site):
+    site.worker()
+    (site.b / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "/\0"}))
+    paths = ["/a" * 1500, "/" + "a" * 4000, str(site.b), str(site.b / "config.json")]
+    ids = [site.by_hand(f"r{n}", weights_dir=path) for n, path in enumerate(paths)]
+    assert all(site.record(request_id)["error_code"].startswith("weights_") for request_id in ids)
+    assert site.generate().completions

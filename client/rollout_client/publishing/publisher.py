@@ -114,8 +114,12 @@ class Publisher:
             finally:
                 state.lock.release()
 
-        if ranks and (background or not ranks.writes):
-            source.exhaust()
+        try:
+            if ranks and (background or not ranks.writes):
+                source.exhaust()
+        except BaseException:
+            state.lock.release()
+            raise
         if background:
             threading.Thread(target=finish, name="rollout-publish").start()
         else:
