@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from rollout_spool.environment import engine_environment, engine_python
+from rollout_spool.environment import SCRATCH_VARIABLE, engine_environment, engine_python
 from rollout_spool.settings import WorkerSettings
 from rollout_worker import messages as m
 
@@ -51,11 +51,9 @@ class EngineLauncher:
         for package in m.PACKAGES:
             os.symlink(package, os.path.join(code, package.name))
         path = os.pathsep.join(filter(None, [code, self.env.get("PYTHONPATH")]))
-        env = self.env | {"PYTHONPATH": path, "TMPDIR": scratch}
-        # torch keeps compiled kernels under TMPDIR, and the next engine should find them.
-        kernels = os.path.join(os.path.dirname(scratch), f"torchinductor_{os.getuid()}")
-        env.setdefault("TORCHINDUCTOR_CACHE_DIR", kernels)
-        return scratch, env
+        # TMPDIR itself must outlast the engine: torch keeps compiled kernels there for the next.
+        places = {"PYTHONPATH": path, "TMPDIR": os.path.dirname(scratch), SCRATCH_VARIABLE: scratch}
+        return scratch, self.env | places
 
 
 class EngineProcess:

@@ -3,13 +3,13 @@
 import io
 import os
 import shutil
-import tempfile
 from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
 
 from rollout_spool import delta, hashing, weights
+from rollout_spool.environment import scratch_folder
 from rollout_spool.errors import WeightsError
 from rollout_spool.files import is_gone
 from rollout_spool.manifest import DELTA_FILE, FileEntry, Manifest, read_manifest, sibling
@@ -32,7 +32,7 @@ class Mirror:
     """One whole checkpoint in the engine's temporary folder, moved along a chain of deltas."""
 
     def __init__(self) -> None:
-        self._folder = tempfile.mkdtemp(prefix="mirror-")
+        self._folder = scratch_folder("mirror-")
         self._chain: list[_Link] = []  # from a full checkpoint to what the folder holds
 
     def bring_to(self, location: str, manifest: Manifest) -> str:

@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rollout_spool import weights
+from rollout_spool.environment import scratch_folder
 from rollout_spool.errors import WeightsError, describe
 from rollout_spool.files import refresh_path
 from rollout_spool.manifest import Manifest, Witness, read_manifest
@@ -119,7 +119,7 @@ class Preparer:
 
     def _copy_adapter(self, adapter: _Files) -> str:
         """vLLM may read an adapter again whenever it likes, so the engine gets its own copy."""
-        copy = tempfile.mkdtemp(prefix="adapter-")
+        copy = scratch_folder("adapter-")
         self._adapter_copies.append(copy)
         try:
             for name in weights.model_files(adapter.folder):

@@ -29,8 +29,7 @@ def _settings(setup: Setup, model: Path) -> dict[str, Any]:
         "max_model_len": CONTEXT,
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
-        "enforce_eager": ON_CPU,
-    }
+    } | ({"enforce_eager": True, "enable_chunked_prefill": False} if ON_CPU else {})
 
 
 @contextmanager
@@ -71,7 +70,13 @@ def server(setup: Setup, model: Path) -> Iterator[Callable[..., Any]]:
     flags = [f"--port={port}", "--host=127.0.0.1", "--disable-uvicorn-access-log"]
     for name, value in _settings(setup, model).items():
         flag = "--" + name.replace("_", "-")
-        flags += [] if value is False else [flag] if value is True else [f"{flag}={value}"]
+        flags += (
+            [f"--no{flag[1:]}"]
+            if value is False
+            else [flag]
+            if value is True
+            else [f"{flag}={value}"]
+        )
 
     def connect() -> Callable[[list[int], int], None]:
         connection = http.client.HTTPConnection("127.0.0.1", port)

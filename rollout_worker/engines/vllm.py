@@ -4,8 +4,9 @@ import dataclasses
 import os
 import re
 import sys
-import tempfile
 from typing import Any, get_args
+
+from rollout_spool.environment import scratch_folder
 
 # A core in its own process runs ahead of `step`, so a swap would race it. It also starts slower.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -14,7 +15,8 @@ os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 # Socket paths stop at 107 bytes. This is a short name for a TMPDIR of any length.
 os.environ.setdefault(
-    "VLLM_RPC_BASE_PATH", f"/proc/{os.getpid()}/fd/{os.open(tempfile.gettempdir(), os.O_RDONLY)}"
+    "VLLM_RPC_BASE_PATH",
+    f"/proc/{os.getpid()}/fd/{os.open(scratch_folder('sockets-'), os.O_RDONLY)}",
 )
 
 import vllm
@@ -180,11 +182,11 @@ def engine_args(settings: WorkerSettings) -> dict[str, Any]:
             raise SetupError(f"engine_args cannot set {name!r}: the worker sets it")
         if name not in known:
             raise SetupError(f"vLLM has no engine argument {name!r}; {suggest(name, known)}")
-    defaults = {
-        "disable_log_stats": True,
-        "use_tqdm_on_load": False,
-        "enforce_eager": current_platform.is_cpu(),
-    }
+    defaults = {"disable_log_stats": True, "use_tqdm_on_load": False}
+    if current_platform.is_cpu():
+        # Compiling takes minutes there. And a seeded sequence whose prefill is cut in two crashes
+        # the backend, which tries to rewind a generator as only CUDA's can be.
+        defaults |= {"enforce_eager": True, "enable_chunked_prefill": False}
     return defaults | settings.engine_args | fixed
 
 

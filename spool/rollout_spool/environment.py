@@ -3,10 +3,13 @@
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Mapping
 
 from rollout_spool.errors import SetupError
 from rollout_spool.settings import WorkerSettings, engine_venv
+
+SCRATCH_VARIABLE = "ROLLOUT_ENGINE_SCRATCH"
 
 _CACHES = {
     "HF_HUB_CACHE": "huggingface",
@@ -18,6 +21,11 @@ _CACHES = {
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
     "XDG_CACHE_HOME": "other",
 }
+
+
+def scratch_folder(prefix: str) -> str:
+    """In the engine's process: a new folder that is removed however the engine ends."""
+    return tempfile.mkdtemp(prefix=prefix, dir=os.environ.get(SCRATCH_VARIABLE))
 
 
 def engine_python(settings: WorkerSettings) -> str:

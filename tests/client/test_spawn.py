@@ -50,7 +50,7 @@ def test_gpus_are_counted_within_the_trainers_own(site, monkeypatch, visible, pi
 def test_temp_and_cache_go_where_they_are_told_and_temp_is_cleared(site, tmp_path):
     with site.worker(tmp_dir=tmp_path / "t", cache_dir=tmp_path / "c"):
         env = site.journal("start")[0]["env"]
-        assert env["TMPDIR"].startswith(f"{tmp_path}/t/")
+        assert env["TMPDIR"] == os.path.dirname(env["ROLLOUT_ENGINE_SCRATCH"]) == f"{tmp_path}/t"
         assert env["VLLM_CACHE_ROOT"].startswith(f"{tmp_path}/c/")
     assert os.listdir(tmp_path / "t") == []
 
@@ -114,4 +114,4 @@ def test_nothing_survives_kill_9_even_with_the_engine_hung(site, victim):
         finally:
             os.kill(loader, signal.SIGKILL)
             trainer.kill()
-    assert not os.path.exists(site.journal("start")[0]["env"]["TMPDIR"])
+    assert not os.path.exists(site.journal("start")[0]["env"]["ROLLOUT_ENGINE_SCRATCH"])

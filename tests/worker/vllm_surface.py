@@ -30,7 +30,6 @@ def main():
     from vllm.v1.engine.core_client import InprocClient
     from vllm.v1.engine.detokenizer import IncrementalDetokenizer
     from vllm.v1.engine.output_processor import OutputProcessor, RequestState
-    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
     from vllm.v1.worker.gpu_worker import Worker
 
     arguments = engine.lora_args(Adapter("", 4, 1)) | engine.engine_args(WorkerSettings())
@@ -65,10 +64,9 @@ def main():
     if "return_sampling_mask" in engine.EngineArgs.__annotations__:
         check(CompletionOutput, "sampling_mask")
     check(FlatLogprobs, "start_indices", "token_ids", "logprobs")
-    check(Worker, "get_model", "check_health", "reload_weights")
+    check(Worker, "get_model", "check_health", reload_weights=["weights_path"])
     check(vllm_worker.LogitsProcessorWithLoRA, "base_layer")
     check(vllm_worker.UnquantizedEmbeddingMethod, "process_weights_after_loading")
-    check(GPUModelRunner, reload_weights=["weights_path"])
     print(f"vLLM {engine.VllmEngine.version} has all that the engine uses")
 
 

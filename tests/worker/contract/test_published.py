@@ -38,7 +38,9 @@ def test_twenty_optimizer_steps_through_deltas_arrive_bit_for_bit(client, genera
     assert kinds == ["full"] + ["delta"] * 20
     assert gap(result, in_bfloat16(models.tiny(4))) > 5 * TOLERANCE
     [pid] = pids
-    [mirror] = Path(psutil.Process(pid).environ()["TMPDIR"]).glob("mirror-*/model.safetensors")
+    [mirror] = Path(psutil.Process(pid).environ()["ROLLOUT_ENGINE_SCRATCH"]).glob(
+        "mirror-*/model.safetensors"
+    )
     trained = {name: tensor.bfloat16() for name, tensor in reference.state_dict().items()}
     torch.testing.assert_close(load_file(mirror), trained, rtol=0, atol=0)
 

@@ -151,3 +151,10 @@ def test_requests_that_join_and_leave_a_running_batch_stay_exact(client, status,
         client.collect(doomed)
     alone = generate(models.LONG_PROMPT, "b c", temperature=0.7, **options)
     assert alone.completions == joined.completions
+
+
+def test_more_prompt_tokens_than_one_step_takes_change_no_sample(generate, a):
+    prompts = [[first, *models.LONG_PROMPT] for first in range(100, 132)]
+    result = generate(*prompts, max_tokens=2, seed=0)
+    assert gap(result, a) < TOLERANCE
+    assert generate(*prompts[:2], max_tokens=2, seed=0).completions == result.completions[:2]
