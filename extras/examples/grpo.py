@@ -9,7 +9,18 @@ import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollout_client import RolloutClient, spawn_worker
-from sums import GROUP, HELD_OUT, MAX_TOKENS, MODEL, TRAIN, grpo_step, prompt, rewards
+from sums import (
+    DEVICE,
+    GROUP,
+    HELD_OUT,
+    MAX_TOKENS,
+    MODEL,
+    TRAIN,
+    WORKER,
+    grpo_step,
+    prompt,
+    rewards,
+)
 
 
 def main(
@@ -23,7 +34,7 @@ def main(
     learning_rate: float = 2e-5,
 ):
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model.to(DEVICE)
     tokenizer = AutoTokenizer.from_pretrained(model_name)
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate)
     client, began = RolloutClient(spool), time.monotonic()
@@ -32,7 +43,7 @@ def main(
         options = {"n_samples_per_prompt": n, "max_tokens": MAX_TOKENS, "seed": seed}
         return client.generate(list(map(prompt, pairs)), weights_dir=weights, **options)
 
-    with spawn_worker(spool, python=python, gpu_mem_util=0.3):
+    with spawn_worker(spool, python=python, **WORKER):
         for step in range(steps + 1):
             line = {"step": step}
             if step % sync_every == 0 or step == steps:

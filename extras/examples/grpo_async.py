@@ -9,7 +9,7 @@ import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollout_client import ResultError, RolloutClient, spawn_worker
-from sums import GROUP, MAX_TOKENS, MODEL, TRAIN, grpo_step, prompt
+from sums import DEVICE, GROUP, MAX_TOKENS, MODEL, TRAIN, WORKER, grpo_step, prompt
 
 
 def main(
@@ -21,12 +21,12 @@ def main(
     max_staleness: int = 3,
 ):
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model.to(DEVICE)
     tokenizer = AutoTokenizer.from_pretrained(model_name)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
     client, in_flight = RolloutClient(spool), deque()
 
-    with spawn_worker(spool, gpu_mem_util=0.3):
+    with spawn_worker(spool, **WORKER):
         publishing = client.publish_in_background(model, tokenizer, dtype="bfloat16", delta=True)
         for step in range(steps):
             weights = publishing.result()

@@ -9,6 +9,9 @@ from rollout_client import mismatch, to_tensors
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP, MAX_TOKENS = 8, 12
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Most CPUs only emulate bfloat16, slowly.
+WORKER = {"gpu_mem_util": 0.3, "dtype": "bfloat16" if DEVICE == "cuda" else "float32"}
 
 _pairs = [(a, b) for a in range(1, 21) for b in range(a, 21)]
 random.Random(0).shuffle(_pairs)

@@ -1,13 +1,12 @@
 """TRL's GRPO through a worker: one import changed, one argument added."""
 
-import torch
 import typer
 from datasets import Dataset
 from trl import GRPOConfig
 
 from rollout_client import spawn_worker
 from rollout_client.trl import GRPOTrainer
-from sums import GROUP, MAX_TOKENS, MODEL, TRAIN, prompt, reward
+from sums import DEVICE, GROUP, MAX_TOKENS, MODEL, TRAIN, WORKER, prompt, reward
 
 
 def is_the_sum(completions, pair, **_):
@@ -23,11 +22,11 @@ def main(spool: str = "runs/trl", model_name: str = MODEL, steps: int = 30, prom
         per_device_train_batch_size=GROUP * prompts,
         max_completion_length=MAX_TOKENS,
         logging_steps=1,
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=DEVICE == "cpu",
         bf16=False,
     )
     data = Dataset.from_list([{"prompt": prompt(pair), "pair": pair} for pair in TRAIN])
-    with spawn_worker(spool, gpu_mem_util=0.3):
+    with spawn_worker(spool, **WORKER):
         GRPOTrainer(model_name, is_the_sum, config, data, spool=spool).train()
 
 

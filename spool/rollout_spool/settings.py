@@ -43,7 +43,7 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
     ] = 0.85
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
-        Meta(description="What to compute in. auto follows the checkpoint's config."),
+        Meta(description="What to compute in. auto follows the config; vLLM halves float32."),
     ] = "auto"
     max_model_len: Annotated[
         _Count | None, Meta(description="The most tokens in a prompt plus its sample.")

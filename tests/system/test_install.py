@@ -17,7 +17,7 @@ from rollout_client import RolloutClient, spawn_worker
 
 assert rollout_client.__file__.startswith(sys.prefix)
 assert not importlib.util.find_spec("torch") and not importlib.util.find_spec("vllm")
-with spawn_worker("spool", engine=sys.argv[2], gpu_mem_util=0.2) as worker:
+with spawn_worker("spool", engine=sys.argv[2], gpu_mem_util=0.2, dtype="float32") as worker:
     result = RolloutClient("spool").generate(["hello"], weights_dir=sys.argv[1], max_tokens=4)
 print(json.dumps([result.prompt_token_ids, result.completions, result.logprobs]))
 print(worker.log_path.read_text())
