@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/python extras/examples/demo.py
 
 test: check $(TEST_VLLM)/installed nfs-rig cluster-rig
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 # With a GPU this uses the official vLLM, and without one the tests' CPU build.
 ifeq ($(shell command -v nvidia-smi),)

@@ -101,14 +101,19 @@ class Intake:
         expires_at = time.monotonic() + file.time_left
         return Job(place, file.content, file.digest, location, entry.seen_at, expires_at)
 
-    def find_weights(self, job: Job) -> None:
-        """Set the job's weights if they are there. Raises once they have had time to appear."""
+    def find_weights(self, job: Job, just_seen: dict[str, Weights]) -> None:
+        """Set the job's weights if they are there. Raises once they have had time to appear.
+
+        `just_seen` spares a second look at one folder, for jobs that were all claimed before it.
+        """
         now = self._clock()
         if now - job.looked_at < _RETRY_S:
             return
         job.looked_at, job.looking_since = now, min(job.looking_since, now)
         try:
-            found = weights.identify(job.location, self._spool.root)
+            if job.location not in just_seen:
+                just_seen[job.location] = weights.identify(job.location, self._spool.root)
+            found = just_seen[job.location]
             stamp = job.request.weights_id
             if stamp not in (None, found.weights_id) and not found.on_hub:
                 raise weights.changed_error(job.location, stamp, found.weights_id)

@@ -51,19 +51,28 @@ class Outbox:
     def flush(self) -> None:
         if self._retry_at is not None and self._clock() < self._retry_at:
             return
+        settled = self._settle_pending()
+        try:
+            claims.deliver(self._spool, settled)
+        except OSError as error:  # they are answered for good, and any patrol will deliver them
+            log.error("cannot deliver a record yet: %s", error)
+
+    def _settle_pending(self) -> list[str]:
+        settled: list[str] = []
         while self._pending:
             place, record = self._pending.popleft()
             try:
-                if claims.settle(self._spool, place, record):
-                    log.info("answered request %r", place.request_id)
-                else:
-                    log.info("request %r is no longer ours to answer", place.request_id)
+                stem = claims.settle(self._spool, place, record)
             except OSError as error:
                 if self._retry_at is None:
-                    log.error(
-                        "cannot answer request %r yet, and keep trying: %s", place.request_id, error
-                    )
+                    log.error("cannot answer request %r yet: %s", place.request_id, error)
                 self._pending.append((place, record))  # last, so that smaller ones get their turn
                 self._retry_at = self._clock() + _RETRY_S
-                return
+                return settled
+            if stem:
+                settled.append(stem)
+                log.info("answered request %r", place.request_id)
+            else:
+                log.info("request %r is no longer ours to answer", place.request_id)
         self._retry_at = None
+        return settled

@@ -44,8 +44,7 @@ class Patrol:
                 (self._spool.claimed / worker_id).remove_if_empty()
         undelivered = claims.undelivered(self._spool)
         overdue, self._undelivered = undelivered & self._undelivered, undelivered
-        for stem in overdue:
-            claims.deliver(self._spool, stem)
+        claims.deliver(self._spool, overdue)
 
     def peer_may_load(self, weights_id: str) -> bool:
         """Whether another worker is taking requests and has not failed on these weights."""

@@ -18,7 +18,8 @@ from rollout_spool.layout import Spool
 from rollout_spool.result import Provenance
 from rollout_spool.roster import Roster
 from rollout_spool.settings import WorkerSettings
-from rollout_spool.watch import on_arrival, poll_delay
+from rollout_spool.watch import Pace, on_arrival
+from rollout_spool.weights import Weights
 from rollout_worker import provenance
 from rollout_worker.clock import AwakeClock, Rate
 from rollout_worker.dispatcher import Dispatcher
@@ -71,7 +72,8 @@ class Supervisor:
         self._dozer = Dozer(spool, worker_id, self.engine, clock)
         self._stop_at = math.inf  # by time.monotonic
         self._stop_cause: str | None = None
-        self._active_at = self._busy_at = self._scanned_at = self._audited_at = 0.0
+        self._pace = Pace(settings.poll_s)
+        self._busy_at = self._scanned_at = self._audited_at = 0.0
         self._maybe_strays = False
         self._token_rate = Rate(window_s=30)
         self._public_settings = provenance.public_settings(settings)
@@ -141,8 +143,7 @@ class Supervisor:
 
     def _sleep(self) -> bool:
         """Wait until there may be something to do. Returns whether a file has arrived."""
-        longest = min(self._settings.poll_s, _LONGEST_SLEEP_S)
-        delay = poll_delay(self._clock() - self._active_at, longest)
+        delay = min(self._pace.delay(self._clock()), _LONGEST_SLEEP_S)
         arrived = False
         with suppress(queue.Empty):
             arrived = self._wakeups.get(timeout=delay)
@@ -156,7 +157,9 @@ class Supervisor:
         if unfit or self._stop_cause or self._dozer.wanted or self._outbox.is_stuck:
             return
         room = self._settings.max_sequences - sum(job.sequences_left for job in work.jobs)
-        interval = poll_delay(now - self._active_at, self._settings.poll_s) if room > 0 else 1.0
+        if arrived:
+            self._pace.heard_event(now)
+        interval = self._pace.delay(now) / 2 if room > 0 else 1.0
         if (arrived and room > 0) or self._intake.has_unread or now - self._scanned_at >= interval:
             self._scanned_at = now
             self._intake.scan()
@@ -175,14 +178,14 @@ class Supervisor:
             if job := self._intake.claim(entry):
                 log.info("claimed request %r", job.place.request_id)
                 work.jobs.append(job)
-                self._active_at = now
+                self._pace.active_at = now
                 location, busy, room = job.line, True, room - job.sequences_left
                 if job.request.part:
                     batches.add(job.request.part.batch)
         self._wakeups.put(False)
 
     def _tend_jobs(self) -> None:
-        now = self._clock()
+        now, just_seen = self._clock(), dict[str, Weights]()
         for job in list(self._work.jobs):
             if self._stop_cause and job.run is None:
                 self._work.drop(job)
@@ -190,19 +193,19 @@ class Supervisor:
                 self._work.fail(job, deadline_error(job.place.request_id, job.request))
             elif job.weights is None:
                 try:
-                    self._intake.find_weights(job)
+                    self._intake.find_weights(job, just_seen)
                 except RolloutError as error:
                     self._work.fail(job, error)
         answered = self._outbox.served + self._outbox.errors
         status = self._heartbeat.status
         if answered != status.served + status.errors:
-            self._active_at = now
+            self._pace.active_at = now
 
     def _audit_claims(self) -> None:
         """Make our claims on disk and our jobs agree."""
         if self._clock() - self._audited_at < _AUDIT_EVERY_S:
             return
-        if not (self._work.jobs or self._maybe_strays or self._audited_at < self._active_at):
+        if not (self._work.jobs or self._maybe_strays or self._audited_at < self._pace.active_at):
             return
         self._audited_at = self._clock()
         on_disk = set(claims.held_by(self._spool, self._worker_id))
@@ -219,7 +222,7 @@ class Supervisor:
         limit, now = self._settings.idle_exit_s, self._clock()
         if self._work.jobs or self._outbox.places or self._dozer.wanted or not self.engine.info:
             self._busy_at = now
-        elif limit and now - max(self._busy_at, self._active_at) > limit:
+        elif limit and now - max(self._busy_at, self._pace.active_at) > limit:
             self._intake.scan(force=True)
             if self._intake.is_empty or self._work.start_failure:
                 self.stop(f"idle for {limit:g} s", 0)

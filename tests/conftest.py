@@ -16,3 +16,11 @@ settings.load_profile("seeded")
 def site(tmp_path):
     with Site(tmp_path) as site:
         yield site
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """In a parallel run, tests that share a worker or a rig go to one process, in order."""
+    for item in items:
+        shared = item.callspec.params["engine"] if "contract" in item.path.parts else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(shared))

@@ -1,5 +1,6 @@
 """The `rollout-spool` command."""
 
+import io
 import json
 import sys
 from pathlib import Path
@@ -161,6 +162,8 @@ def _print_result(result: Result, as_json: bool) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a collected result must print in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except OSError as error:

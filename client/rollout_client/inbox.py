@@ -11,7 +11,7 @@ from rollout_spool import claims
 from rollout_spool.errors import RequestError, WorkerError
 from rollout_spool.layout import Spool
 from rollout_spool.roster import LONGEST_GAP_S, Roster, Worker
-from rollout_spool.watch import Listing, on_arrival, poll_delay
+from rollout_spool.watch import Listing, Pace, on_arrival
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,8 @@ class Inbox:
         self._waiting: dict[str, list[Future[None]]] = {}
         self._present: set[str] = set()
         self._thread: threading.Thread | None = None
-        self._asked_at = self._checked_at = -math.inf
+        self._pace = Pace(_POLL_S)
+        self._checked_at = -math.inf
         self._unserved_s = 0.0
         self._roster = Roster(spool)
 
@@ -74,11 +75,12 @@ class Inbox:
                 future.set_result(None)
                 return future
             self._waiting.setdefault(request_id, []).append(future)
-            self._asked_at = time.monotonic()
+            self._pace.active_at = time.monotonic()
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="rollout-inbox", daemon=True)
                 self._thread.start()
-        self._nudge.set()
+        if not self._pace.hears_events(time.monotonic()):  # else the next event will do
+            self._nudge.set()
         return future
 
     def forget(self, request_id: str) -> None:
@@ -87,6 +89,7 @@ class Inbox:
             self._present.discard(request_id)
 
     def _arrived(self, name: str) -> None:
+        self._pace.heard_event(time.monotonic())
         for request_id in self._spool.ids([name]):
             with self._lock:
                 self._present.add(request_id)
@@ -114,8 +117,7 @@ class Inbox:
             except Exception as error:
                 for request_id in waiting:
                     self._finish(request_id, error)
-            quiet_s = time.monotonic() - self._asked_at
-            self._nudge.wait(poll_delay(quiet_s, _POLL_S) if waiting else _LINGER_S)
+            self._nudge.wait(self._pace.delay(time.monotonic()) if waiting else _CHECK_EVERY_S)
             self._nudge.clear()
         stop_events()
 
@@ -126,7 +128,7 @@ class Inbox:
                 futures[:] = [future for future in futures if not future.cancelled()]
                 if not futures:
                     del self._waiting[request_id]
-            if not self._waiting and time.monotonic() - self._asked_at > _LINGER_S:
+            if not self._waiting and time.monotonic() - self._pace.active_at > _LINGER_S:
                 self._thread = None
                 self._present.clear()
                 return None
@@ -153,8 +155,7 @@ class Inbox:
             self._unserved_s += gap_s
         if self._unserved_s > self._worker_wait_s:
             self._unserved_s = 0.0
-            for stem in claims.undelivered(self._spool):
-                claims.deliver(self._spool, stem)
+            claims.deliver(self._spool, claims.undelivered(self._spool))
             self._deliver(self._spool.results.names())
             for request_id in waiting:
                 self._finish(request_id, no_worker(self._spool, workers, request_id))

@@ -8,6 +8,7 @@ at any step loses nothing, and a worker that lost its claim cannot answer.
 """
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import msgspec
@@ -78,15 +79,17 @@ def refuse(spool: Spool, place: Place, why: str) -> None:
         )
 
 
-def settle(spool: Spool, place: Place, record: bytes) -> bool:
-    """End a request with `record`. False means it is no longer at `place`; nothing was said."""
+def settle(spool: Spool, place: Place, record: bytes) -> str | None:
+    """Make `record` the request's answer, and return the name to `deliver` it by.
+
+    None means that the request is no longer at `place`, and nothing was said.
+    """
     stem = _unique(place.request_id)
     spool.settling.write(f"{stem}.record", record)
-    if not place.folder.move(place.name, spool.settling, f"{stem}.request"):
-        spool.settling.remove(f"{stem}.record")
-        return False
-    deliver(spool, stem)
-    return True
+    if place.folder.move(place.name, spool.settling, f"{stem}.request"):
+        return stem
+    spool.settling.remove(f"{stem}.record")
+    return None
 
 
 def undelivered(spool: Spool) -> set[str]:
@@ -94,8 +97,25 @@ def undelivered(spool: Spool) -> set[str]:
     return {name.removesuffix(".request") for name in names if name.endswith(".request")}
 
 
-def deliver(spool: Spool, stem: str) -> None:
-    """Put a settled request's record in results/."""
+def deliver(spool: Spool, stems: Collection[str]) -> None:
+    """Put the records of settled requests in results/, with one sync for them all."""
+    linked, errors = [], []
+    for stem in stems:
+        try:
+            _link_record(spool, stem)
+            linked.append(stem)
+        except OSError as error:  # one that is stuck must not hold up the rest
+            errors.append(error)
+    if linked:
+        spool.results.sync()
+    for stem in linked:
+        spool.settling.remove(f"{stem}.record")
+        spool.settling.remove(f"{stem}.request")
+    if errors:
+        raise errors[0]
+
+
+def _link_record(spool: Spool, stem: str) -> None:
     request = Place(_id_of(stem), spool.settling, f"{stem}.request")
     try:
         linked = spool.settling.link(
@@ -107,9 +127,6 @@ def deliver(spool: Spool, stem: str) -> None:
         linked = True  # and since cleared away, by another deliverer or by `remove_result`
     if not linked and f"{stem}.record" in spool.settling.names():
         refuse(spool, request, "a result with the same id has not been collected")
-    spool.results.sync()
-    spool.settling.remove(f"{stem}.record")
-    spool.settling.remove(request.name)
 
 
 def remove_result(spool: Spool, request_id: str) -> None:
@@ -148,6 +165,7 @@ def cancel(spool: Spool, request_id: str) -> bool:
     while (place := find(spool, request_id)) is not None:
         if place.folder in (spool.settling, spool.results):
             break
-        if settle(spool, place, record):
+        if stem := settle(spool, place, record):
+            deliver(spool, [stem])
             return True
     return False

@@ -101,4 +101,6 @@ def traceback_tail(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """Spell out control characters, so that text from users cannot drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -1,10 +1,12 @@
 """Noticing new files: a poll that suffices, and file events that hurry it."""
 
 import logging
+import math
 import os
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from rollout_spool.files import Folder
 
@@ -13,9 +15,25 @@ log = logging.getLogger(__name__)
 _TICK_S = 0.03  # longer than a timestamp tick
 
 
-def poll_delay(quiet_s: float, longest_s: float) -> float:
-    """Poll quickly after activity and slowly after quiet: waiting adds a tenth, at most."""
-    return min(max(quiet_s / 10, 0.002), longest_s)
+@dataclass
+class Pace:
+    """How long to wait between polls: little after activity, more after quiet."""
+
+    longest_s: float
+    active_at: float = 0.0
+    _event_at: float = -math.inf
+
+    def heard_event(self, now: float) -> None:
+        self._event_at = now
+
+    def hears_events(self, now: float) -> bool:
+        """Whether the other side seems to be on this host, where it announces itself."""
+        return now - self._event_at < 1
+
+    def delay(self, now: float) -> float:
+        if self.hears_events(now):
+            return min(0.02, self.longest_s)
+        return min(max((now - self.active_at) / 10, 0.002), self.longest_s)
 
 
 class Listing:

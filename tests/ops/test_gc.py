@@ -18,7 +18,8 @@ EVERYWHERE = ("tmp", "tickets", "results", "settling", "refused", "workers", "lo
 
 
 def finish(site, request_id, record=b"{}"):
-    assert claims.settle(site.spool, claims.waiting(site.spool, request_id), record)
+    stem = claims.settle(site.spool, claims.waiting(site.spool, request_id), record)
+    claims.deliver(site.spool, [stem])
 
 
 def split_batch(site, request_id):

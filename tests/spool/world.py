@@ -42,7 +42,8 @@ class World:
         for request_id in sorted(self.spool.ids(self.spool.requests.names())):
             if place := claims.claim(self.spool, request_id, worker_id):
                 record = Result(request_id=request_id, weights_id=worker_id)
-                claims.settle(self.spool, place, msgspec.json.encode(record))
+                if stem := claims.settle(self.spool, place, msgspec.json.encode(record)):
+                    claims.deliver(self.spool, [stem])
 
     def take_over(self):
         patrol = Patrol(self.spool, "patrol", _NobodyAlive())
