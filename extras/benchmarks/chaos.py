@@ -70,7 +70,8 @@ def names_in(folder: str) -> list[str]:
 
 def engine_pid(root: str, worker_id: str) -> int | None:
     status = read_status(Spool(root), worker_id)
-    return status.engine_pid if status else None
+    # A worker whose first engine dies as it starts gives up, which is no fault to recover from.
+    return status.engine_pid if status and status.engine else None
 
 
 class LocalHost:
@@ -141,7 +142,7 @@ class Slot:
         return seconds
 
 
-def main(requests: int = 10_000, seconds: float = 240, nfs: str = "", seed: int = 0) -> None:
+def main(requests: int = 10_000, seconds: float = 270, nfs: str = "", seed: int = 0) -> None:
     faults: dict[str, list[float | None]] = defaultdict(list)
     kinds = ["kill worker", "kill engine", "freeze", "terminate"]
     with ExitStack() as stack:
