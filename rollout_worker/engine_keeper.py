@@ -107,7 +107,8 @@ class EngineKeeper:
 
     def _emit(self, process: EngineProcess, event: m.Event) -> None:
         self._events.put((process, event))
-        self._wake()
+        if not isinstance(event, m.Accepted):  # that can wait for the samples, or the next poll
+            self._wake()
 
     def _note(self, event: m.Event) -> None:
         match event:

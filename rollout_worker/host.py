@@ -23,43 +23,15 @@ from rollout_spool.settings import WorkerSettings
 from rollout_worker import messages as m
 from rollout_worker import provenance, witness
 from rollout_worker.engines import create_engine
-from rollout_worker.engines.base import Engine, Model, Sample, Sequence
+from rollout_worker.engines.base import Engine, Sample, Sequence
 from rollout_worker.expansion import expand
 from rollout_worker.preparer import Prepared, Preparer
+from rollout_worker.sender import Sender
 
 _PROBE_RUN = -1
 _HEALTH_EVERY_S = 2.0
 _REPORT_EVERY_S = 0.1
 _OUTPUTS_IN_A_MESSAGE = 64  # so that decoding one never holds up the supervisor's heartbeat
-
-
-class Sender:
-    """Turns samples into text and writes to the pipe, off the engine's loop."""
-
-    def __init__(self, pipe: BinaryIO) -> None:
-        self._pipe = pipe
-        self._queue: queue.Queue[tuple[m.Event, Model | None]] = queue.Queue()
-        threading.Thread(target=self._run, name="sender", daemon=True).start()
-
-    def send(self, event: m.Event, model: Model | None = None) -> None:
-        self._queue.put((event, model))
-
-    def flush(self) -> None:
-        self._queue.join()
-
-    def _run(self) -> None:
-        try:
-            while True:
-                event, model = self._queue.get()
-                if model and isinstance(event, m.Stepped):
-                    for output in event.outputs:
-                        if output.text is not None:
-                            output.text = model.decode(output.token_ids, False)
-                m.send(self._pipe, event)
-                self._queue.task_done()
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
 
 
 @dataclass(slots=True)

@@ -60,6 +60,7 @@ class Intake:
         self._read_again: dict[str, float] = {}
         self._unfinished: dict[str, tuple[object, float]] = {}  # id -> its state, and since when
         self._unreadable: set[str] = set()
+        self._parsed: dict[str, Request] = {}  # by digest, from this scan: most are claimed at once
 
     @property
     def has_unread(self) -> bool:
@@ -71,6 +72,7 @@ class Intake:
 
     def scan(self, *, force: bool = False) -> None:
         """Bring the backlog up to date with the queue."""
+        self._parsed.clear()
         names = self._spool.requests.names() if force else self._listing.poll()
         if names is not None:
             ids = set(self._spool.ids(names))
@@ -101,11 +103,16 @@ class Intake:
         expires_at = time.monotonic() + file.time_left
         return Job(place, file.content, file.digest, location, entry.seen_at, expires_at)
 
-    def find_weights(self, job: Job, just_seen: dict[str, Weights]) -> None:
+    def find_weights(self, job: Job, loaded: Weights | None, just_seen: dict[str, Weights]) -> None:
         """Set the job's weights if they are there. Raises once they have had time to appear.
 
         `just_seen` spares a second look at one folder, for jobs that were all claimed before it.
         """
+        stamp, follow = job.request.weights_id, job.request.follow
+        held = loaded and loaded.version is not None and (loaded.location, loaded.weights_id)
+        if held == (job.location, stamp) and not follow:
+            job.weights = loaded  # the id is a hash of their content, so the disk can add nothing
+            return
         now = self._clock()
         if now - job.looked_at < _RETRY_S:
             return
@@ -114,10 +121,9 @@ class Intake:
             if job.location not in just_seen:
                 just_seen[job.location] = weights.identify(job.location, self._spool.root)
             found = just_seen[job.location]
-            stamp = job.request.weights_id
             if stamp not in (None, found.weights_id) and not found.on_hub:
                 raise weights.changed_error(job.location, stamp, found.weights_id)
-            if job.request.follow:
+            if follow:
                 found = self._newest(found)
             job.weights, job.looking_since = found, math.inf
         except WeightsError:
@@ -151,7 +157,8 @@ class Intake:
         elif file.error:
             self._outbox.fail(place, file.digest, file.error)
             self._forget(request_id)
-        elif file.content and file.stat:
+        elif file.content and file.digest and file.stat:
+            self._parsed[file.digest] = file.content
             self._unfinished.pop(request_id, None)
             if file.time_left < math.inf:
                 self._read_again[request_id] = now + file.time_left
@@ -189,7 +196,7 @@ class Intake:
                 request.check_size(file.stat.st_size)
                 data = stream.read(file.stat.st_size + 1)
             file.digest = request.digest(data)
-            content = request.parse(data)
+            content = self._parsed.pop(file.digest, None) or request.parse(data)
             if content.deadline_s is not None:
                 file.time_left = file.stat.st_mtime + content.deadline_s - self._spool.now()
                 if file.time_left <= 0:

@@ -4,6 +4,7 @@ import json
 import logging
 import queue
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -15,6 +16,7 @@ from rollout_spool.layout import Spool
 from rollout_spool.settings import WorkerSettings
 
 _BACKLOG = 10_000  # lines
+_GATHER_S = 0.02
 
 
 class _TextFormatter(logging.Formatter):
@@ -80,6 +82,16 @@ class _BoundedQueueHandler(QueueHandler):
             self._lines.put(record)
 
 
+class _UnhurriedListener(QueueListener):
+    """Lets lines gather. Waking for each one would take the GIL from the loop that logged it."""
+
+    def dequeue(self, block: bool) -> logging.LogRecord:
+        assert isinstance(self.queue, queue.Queue)
+        if self.queue.empty():
+            time.sleep(_GATHER_S)
+        return super().dequeue(block)
+
+
 @contextmanager
 def logging_to(
     spool: Spool, worker_id: str, settings: WorkerSettings, *, stderr: bool
@@ -95,7 +107,7 @@ def logging_to(
     root = logging.getLogger()
     root.setLevel(logging.INFO)
     root.addHandler(_BoundedQueueHandler(lines))
-    listener = QueueListener(lines, *handlers)
+    listener = _UnhurriedListener(lines, *handlers)
     listener.start()
     try:
         yield

@@ -193,7 +193,7 @@ class Supervisor:
                 self._work.fail(job, deadline_error(job.place.request_id, job.request))
             elif job.weights is None:
                 try:
-                    self._intake.find_weights(job, just_seen)
+                    self._intake.find_weights(job, self.engine.weights, just_seen)
                 except RolloutError as error:
                     self._work.fail(job, error)
         answered = self._outbox.served + self._outbox.errors

@@ -158,6 +158,8 @@ class RolloutClient:
 
     def _queue(self, fields: dict[str, Any], given_id: str | None, *, spread: bool) -> str:
         request_id = drafting.new_request_id() if given_id is None else check_id(given_id)
+        if isinstance(known := fields["weights_dir"], Published) and not fields.get("weights_id"):
+            fields["weights_id"] = known.weights_id
         request = drafting.draft(self._spool, fields)
         data = drafting.encode(request)
         if spread and (count := self._parts_for(request)) > 1:
@@ -186,7 +188,8 @@ class RolloutClient:
             return
         location = os.path.join(self._spool.root, request.weights_dir)
         version = retention.version_at(self._spool, location)
-        if version and not retention.rescue(self._spool, version):
-            self.cancel(request_id)
-            message = f"{location} was pruned as this request was submitted; raise `keep`"
+        # One that cannot be cancelled has its record, perhaps from long ago under this id.
+        if version and not retention.rescue(self._spool, version) and self.cancel(request_id):
+            self._collector.abandon(request_id)
+            message = f"{location} does not exist: it has been pruned; raise `keep`"
             raise WeightsError(message, "weights_not_found", request_id=request_id)

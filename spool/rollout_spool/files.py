@@ -9,7 +9,7 @@ import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -19,6 +19,7 @@ _GONE = (errno.ENOENT, errno.ESTALE)
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _NO_ROUND_TRIP = getattr(os, "O_PATH", 0)
 _DIRECT = getattr(os, "O_DIRECT", 0)
+_BUFFER_BYTES = 8192  # naming one spares `open` the call that asks whether this is a terminal
 
 
 def nonce() -> str:
@@ -57,7 +58,7 @@ def open_for_reading(path: str, *, dir_fd: int | None = None, follow: bool = Tru
     except OSError:
         os.close(fd)
         raise
-    return open(fd, "rb")
+    return open(fd, "rb", _BUFFER_BYTES)
 
 
 def refresh_path(path: str) -> None:
@@ -153,6 +154,11 @@ class Folder:
             return _list(fd)
         return []
 
+    def names_if(self, due: Callable[[float], bool]) -> list[str] | None:
+        """`names`, if `due` says so of the `stamp`. On NFS the two share a round trip."""
+        with self._open() as fd:
+            return _list(fd) if due(os.fstat(fd).st_mtime) else None
+
     def subfolders(self) -> list[str]:
         with self._open() as fd:
             _forget_listing(fd)
@@ -211,7 +217,7 @@ class Folder:
         except OSError:
             os.close(fd)
             raise
-        return open(fd, "wb")
+        return open(fd, "wb", _BUFFER_BYTES)
 
     def write(self, name: str, data: bytes, *, sync: bool = True) -> None:
         """Create a file under a name that nobody reads yet. A failed write leaves nothing."""

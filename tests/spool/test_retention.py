@@ -94,3 +94,13 @@ def test_a_version_that_was_pruned_is_refused_at_submit(site):
     publish(site, 2, keep=1)
     with pytest.raises(WeightsError, match="does not exist"):
         site.submit(weights_dir=first)
+    assert site.files() == []
+
+
+def test_a_result_outlives_its_weights_for_a_trainer_that_submits_it_again(site):
+    site.worker()
+    first = publish(site, 1)
+    site.record(site.submit(weights_dir=first, request_id="x"))
+    publish(site, 2, keep=1)
+    assert versions(site) == [2]
+    assert site.generate(weights_dir=first, request_id="x").logprobs == [[[-1.0] * 3]]
