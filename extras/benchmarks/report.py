@@ -34,6 +34,8 @@ def table(figures: list[Figure]) -> str:
 
 def chart(figures: list[Figure], path: Path) -> None:
     shown = [figure for name in _CHARTED for figure in figures if figure.name == name]
+    if not shown:
+        return
     picture, axes = plt.subplots(figsize=(9, 3), layout="constrained")
     for row, figure in enumerate(shown):
         axes.plot(figure.spread, [row, row], color="C0", linewidth=5, alpha=0.35)
