@@ -7,6 +7,8 @@ from tests.support import Site
 
 # Trainer and engine share the cores, and threads that spin while they wait starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Container images set this, and each of the many engines would then compile vLLM's source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

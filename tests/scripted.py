@@ -18,6 +18,8 @@ from rollout_worker import Engine, Model, Sample
 
 NAME = f"{__name__}:ScriptedEngine"
 
+_IDS = list(range(50_000))
+
 
 def save(folder, value=1, **config):
     folder = Path(folder)
@@ -28,7 +30,12 @@ def save(folder, value=1, **config):
 
 
 def tokens_for(seed, count):
-    return [(seed + position) % 50_000 for position in range(count)]
+    """Consecutive ids, sliced rather than computed so that a benchmark's engine costs nothing."""
+    first = seed % len(_IDS)
+    tokens = _IDS[first : first + count]
+    while len(tokens) < count:
+        tokens += _IDS[: count - len(tokens)]
+    return tokens
 
 
 def act(order):
@@ -72,7 +79,7 @@ class ScriptedEngine(Engine):
         return Model(
             folder=folder,
             signature=config.get("architecture", ""),
-            vocab_size=50_000,
+            vocab_size=len(_IDS),
             eos_ids=frozenset(),
             encode=lambda prompt, _: list(prompt.encode()) if isinstance(prompt, str) else prompt,
             decode=lambda token_ids, _: f"{len(token_ids)} tokens",

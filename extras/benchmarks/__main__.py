@@ -1,6 +1,7 @@
 """Runs benchmarks, and writes figures.json, figures.md and figures.png."""
 
 import json
+import os
 import sys
 import tempfile
 from dataclasses import asdict
@@ -32,6 +33,7 @@ def main(
     out: Annotated[Path, typer.Option(help="Other groups' figures here are kept.")] = REPO
     / "runs/bench",
 ) -> None:
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # starts and imports use cached bytecode
     out.mkdir(parents=True, exist_ok=True)
     store = out / "figures.json"
     stored = json.loads(store.read_text()) if store.exists() else {}

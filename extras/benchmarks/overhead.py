@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -26,8 +27,9 @@ class Bench:
     def __init__(self, setup: Setup) -> None:
         self.spool = Spool(setup.scratch / "spool")
         self.client = RolloutClient(self.spool.root)
-        weights = scripted.save(setup.scratch / "instant", _FULL_PRECISION)
-        self.options: dict[str, Any] = {"weights_dir": str(weights), "max_tokens": 16}
+        self.plain = scripted.save(setup.scratch / "instant", _FULL_PRECISION)
+        self.weights = self.client.publish(self.plain)
+        self.options: dict[str, Any] = {"weights_dir": self.weights, "max_tokens": 16}
 
     @contextmanager
     def worker(self) -> Iterator[Any]:
@@ -57,8 +59,14 @@ def latency(setup: Setup) -> Iterator[Figure]:
     ]
     yield Figure("Importing the client", "ms", imports, at_most=150)
     with (bench := Bench(setup)).worker():
-        trips = [1000 * seconds(bench.one) for _ in range(2100)][100:]
-    yield Figure("Round trip", "ms", trips, at_most=3)
+
+        def trips(weights: object) -> list[float]:
+            bench.one(weights_dir=weights)
+            return [1000 * seconds(lambda: bench.one(weights_dir=weights)) for _ in range(500)]
+
+        rounds = [(trips(bench.weights), trips(bench.plain)) for _ in range(2 * setup.repeats)]
+    for kind, times in zip(("published", "in a folder"), zip(*rounds, strict=True), strict=True):
+        yield Figure(f"Round trip, weights {kind}", "ms", [*chain(*times)], at_most=3)
 
 
 def large_results(setup: Setup) -> Iterator[Figure]:
@@ -106,7 +114,7 @@ def backlog(setup: Setup) -> Iterator[Figure]:
     def cost_ms(count: int) -> float:
         """The worker's time for each request, when they are all there before it starts."""
         bench = Bench(setup)
-        request = json.dumps(bench.options | {"prompts": ["hi"]})
+        request = json.dumps(bench.options | {"prompts": ["hi"]}, default=str)
         for number in range(count):
             with open(f"{bench.spool.requests.path}/{number:06}.json", "w") as file:
                 file.write(request)

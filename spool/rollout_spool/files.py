@@ -79,11 +79,8 @@ def refresh_path(path: str) -> None:
 
 
 def list_names(path: str) -> list[str]:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with _Descriptor(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as fd:
         return _list(fd)
-    finally:
-        os.close(fd)
 
 
 def _forget_listing(fd: int) -> None:
@@ -96,6 +93,16 @@ def _list(fd: int) -> list[str]:
     _forget_listing(fd)
     # Dot files are editors' drafts and NFS's own .nfsXXXX.
     return [name for name in os.listdir(fd) if not name.startswith(".")]
+
+
+class _Descriptor(int):
+    """Closed at the end of a `with` block."""
+
+    def __enter__(self) -> int:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self)
 
 
 @dataclass(frozen=True)
@@ -113,20 +120,16 @@ class Folder:
     def path(self) -> str:
         return os.path.join(self.root, *self.parts)
 
-    @contextmanager
-    def _open(self, *, fresh: bool = True) -> Iterator[int]:
+    def _open(self, *, fresh: bool = True) -> _Descriptor:
         """`fresh` costs NFS one round trip, and clears its cached lookups in this folder."""
         first, *rest = self.parts or (".",)
         last_flags = _DIRECTORY if fresh else _DIRECTORY | _NO_ROUND_TRIP
         fd = os.open(f"{self.root}/{first}", _DIRECTORY | _NO_ROUND_TRIP if rest else last_flags)
-        try:
-            for depth, name in enumerate(rest, 1):
-                flags = last_flags if depth == len(rest) else _DIRECTORY | _NO_ROUND_TRIP
-                parent, fd = fd, os.open(name, flags, dir_fd=fd)
-                os.close(parent)
-            yield fd
-        finally:
-            os.close(fd)
+        for depth, name in enumerate(rest, 1):
+            flags = last_flags if depth == len(rest) else _DIRECTORY | _NO_ROUND_TRIP
+            with _Descriptor(fd) as parent:
+                fd = os.open(name, flags, dir_fd=parent)
+        return _Descriptor(fd)
 
     def _parent(self) -> "Folder":
         return Folder(self.root, self.mode, self.parts[:-1])

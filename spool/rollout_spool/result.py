@@ -1,12 +1,15 @@
 """The record that ends a request: a result or an error. Readers ignore fields they don't know."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from rollout_spool.errors import RolloutError
 
 FinishReason = Literal["stop", "length"]
+# The decoder checks these bounds far faster than a loop could. JSON has no NaN or infinity.
+_TokenId = Annotated[int, msgspec.Meta(ge=0)]
+_Logprob = Annotated[float, msgspec.Meta(le=1e-4)]  # above zero by rounding alone
 
 
 class Extras(msgspec.Struct, kw_only=True):
@@ -56,8 +59,8 @@ class Result(msgspec.Struct, kw_only=True):
     engine_reloaded: bool = False
     generate_seconds: float = 0.0
     provenance: list[Provenance] = []  # one for each part of a split batch
-    completions: list[list[list[int]]] = []
-    logprobs: list[list[list[float]]] = []
+    completions: list[list[list[_TokenId]]] = []
+    logprobs: list[list[list[_Logprob]]] = []
     texts: list[list[str]] | None = []  # None without `return_text`
     finish_reasons: list[list[FinishReason]] = []
     stop_reasons: list[list[int | str | None]] = []  # the token id or the stop string

@@ -42,8 +42,8 @@ def put(record, path, value):
         (["logprobs", 1, 0], [-1.0], "prompt 1, sample 0 has 3 tokens and 1 logprobs"),
         (["logprobs", 1, 0, 2], None, r"\$.logprobs\[1\]\[0\]\[2\]"),
         (["logprobs", 1, 0, 2], float("nan"), "malformed"),
-        (["logprobs", 1, 0, 2], 0.5, "positive"),
-        (["completions", 0, 0, 0], -1, "negative token id"),
+        (["logprobs", 1, 0, 2], 0.5, r"<= 0.0001 .*logprobs\[1\]\[0\]\[2\]"),
+        (["completions", 0, 0, 0], -1, r">= 0 .*completions\[0\]\[0\]\[0\]"),
         (["finish_reasons", 0, 0], "abort", "finish_reasons"),
     ],
 )
