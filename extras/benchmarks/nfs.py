@@ -41,7 +41,7 @@ def nfs_latency(setup: Setup) -> Iterator[Figure]:
         )
         for side, after, earlier in zip(("trainer", "worker"), calls(), before, strict=True):
             yield Figure(f"NFS calls for a request, {side}", "", [(after - earlier) / 300])
-        time.sleep(2)
+        time.sleep(35)  # until the heartbeat shows no more tokens a second, and stops changing
         before = calls()
         time.sleep(10)
         yield Figure("NFS calls of an idle worker", "a second", [(calls()[1] - before[1]) / 10])

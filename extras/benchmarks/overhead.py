@@ -148,7 +148,7 @@ def soak(setup: Setup) -> Iterator[Figure]:
         def busy_s() -> float:
             return sum(sum(p.cpu_times()[:2]) for p in (supervisor, *supervisor.children()))
 
-        time.sleep(2)
+        time.sleep(35)  # until the heartbeat shows no more tokens a second, and stops changing
         before = busy_s()
         time.sleep(15)
         yield Figure("An idle worker", "% of a core", [100 * (busy_s() - before) / 15], at_most=1)
