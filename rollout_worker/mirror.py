@@ -6,8 +6,6 @@ import shutil
 from dataclasses import dataclass
 from typing import BinaryIO
 
-import numpy as np
-
 from rollout_spool import delta, hashing, weights
 from rollout_spool.environment import scratch_folder
 from rollout_spool.errors import WeightsError
@@ -68,15 +66,11 @@ class Mirror:
         path, content = os.path.join(link.folder, DELTA_FILE), io.BytesIO()
         _check(path, link.manifest.delta.file, content)
         content.seek(0)
-        files: dict[str, delta.Bytes] = {}
         for patch in delta.read_patches(content):
             if patch.name not in link.manifest.files:
                 raise WeightsError(f"{path} changes {patch.name!r}, which is not in its manifest")
-            if patch.name not in files:
-                files[patch.name] = np.memmap(
-                    os.path.join(self._folder, patch.name), np.uint8, "r+"
-                )
-            patch.apply(files[patch.name])
+            with open(os.path.join(self._folder, patch.name), "r+b") as file:
+                patch.apply(file)
 
 
 def _chain_to(target: _Link, held: list[_Link]) -> list[_Link]:

@@ -8,6 +8,7 @@ first bytes, second bytes and so on, which compress far better. A delta is its o
 
 import struct
 from collections.abc import Iterator
+from io import BufferedIOBase
 from typing import BinaryIO
 
 import msgspec
@@ -31,13 +32,18 @@ class Patch(msgspec.Struct, array_like=True):
         data = msgspec.msgpack.encode(self)
         return _LENGTH.pack(len(data)) + data
 
-    def apply(self, file: Bytes) -> None:
+    def apply(self, file: BufferedIOBase) -> None:
+        """Not through a memory map: that faults on every page, which is dear in some sandboxes."""
         planes = np.frombuffer(zstandard.decompress(self.frame), np.uint8)
         word = f"<u{self.word_size}"
         gaps = _from_planes(planes[: 4 * self.count], "<u4")
         places = np.cumsum(gaps, dtype=np.int64)
-        end = self.offset + (int(places[-1]) + 1) * self.word_size
-        file[self.offset : end].view(word)[places] ^= _from_planes(planes[4 * self.count :], word)
+        words = np.empty(int(places[-1]) + 1, word)
+        file.seek(self.offset)
+        file.readinto(words.data)
+        words[places] ^= _from_planes(planes[4 * self.count :], word)
+        file.seek(self.offset)
+        file.write(words.data)
 
 
 def difference(name: str, offset: int, old: Bytes, new: Bytes) -> Patch | None:

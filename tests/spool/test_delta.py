@@ -17,8 +17,8 @@ def test_a_patch_gives_the_new_bytes_and_applied_again_the_old(content, changes,
         new[place % len(new)] = value
     patch = delta.difference("f", offset, old, new)
     assert (patch is None) == (new == old).all()
-    file = np.frombuffer(bytes(offset) + content + b"end", np.uint8).copy()
+    file = io.BytesIO(bytes(offset) + content + b"end")
     for expected in new, old:
         for stored in delta.read_patches(io.BytesIO(patch.encode() if patch else b"")):
             stored.apply(file)
-        assert file.tobytes() == bytes(offset) + expected.tobytes() + b"end"
+        assert file.getvalue() == bytes(offset) + expected.tobytes() + b"end"
