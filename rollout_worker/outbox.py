@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -11,18 +11,34 @@ from rollout_spool.claims import Place
 from rollout_spool.errors import RolloutError, error_for, traceback_tail
 from rollout_spool.heartbeat import RecentError
 from rollout_spool.layout import Spool
-from rollout_spool.result import Result, error_record
+from rollout_spool.result import COLUMNS, Result, error_record
 
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
 
 
+def _in_pieces(result: Result) -> Iterator[bytes]:
+    """Its JSON, from samples that a job has encoded. To join many would hold up the heartbeat."""
+    fields = msgspec.structs.asdict(result)
+    columns = {name: fields.pop(name) for name in COLUMNS if fields[name] is not None}
+    yield msgspec.json.encode(fields).removesuffix(b"}")
+    for name, rows in columns.items():
+        yield f',"{name}":['.encode()
+        for prompt, row in enumerate(rows):
+            yield b",[" if prompt else b"["
+            for number, sample in enumerate(row):
+                yield from (b",", sample) if number else (sample,)
+            yield b"]"
+        yield b"]"
+    yield b"}"
+
+
 class Outbox:
     def __init__(self, spool: Spool, clock: Callable[[], float]) -> None:
         self._spool = spool
         self._clock = clock
-        self._pending: deque[tuple[Place, bytes]] = deque()
+        self._pending: deque[tuple[Place, list[bytes]]] = deque()
         self._retry_at: float | None = None
         self.served = self.errors = 0
         self.recent_errors: deque[RecentError] = deque(maxlen=5)
@@ -37,7 +53,7 @@ class Outbox:
 
     def answer(self, place: Place, result: Result) -> None:
         self.served += 1
-        self._pending.append((place, msgspec.json.encode(result)))
+        self._pending.append((place, list(_in_pieces(result))))
 
     def fail(self, place: Place, digest: str | None, error: RolloutError) -> None:
         log.warning("request %r failed (%s): %s", place.request_id, error.code, error.message)
@@ -46,7 +62,7 @@ class Outbox:
         record = error_record(place.request_id, digest, error)
         summary = (record.error or "")[:300]
         self.recent_errors.append(RecentError(place.request_id, error.code, summary))
-        self._pending.append((place, msgspec.json.encode(record)))
+        self._pending.append((place, [msgspec.json.encode(record)]))
 
     def flush(self) -> None:
         if self._retry_at is not None and self._clock() < self._retry_at:
@@ -62,7 +78,7 @@ class Outbox:
         while self._pending:
             place, record = self._pending.popleft()
             try:
-                stem = claims.settle(self._spool, place, record)
+                stem = claims.settle(self._spool, place, *record)
             except OSError as error:
                 if self._retry_at is None:
                     log.error("cannot answer request %r yet: %s", place.request_id, error)

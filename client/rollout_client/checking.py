@@ -8,19 +8,8 @@ import msgspec
 from rollout_spool.errors import RequestError, ResultError, WeightsError, error_for
 from rollout_spool.files import list_names
 from rollout_spool.manifest import run_of, versions_in
-from rollout_spool.result import Extras, Result
+from rollout_spool.result import COLUMNS, Extras, Result
 from rollout_spool.tickets import Stub
-
-_COLUMNS = (
-    "completions",
-    "logprobs",
-    "texts",
-    "finish_reasons",
-    "stop_reasons",
-    "top_logprobs",
-    "kept_token_ids",
-    "weight_spans",
-)
 
 _decoder = msgspec.json.Decoder(Result)
 
@@ -63,7 +52,7 @@ def _faults(result: Result, request_id: str, stub: Stub | None) -> Iterator[str]
     skipped = set(result.skipped_prompts)
     if skipped and stub and not stub.may_skip:
         yield "it skips prompts, which the request did not allow"
-    for name in _COLUMNS:
+    for name in COLUMNS:
         if (column := getattr(result, name)) is None:
             continue
         if len(column) != prompts:
@@ -107,7 +96,7 @@ def merge(request_id: str, parts: list[Result]) -> Result:
     ]
     joined = {
         name: list(chain.from_iterable(getattr(part, name) for part in parts))
-        for name in (*_COLUMNS, "provenance")
+        for name in (*COLUMNS, "provenance")
         if getattr(parts[0], name) is not None
     }
     gaps = [part.witness_gap for part in parts if part.witness_gap is not None]

@@ -76,6 +76,9 @@ def large_results(setup: Setup) -> Iterator[Figure]:
         def fetch(million: int) -> Result:
             return bench.one(n_samples_per_prompt=1000 * million, max_tokens=1000)
 
+        def codec_s(result: Result) -> float:
+            return seconds(lambda: msgspec.json.decode(msgspec.json.encode(result), type=Result))
+
         def peak_mb() -> float:
             with open(f"/proc/{worker.pid}/status") as status:
                 return next(int(line.split()[1]) for line in status if "VmHWM" in line) / 1000
@@ -87,9 +90,7 @@ def large_results(setup: Setup) -> Iterator[Figure]:
         idle_mb, usual = supervisor.memory_info().rss / 1e6, fetch(1)
         raw = interleaved(
             2 * setup.repeats,
-            codec=lambda: seconds(
-                lambda: msgspec.json.decode(msgspec.json.encode(usual), type=Result)
-            ),
+            codec=lambda: codec_s(usual),
             spool=lambda: seconds(lambda: fetch(1)),
         )
         yield ratio("1M tokens, validated / the codec alone", raw, "codec", "spool", at_least=0.5)
@@ -108,6 +109,9 @@ def large_results(setup: Setup) -> Iterator[Figure]:
             at_most=12,
         )
         yield Figure("10M tokens, oldest heartbeat", "s", [max(beats)], at_most=1)
+        tenfold = fetch(10)
+        raw = interleaved(3, usual=lambda: codec_s(usual), tenfold=lambda: codec_s(tenfold))
+        yield ratio("10M tokens / 1M, time of the codec alone", raw, "tenfold", "usual")
 
 
 def backlog(setup: Setup) -> Iterator[Figure]:

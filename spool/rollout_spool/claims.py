@@ -79,13 +79,13 @@ def refuse(spool: Spool, place: Place, why: str) -> None:
         )
 
 
-def settle(spool: Spool, place: Place, record: bytes) -> str | None:
-    """Make `record` the request's answer, and return the name to `deliver` it by.
+def settle(spool: Spool, place: Place, *record: bytes) -> str | None:
+    """Make the pieces of `record` the request's answer, and return the name to `deliver` it by.
 
     None means that the request is no longer at `place`, and nothing was said.
     """
     stem = _unique(place.request_id)
-    spool.settling.write(f"{stem}.record", record)
+    spool.settling.write(f"{stem}.record", *record)
     if place.folder.move(place.name, spool.settling, f"{stem}.request"):
         return stem
     spool.settling.remove(f"{stem}.record")

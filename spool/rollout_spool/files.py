@@ -19,7 +19,7 @@ _GONE = (errno.ENOENT, errno.ESTALE)
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _NO_ROUND_TRIP = getattr(os, "O_PATH", 0)
 _DIRECT = getattr(os, "O_DIRECT", 0)
-_BUFFER_BYTES = 8192  # naming one spares `open` the call that asks whether this is a terminal
+_BUFFER_BYTES = 65536  # naming one spares `open` the call that asks whether this is a terminal
 
 
 def nonce() -> str:
@@ -222,11 +222,11 @@ class Folder:
             raise
         return open(fd, "wb", _BUFFER_BYTES)
 
-    def write(self, name: str, data: bytes, *, sync: bool = True) -> None:
+    def write(self, name: str, *pieces: bytes, sync: bool = True) -> None:
         """Create a file under a name that nobody reads yet. A failed write leaves nothing."""
         try:
             with self.writer(name) as file:
-                file.write(data)
+                file.writelines(pieces)
                 file.flush()
                 if sync:
                     os.fsync(file.fileno())

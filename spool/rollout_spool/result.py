@@ -11,6 +11,18 @@ FinishReason = Literal["stop", "length"]
 _TokenId = Annotated[int, msgspec.Meta(ge=0)]
 _Logprob = Annotated[float, msgspec.Meta(le=1e-4)]  # above zero by rounding alone
 
+# The fields of a result that are indexed [prompt][sample].
+COLUMNS = (
+    "completions",
+    "logprobs",
+    "texts",
+    "finish_reasons",
+    "stop_reasons",
+    "top_logprobs",
+    "kept_token_ids",
+    "weight_spans",
+)
+
 
 class Extras(msgspec.Struct, kw_only=True):
     prompt_token_ids: list[list[int]] = []
