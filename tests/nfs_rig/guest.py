@@ -107,5 +107,5 @@ class Guest:
         """Begin booting without waiting, so that several guests can boot side by side."""
         if not self.is_up:
             self.crash()
-            self._kernel = Kernel(self._namespaces, self._arguments, self.console)
+            self._kernel = Kernel(self._namespaces, self._arguments, self.console, self.node.number)
             self._channel = Channel(self._namespaces, self.node)

@@ -16,10 +16,15 @@ _WITH_PRIVATE_TMPFS = 'mount -t tmpfs -o size=100% guest "$TMPDIR" && exec "$@"'
 
 
 class Kernel:
-    def __init__(self, namespaces: Namespaces, arguments: list[str], console: Path) -> None:
+    def __init__(
+        self, namespaces: Namespaces, arguments: list[str], console: Path, seat: int
+    ) -> None:
+        # A guest traces each of its processes' system calls, which is far slower between cores.
+        cores = sorted(os.sched_getaffinity(0))
         memory = console.with_name("memory")
         memory.mkdir(exist_ok=True)
         argv = [
+            *["taskset", "--cpu-list", str(cores[seat % len(cores)])],
             *["unshare", "--mount", "sh", "-c", _WITH_PRIVATE_TMPFS, "sh", sysroot.KERNEL],
             *["root=/dev/root", "rootfstype=hostfs", "rootflags=/", "ro"],
             *["con=null", "con0=null,fd:1", f"uml_dir={memory}", *arguments],
