@@ -139,6 +139,7 @@ class Slot:
             self.host.boot()
         self.process.wait()
         self.start()
+        self.wait_for_engine()  # until then it cannot be the one that is left to recover others
         return seconds
 
 

@@ -16,15 +16,20 @@ from extras.benchmarks.measure import REPO, Figure, Setup, interleaved, ratio
 from rollout_client import RolloutClient
 from tests import scripted
 from tests.nfs_rig import Rig
+from tests.nfs_rig.roles import Client
 
 _TEXT = Path(REPO, "README.md").read_text()
+
+
+def _start_worker(host: Client) -> None:
+    command = [sys.executable, "-m", "rollout_worker", f"--spool={host.mount('4.2')}/spool"]
+    host.spawn([*command, f"--engine={scripted.NAME}"], {"PYTHONPATH": str(REPO)})
 
 
 @contextmanager
 def _cluster(setup: Setup) -> Iterator[tuple[Rig, str]]:
     with Rig(setup.scratch / "rig", client_memory_mb=3072) as rig:
-        command = [sys.executable, "-m", "rollout_worker", f"--spool={rig.b.mount('4.2')}/spool"]
-        rig.b.spawn([*command, f"--engine={scripted.NAME}"], {"PYTHONPATH": str(REPO)})
+        _start_worker(rig.b)
         yield rig, f"{rig.a.mount('4.2')}/spool"
 
 
@@ -41,10 +46,17 @@ def nfs_latency(setup: Setup) -> Iterator[Figure]:
         )
         for side, after, earlier in zip(("trainer", "worker"), calls(), before, strict=True):
             yield Figure(f"NFS calls for a request, {side}", "", [(after - earlier) / 300])
-        time.sleep(35)  # until the heartbeat shows no more tokens a second, and stops changing
-        before = calls()
-        time.sleep(10)
-        yield Figure("NFS calls of an idle worker", "a second", [(calls()[1] - before[1]) / 10])
+
+        def idle_calls() -> float:
+            time.sleep(35)  # until heartbeats show no more tokens a second, and stop changing
+            earlier = calls()[1]
+            time.sleep(20)
+            return (calls()[1] - earlier) / 20
+
+        yield Figure("NFS calls of an idle worker", "a second", [alone := idle_calls()])
+        for _ in range(4):
+            _start_worker(rig.a)
+        yield Figure("NFS calls to watch each peer", "a second", [(idle_calls() - alone) / 4])
 
 
 def deltas(setup: Setup) -> Iterator[Figure]:
