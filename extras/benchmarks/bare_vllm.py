@@ -5,8 +5,6 @@ import os
 import sys
 import time
 
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-
 
 def generate(llm, prompts, samples, tokens):
     from vllm import SamplingParams

@@ -79,7 +79,7 @@ def throughput(setup: Setup) -> Iterator[Figure]:
             "http": lambda: seconds(over_http),
         }
         interleaved(1, **contenders)  # to warm up
-        raw = interleaved(setup.repeats, **contenders)
+        raw = interleaved(4 * setup.repeats, **contenders)
         yield ratio("GRPO batch / LLM.generate", raw, "bare", "spool", at_least=0.97)
         yield ratio("64 requests / one bare batch", raw, "bare", "spool, small", at_least=0.95)
         yield ratio("64 requests / HTTP server", raw, "http", "spool, small", at_least=1.0)
@@ -92,7 +92,7 @@ def throughput(setup: Setup) -> Iterator[Figure]:
 
         complete, one = connect(), options | {"max_tokens": 1}
         raw = interleaved(
-            60,
+            200,
             bare=lambda: bare("generate", fresh_prompts(1, 1), 1, 1),
             http=lambda: seconds(lambda: complete(fresh_prompts(1, 1)[0], 1)),
             spool=lambda: seconds(lambda: client.generate(fresh_prompts(1, 1), **one)),

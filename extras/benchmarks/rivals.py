@@ -17,7 +17,14 @@ import torch
 from extras.benchmarks.measure import Setup
 
 ON_CPU = not torch.cuda.is_available()
-ENV = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+ENV = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    # As in a worker. On a CPU the server would otherwise compute on one core fewer, and then spin
+    # through the first second of the next contender's turn.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
 MEMORY_SHARE, CONTEXT = 0.2, 2048  # up to four engines are alive at once
 
 
