@@ -16,7 +16,8 @@ from extras.benchmarks.measure import REPO, Figure, Setup
 GROUPS = {
     group.__name__: group
     for group in (
-        *(engines.throughput, engines.swaps, engines.in_flight, engines.transformers_engine),
+        *(engines.throughput, engines.simple_loop, engines.swaps),
+        *(engines.in_flight, engines.transformers_engine),
         *(overhead.latency, overhead.large_results, overhead.backlog, overhead.soak),
         *(nfs.nfs_latency, nfs.deltas, witness.witness),
     )

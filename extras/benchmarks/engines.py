@@ -50,6 +50,12 @@ def served(setup: Setup, engine: str) -> Iterator[RolloutClient]:
     shutil.rmtree(spool)
 
 
+def small_requests(client: RolloutClient, model: Path, tokens: int) -> None:
+    options = {"weights_dir": model, "max_tokens": tokens, "ignore_eos": True}
+    for request_id in [client.submit([prompt], **options) for prompt in fresh_prompts(64, 8)]:
+        client.collect(request_id)
+
+
 def throughput(setup: Setup) -> Iterator[Figure]:
     """A GRPO batch, the same number of sequences as small requests, and one token."""
     model, _ = checkpoints(setup)
@@ -65,17 +71,13 @@ def throughput(setup: Setup) -> Iterator[Figure]:
         def batch() -> None:
             client.generate(fresh_prompts(8, 8), n_samples_per_prompt=8, **options)
 
-        def small_requests() -> None:
-            for request_id in [client.submit([p], **options) for p in fresh_prompts(64, 8)]:
-                client.collect(request_id)
-
         def over_http() -> None:
             list(pool.map(lambda prompt: connect()(prompt, tokens), fresh_prompts(64, 8)))
 
         contenders = {
             "bare": lambda: bare("generate", fresh_prompts(8, 8), 8, tokens),
             "spool": lambda: seconds(batch),
-            "spool, small": lambda: seconds(small_requests),
+            "spool, small": lambda: seconds(lambda: small_requests(client, model, tokens)),
             "http": lambda: seconds(over_http),
         }
         interleaved(1, **contenders)  # to warm up
@@ -83,12 +85,6 @@ def throughput(setup: Setup) -> Iterator[Figure]:
         yield ratio("GRPO batch / LLM.generate", raw, "bare", "spool", at_least=0.97)
         yield ratio("64 requests / one bare batch", raw, "bare", "spool, small", at_least=0.95)
         yield ratio("64 requests / HTTP server", raw, "http", "spool, small", at_least=1.0)
-        raw = interleaved(
-            2,
-            loop=lambda: bare("one_at_a_time", fresh_prompts(64, 8), tokens),
-            spool=lambda: seconds(small_requests),
-        )
-        yield ratio("64 requests / simple loop", raw, "loop", "spool", at_least=2.5)
 
         complete, one = connect(), options | {"max_tokens": 1}
         raw = interleaved(
@@ -100,6 +96,19 @@ def throughput(setup: Setup) -> Iterator[Figure]:
         for name, label in ("http", "the HTTP server"), ("spool", "the spool"):
             added = [1000 * (a - b) for a, b in zip(raw[name], raw["bare"], strict=True)]
             yield Figure(f"Added to one token by {label}", "ms", added)
+
+
+def simple_loop(setup: Setup) -> Iterator[Figure]:
+    """Small requests, beside a loop that polls every 2 s and serves them one at a time."""
+    model, tokens = checkpoints(setup)[0], 16 * setup.scale
+    with served(setup, "vllm") as client, rivals.bare(setup, model) as bare:
+        bare("generate", fresh_prompts(2, 16), 1, 2)  # as `served` warms up the worker
+        raw = interleaved(
+            2,
+            loop=lambda: bare("one_at_a_time", fresh_prompts(64, 8), tokens),
+            spool=lambda: seconds(lambda: small_requests(client, model, tokens)),
+        )
+    yield ratio("64 requests / simple loop", raw, "loop", "spool", at_least=2.5)
 
 
 def swaps(setup: Setup) -> Iterator[Figure]:
