@@ -41,11 +41,14 @@ def chart(figures: list[Figure], path: Path) -> None:
         axes.plot(figure.spread, [row, row], color="C0", linewidth=5, alpha=0.35)
         axes.plot(figure.median, row, "o", color="C0")
         axes.annotate(
-            f"{figure.median:.2f}x", (figure.spread[1], row), (9, -4), textcoords="offset points"
+            f"{figure.median:.2f}x" if figure.median < 10 else f"{figure.median:.0f}x",
+            (figure.spread[1], row),
+            (9, -4),
+            textcoords="offset points",
         )
     axes.axvline(1, color="0.5", linewidth=1)
     axes.set_xscale("log")
     axes.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20, 50, 100], [f"{tick:g}x" for tick in ticks])
     axes.set_yticks(range(len(shown)), [_CHARTED[figure.name] for figure in shown])
-    axes.set(ylim=(len(shown) - 0.5, -0.5), xlabel="Speed through the spool: median and range")
+    axes.set(ylim=(len(shown) - 0.5, -0.5), xlabel="Speed through the spool: median and spread")
     picture.savefig(path, dpi=110)
