@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from rollout_spool.errors import RolloutError
-from rollout_spool.flags import add_flags
+from rollout_spool.launch.flags import add_flags
+from rollout_spool.launch.settings import WorkerSettings, layered_settings, new_worker_id
 from rollout_spool.layout import Spool
 from rollout_spool.request import check_id
-from rollout_spool.settings import WorkerSettings, layered_settings, new_worker_id
-from rollout_worker.daemon import serve
+from rollout_worker.supervisor.daemon import serve
 
 
 def worker(

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from rollout_spool.settings import WorkerSettings
+from rollout_spool.launch.settings import WorkerSettings
 
 _PACKAGES = ("vllm", "transformers", "torch", "tokenizers", "safetensors", "peft")
 _SECRET = re.compile(r"(^|_)(token|secret|password|key|credentials?|auth)(_|$)", re.IGNORECASE)

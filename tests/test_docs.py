@@ -8,8 +8,8 @@ import pytest
 
 from rollout_client import Result, RolloutError
 from rollout_client.publishing.publisher import PublishOptions
+from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Request
-from rollout_spool.settings import WorkerSettings
 from tests.support import REPO
 
 DOCS = REPO / "docs"

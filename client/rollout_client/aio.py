@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Unpack
 
-from rollout_client import drafting
+from rollout_client import build_request
+from rollout_client.build_request import Options
 from rollout_client.client import Path, RolloutClient
 from rollout_client.collector import timed_out
-from rollout_client.drafting import Options
 from rollout_spool.errors import RolloutError
 from rollout_spool.result import Result
 
@@ -68,7 +68,7 @@ class AsyncRolloutClient:
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> Result:
-        fields: dict[str, Any] = drafting.scoring_fields(completions) | options
+        fields: dict[str, Any] = build_request.scoring_fields(completions) | options
         return await self.generate(
             prompts, weights_dir=weights_dir, request_id=request_id, timeout=timeout, **fields
         )

@@ -17,11 +17,11 @@ from rollout_client.pools import cli as pool_commands
 from rollout_client.reporting import Json, SpoolOption, reporting
 from rollout_spool import request
 from rollout_spool.errors import RequestError, printable
-from rollout_spool.flags import add_flags, read_flags
+from rollout_spool.launch.flags import add_flags, read_flags
+from rollout_spool.launch.settings import engine_venv
 from rollout_spool.layout import Spool
 from rollout_spool.request import Request
 from rollout_spool.result import Result
-from rollout_spool.settings import engine_venv
 
 app = typer.Typer(
     help="Ask a spool's workers for rollouts.",

@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, Unpack
 
-from rollout_client import drafting, sleeping
+from rollout_client import build_request, sleeping
+from rollout_client.build_request import Options
 from rollout_client.collector import Collector
-from rollout_client.drafting import Options
 from rollout_client.publishing.publisher import Published, Publisher, PublishOptions
 from rollout_spool import retention, tickets, trainers
 from rollout_spool.errors import RequestError, WeightsError
@@ -103,7 +103,7 @@ class RolloutClient:
         **options: Unpack[Options],
     ) -> Result:
         """The raw logprobs of given tokens: `completions[prompt][sample]`, or one a prompt."""
-        fields: dict[str, Any] = drafting.scoring_fields(completions) | options
+        fields: dict[str, Any] = build_request.scoring_fields(completions) | options
         return self.generate(
             prompts, weights_dir=weights_dir, request_id=request_id, timeout=timeout, **fields
         )
@@ -157,15 +157,15 @@ class RolloutClient:
         return trainers.beating(self._spool, check_id(name))
 
     def _queue(self, fields: dict[str, Any], given_id: str | None, *, spread: bool) -> str:
-        request_id = drafting.new_request_id() if given_id is None else check_id(given_id)
+        request_id = build_request.new_request_id() if given_id is None else check_id(given_id)
         if isinstance(known := fields["weights_dir"], Published) and not fields.get("weights_id"):
             fields["weights_id"] = known.weights_id
-        request = drafting.draft(self._spool, fields)
-        data = drafting.encode(request)
+        request = build_request.draft(self._spool, fields)
+        data = build_request.encode(request)
         if spread and (count := self._parts_for(request)) > 1:
             files = [
-                (Stub.of(part_id, part, encoded := drafting.encode(part)), encoded)
-                for part_id, part in drafting.split(request, request_id, count).items()
+                (Stub.of(part_id, part, encoded := build_request.encode(part)), encoded)
+                for part_id, part in build_request.split(request, request_id, count).items()
             ]
             tickets.issue(self._spool, request_id, data, files)
         elif given_id is not None:
@@ -177,7 +177,7 @@ class RolloutClient:
         return request_id
 
     def _parts_for(self, request: Request) -> int:
-        if (most := drafting.most_parts(request)) < 2:
+        if (most := build_request.most_parts(request)) < 2:
             return 1
         with self._roster_lock:
             return min(most, sum(worker.serving for worker in self._roster.look()))

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 
-from rollout_client import checking
+from rollout_client import validate_result
 from rollout_client.deadline import Deadline
-from rollout_client.inbox import Inbox, unknown_request
+from rollout_client.result_watcher import Inbox, unknown_request
 from rollout_spool import claims, tickets, weights
 from rollout_spool.errors import CollectTimeoutError
 from rollout_spool.layout import Spool
@@ -58,10 +58,12 @@ class Collector:
         try:
             records = deadline.run(lambda: self._fetch(request_id, deadline))
             parts = [
-                checking.check(data, part_id, stub, f"{self._spool.results.path}/{part_id}.json")
+                validate_result.check(
+                    data, part_id, stub, f"{self._spool.results.path}/{part_id}.json"
+                )
                 for part_id, stub, data in records
             ]
-            result = checking.merge(request_id, parts)
+            result = validate_result.merge(request_id, parts)
             deadline.run(lambda: self._localise(result, max_staleness))
         except TimeoutError:
             raise timed_out(request_id, timeout) from None
@@ -124,7 +126,7 @@ class Collector:
     def _localise(self, result: Result, max_staleness: int | None) -> None:
         result.weights_dir = weights.locate(result.weights_dir or "", self._spool.root)
         if max_staleness is not None:
-            checking.check_staleness(result, result.weights_dir, max_staleness)
+            validate_result.check_staleness(result, result.weights_dir, max_staleness)
 
     def _remove(self, request_id: str, part_ids: Iterable[str]) -> None:
         # The ticket goes first: left alone, it would stand for a request that no longer exists.

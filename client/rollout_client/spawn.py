@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from rollout_spool.errors import CollectTimeoutError, WorkerError
-from rollout_spool.flags import write_flags
 from rollout_spool.heartbeat import WorkerStatus, read_status
+from rollout_spool.launch.flags import write_flags
+from rollout_spool.launch.settings import WorkerSettings, new_worker_id, parse_settings
 from rollout_spool.layout import Spool
-from rollout_spool.settings import WorkerSettings, new_worker_id, parse_settings
 
 # With these, vLLM would try to join the trainer's process group, or import from its venv.
 _TRAINER_ONLY = re.compile(

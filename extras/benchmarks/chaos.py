@@ -29,7 +29,7 @@ from extras.benchmarks.measure import REPO
 from rollout_client import CollectTimeoutError, RolloutClient, RolloutError
 from rollout_spool.heartbeat import read_status
 from rollout_spool.layout import Spool
-from rollout_worker.job import sequence_seed
+from rollout_worker.supervisor.job import sequence_seed
 from tests import scripted
 from tests.nfs_rig import GuestDown, Rig
 

@@ -3,35 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from rollout_spool.request import Prompt, Sampling
+from rollout_spool.launch.settings import WorkerSettings
+from rollout_spool.request import Sampling
 from rollout_spool.result import FinishReason
-from rollout_spool.settings import WorkerSettings
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """A plain LoRA adapter that has passed inspection, in a folder that will not change."""
-
-    folder: str
-    rank: int
-    scale: float
-
-
-@dataclass(frozen=True)
-class Model:
-    """A checkpoint that has passed inspection."""
-
-    folder: str
-    signature: str  # equal for two checkpoints only if one may be loaded in the other's place
-    vocab_size: int
-    eos_ids: frozenset[int]
-    encode: Callable[[Prompt, dict[str, Any]], list[int]]  # with arguments for the chat template
-    decode: Callable[[list[int], bool], str]  # with special tokens, or without
-    adapter: Adapter | None = None
-    tokenizer_folder: str | None = None
-    vocabulary_id: str = ""  # equal only if the tokenizers map ids to the same text
+from rollout_worker.model import Model
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +50,7 @@ class Engine(ABC):
 
     def inspect(self, folder: str, adapter_folder: str | None) -> Model:
         """Check a checkpoint, and raise if it is unfit. Runs beside `step`, on another thread."""
-        from rollout_worker.engines.inspection import inspect_checkpoint
+        from rollout_worker.runner.checkpoints.inspect import inspect_checkpoint
 
         return inspect_checkpoint(folder, adapter_folder, self.settings)
 

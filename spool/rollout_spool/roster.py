@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from rollout_spool.files import is_gone
 from rollout_spool.heartbeat import WorkerStatus, pid_space, read_status
+from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.layout import Spool
-from rollout_spool.settings import WorkerSettings
 
 # The most that one gap between two looks can count against a worker. If the observer was frozen or
 # the server was down, nobody could have seen a beat.

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from rollout_client import SetupError, WorkerError, spawn_worker
-from rollout_spool.settings import WorkerSettings
+from rollout_spool.launch.settings import WorkerSettings
 from tests import scripted
 from tests.support import REPO, all_gone, family, until
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rollout_client import RequestError, RolloutClient, WeightsError
-from rollout_client.drafting import Options
+from rollout_client.build_request import Options
 from rollout_spool.request import Request
 from tests import scripted
 

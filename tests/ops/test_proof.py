@@ -10,7 +10,7 @@ from rollout_client import RolloutClient
 from rollout_client.ops.doctor import reference
 from rollout_client.ops.doctor.proof import check_model
 from rollout_client.ops.doctor.stack import Stack
-from rollout_spool.settings import WorkerSettings
+from rollout_spool.launch.settings import WorkerSettings
 from tests import models
 from tests.ops.support import run_json
 

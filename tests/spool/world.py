@@ -10,7 +10,7 @@ from rollout_spool.layout import Spool
 from rollout_spool.request import Part, Request
 from rollout_spool.result import Result
 from rollout_spool.tickets import Stub
-from rollout_worker.patrol import Patrol
+from rollout_worker.supervisor.recovery import Patrol
 
 
 class _NobodyAlive:

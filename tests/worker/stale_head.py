@@ -10,7 +10,7 @@ def __getattr__(name) -> type[Engine]:
 
 
 def _vllm():
-    from rollout_worker.engines.vllm import VllmEngine
+    from rollout_worker.engines.vllm.engine import VllmEngine
 
     class BareReload(VllmEngine):
         def load(self, model, same_base):
@@ -22,7 +22,7 @@ def _vllm():
 
 
 def _transformers():
-    from rollout_worker.engines.transformers import TransformersEngine
+    from rollout_worker.engines.transformers.engine import TransformersEngine
 
     class KeepsItsHead(TransformersEngine):
         def load(self, model, same_base):

@@ -1,4 +1,4 @@
-from rollout_worker.backlog import COURTESY_S, PATIENCE_S, Backlog, Waiting
+from rollout_worker.supervisor.backlog import COURTESY_S, PATIENCE_S, Backlog, Waiting
 
 
 def backlog_of(*names, priority=None, batch=None):

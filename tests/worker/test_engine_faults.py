@@ -6,7 +6,7 @@ import pytest
 
 import rollout_worker
 from rollout_client import EngineError, WeightsError, WorkerError
-from rollout_worker.clock import AwakeClock
+from rollout_worker.supervisor.clock import AwakeClock
 from tests import scripted
 from tests.support import REPO, FakeClock, all_gone, family, until
 
@@ -103,7 +103,7 @@ def test_an_upgrade_under_a_live_worker_is_noticed(site, tmp_path):
     code = tmp_path / "code"
     shutil.copytree(rollout_worker.__path__[0], code / "rollout_worker")
     worker = site.worker(env={"PYTHONPATH": f"{code}:{REPO}"})
-    with open(code / "rollout_worker/job.py", "a") as source:
+    with open(code / "rollout_worker/ipc.py", "a") as source:
         source.write("# upgraded")
     os.kill(engine_pid(site, worker), signal.SIGKILL)
     assert "changed on disk" in until(lambda: site.status(worker).cause)

@@ -7,8 +7,8 @@ import msgspec
 import pytest
 
 from rollout_client import EngineError, SetupError
-from rollout_spool.settings import WorkerSettings, layered_settings
-from rollout_worker.clock import Rate
+from rollout_spool.launch.settings import WorkerSettings, layered_settings
+from rollout_worker.supervisor.clock import Rate
 from tests.support import BIN, until
 
 

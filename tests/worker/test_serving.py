@@ -5,7 +5,7 @@ import pytest
 
 from rollout_client import EngineError, WeightsError
 from rollout_spool.request import MAX_BYTES
-from rollout_worker.job import sequence_seed
+from rollout_worker.supervisor.job import sequence_seed
 from tests import scripted
 from tests.support import until
 

@@ -7,11 +7,11 @@ It needs no GPU, so it also serves for releases that cannot be run here:
 
 import inspect
 
+from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Sampling
-from rollout_spool.settings import WorkerSettings
-from rollout_worker.engines import vllm as engine
-from rollout_worker.engines import vllm_io, vllm_worker
-from rollout_worker.engines.base import Adapter, Sequence
+from rollout_worker.engines.base import Sequence
+from rollout_worker.engines.vllm import convert, engine, worker_extension
+from rollout_worker.model import Adapter
 
 
 def check(owner, *fields, **calls):
@@ -41,7 +41,7 @@ def main():
         (Sampling(json_schema={}), None),
         (Sampling(), 1),
     ):
-        vllm_io.sampling_params(Sequence(0, [1, 2], 1, frozenset([2]), 0, sampling, score_from))
+        convert.sampling_params(Sequence(0, [1, 2], 1, frozenset([2]), 0, sampling, score_from))
     engine.LoRARequest("policy", 1, "/adapter")
     check(
         engine.LLMEngine,
@@ -65,8 +65,8 @@ def main():
         check(CompletionOutput, "sampling_mask")
     check(FlatLogprobs, "start_indices", "token_ids", "logprobs")
     check(Worker, "get_model", "check_health", reload_weights=["weights_path"])
-    check(vllm_worker.LogitsProcessorWithLoRA, "base_layer")
-    check(vllm_worker.UnquantizedEmbeddingMethod, "process_weights_after_loading")
+    check(worker_extension.LogitsProcessorWithLoRA, "base_layer")
+    check(worker_extension.UnquantizedEmbeddingMethod, "process_weights_after_loading")
     print(f"vLLM {engine.VllmEngine.version} has all that the engine uses")
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from rollout_client.pools.identity import Identity
-from rollout_client.pools.recipe import BackendName, Recipe
+from rollout_client.pools.spec import BackendName, Recipe
 from rollout_spool.errors import SetupError
 
 

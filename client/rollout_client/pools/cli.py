@@ -9,11 +9,11 @@ import msgspec
 import typer
 
 from rollout_client.pools.pool import Pool, PoolStatus
-from rollout_client.pools.recipe import PoolSettings
+from rollout_client.pools.spec import PoolSettings
 from rollout_client.reporting import Json, SpoolOption, reporting
 from rollout_spool.errors import RolloutError, printable
-from rollout_spool.flags import add_flags, read_flags
-from rollout_spool.settings import WorkerSettings, layered_settings
+from rollout_spool.launch.flags import add_flags, read_flags
+from rollout_spool.launch.settings import WorkerSettings, layered_settings
 
 app = typer.Typer(help="Run named pools of workers: local, Slurm or Ray.", no_args_is_help=True)
 

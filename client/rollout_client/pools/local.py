@@ -13,7 +13,7 @@ import psutil
 
 from rollout_client.pools import runner
 from rollout_client.pools.backend import Backend, Job
-from rollout_client.pools.recipe import Recipe
+from rollout_client.pools.spec import Recipe
 from rollout_spool.errors import SetupError
 
 _APPEAR_S = 10.0

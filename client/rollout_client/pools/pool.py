@@ -11,7 +11,7 @@ import msgspec
 from rollout_client.pools import records
 from rollout_client.pools.backend import Backend, Job, open_backend
 from rollout_client.pools.identity import Identity
-from rollout_client.pools.recipe import Recipe, parse_recipe
+from rollout_client.pools.spec import Recipe, parse_recipe
 from rollout_spool.errors import CollectTimeoutError, SetupError
 from rollout_spool.layout import Spool
 

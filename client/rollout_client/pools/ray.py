@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollout_client.pools.backend import Backend, Job
 from rollout_client.pools.ray_actors import Keeper, job_has_ended
-from rollout_client.pools.recipe import Recipe
+from rollout_client.pools.spec import Recipe
 from rollout_spool.errors import SetupError
 
 _owned: dict[str, Any] = {}  # Ray ends an actor when its owner drops the handle

@@ -11,7 +11,7 @@ import tempfile
 import msgspec
 
 from rollout_client.pools.identity import NAME, Identity, private_folder
-from rollout_client.pools.recipe import BackendName, Recipe
+from rollout_client.pools.spec import BackendName, Recipe
 from rollout_spool.errors import SetupError
 from rollout_spool.layout import Spool
 

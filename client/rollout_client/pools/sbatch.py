@@ -18,7 +18,7 @@ from submitit.slurm.slurm import SlurmExecutor, _make_sbatch_string
 
 from rollout_client.pools import runner
 from rollout_client.pools.identity import Identity
-from rollout_client.pools.recipe import Recipe
+from rollout_client.pools.spec import Recipe
 from rollout_spool.errors import SetupError
 
 _REQUEUE_S = 30  # after draining, to stop the engine and reach the controller

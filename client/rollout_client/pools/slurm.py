@@ -6,7 +6,7 @@ import subprocess
 
 from rollout_client.pools import runner, sbatch
 from rollout_client.pools.backend import Backend, Job
-from rollout_client.pools.recipe import Recipe
+from rollout_client.pools.spec import Recipe
 from rollout_spool.errors import SetupError
 
 _ANSWER_S = 120.0

@@ -10,8 +10,8 @@ from rollout_client.ops.doctor.finding import Finding
 from rollout_client.ops.doctor.stack import Stack
 from rollout_spool.errors import RolloutError
 from rollout_spool.heartbeat import WorkerStatus, read_status
+from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.layout import Spool
-from rollout_spool.settings import WorkerSettings
 
 
 class Gpu(msgspec.Struct):

@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from rollout_client.ops.doctor.finding import Finding
-from rollout_spool.settings import WorkerSettings
+from rollout_spool.launch.settings import WorkerSettings
 
 _NOEXEC = getattr(os, "ST_NOEXEC", 0)
 

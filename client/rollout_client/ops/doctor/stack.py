@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from rollout_client.spawn import WorkerProcess, spawn_worker, worker_environment
-from rollout_spool.environment import engine_environment, engine_python
 from rollout_spool.errors import SetupError
-from rollout_spool.settings import WorkerSettings
+from rollout_spool.launch.environment import engine_environment, engine_python
+from rollout_spool.launch.settings import WorkerSettings
 
 T = TypeVar("T")
 

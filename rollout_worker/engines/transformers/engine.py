@@ -1,0 +1,209 @@
+"""The embedded engine: continuous batching over a plain transformers model."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from rollout_spool.errors import RequestError, SetupError, WeightsError
+from rollout_spool.launch.settings import WorkerSettings
+from rollout_worker.engines.base import Engine, Sample, Sequence
+from rollout_worker.engines.transformers import lora
+from rollout_worker.engines.transformers.kv_batch import KvBatch
+from rollout_worker.engines.transformers.sampler import Row, advance, likeliest
+from rollout_worker.model import Model
+from rollout_worker.runner.checkpoints.inspect import require_transformers_5
+
+_PREFILL_TOKENS = 2048  # in one forward pass, padding included, unless one prompt is longer
+
+
+class _Args(msgspec.Struct, forbid_unknown_fields=True):
+    device: str | None = None
+    max_batch_size: Annotated[int, msgspec.Meta(ge=1)] = 128
+    attn_implementation: str | None = None
+
+
+class TransformersEngine(Engine):
+    name = "transformers"
+    version = transformers.__version__
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        super().__init__(settings)
+        require_transformers_5()
+        if settings.tp != 1:
+            raise SetupError("the transformers engine has no tensor parallelism; use vllm")
+        try:
+            self._args = msgspec.convert(settings.engine_args, _Args)
+        except msgspec.ValidationError as error:
+            known = ", ".join(_Args.__struct_fields__)
+            raise SetupError(f"bad engine_args: {error}; this engine takes {known}") from None
+        self._device = torch.device(self._args.device or _best_device(bool(settings.gpus)))
+        transformers.logging.disable_progress_bar()
+        self._model: Any = None
+        self._detach_adapter: Callable[[], None] = lambda: None
+        self._to_score: deque[Sequence] = deque()
+        self._waiting: deque[Row] = deque()
+        self._rows: list[Row] = []
+        self._batch: KvBatch | None = None
+
+    def load(self, model: Model, *, same_base: bool) -> None:
+        self._waiting.extendleft(reversed(self._rows))
+        self._keep([])
+        self._detach_adapter()
+        if not same_base:
+            self._load_base(model)
+        self._detach_adapter = lora.attach(self._model, model.adapter)
+
+    def progress(self) -> dict[int, int]:
+        return {row.sequence.id: len(row.sample.token_ids) for row in (*self._waiting, *self._rows)}
+
+    def _load_base(self, model: Model) -> None:
+        self._model = None  # never two copies in memory
+        read: Any = AutoModelForCausalLM.from_pretrained
+        loaded, report = read(
+            model.folder,
+            dtype=self.settings.dtype,
+            attn_implementation=self._args.attn_implementation,
+            trust_remote_code=self.settings.trust_remote_code,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+        if report["missing_keys"]:
+            raise WeightsError(f"{model.folder} lacks {sorted(report['missing_keys'])[:3]}")
+        _require_plain_attention(loaded)
+        if self._device.type == "cpu":
+            # The tensors map the checkpoint file, and would change if it were overwritten.
+            for tensor in itertools.chain(loaded.parameters(), loaded.buffers()):
+                tensor.data = tensor.data.clone()
+        self._model = loaded.to(self._device).eval()
+        self.dtype = str(loaded.dtype).removeprefix("torch.")
+        self.max_model_len = _context_length(loaded.config, self.settings.max_model_len)
+
+    def add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if sequence.sampling.json_schema is not None or sequence.sampling.regex is not None:
+                message = (
+                    "`json_schema` and `regex` need the vllm engine; this worker runs transformers"
+                )
+                raise RequestError(message, "unsupported")
+            if sequence.score_from is None:
+                self._waiting.append(Row.of(sequence))
+            else:
+                self._to_score.append(sequence)
+
+    @torch.inference_mode()
+    def step(self) -> list[Sample]:
+        if self._to_score:
+            return [_score(self._model, self._to_score.popleft())]
+        if groups := self._admit():
+            batch, logits = KvBatch.prefill(self._model, [group[0].context for group in groups])
+            sources = [index for index, group in enumerate(groups) for _ in group]
+            rows = list(itertools.chain(*groups))
+            going, finished = self._advance(rows, logits[sources])
+            if going:
+                batch.keep([sources[index] for index in going])
+                self._batch = self._batch.joined(batch) if self._batch else batch
+                self._rows += [rows[index] for index in going]
+            return finished
+        if self._batch is None:
+            return []
+        logits = self._batch.decode(self._model, [row.sample.token_ids[-1] for row in self._rows])
+        going, finished = self._advance(self._rows, logits)
+        self._keep(going)
+        return finished
+
+    @torch.inference_mode()
+    def abort(self, ids: list[int]) -> None:
+        gone = set(ids)
+        self._to_score = deque(sequence for sequence in self._to_score if sequence.id not in gone)
+        self._waiting = deque(row for row in self._waiting if row.sequence.id not in gone)
+        self._keep([index for index, row in enumerate(self._rows) if row.sequence.id not in gone])
+
+    def sleep(self) -> bool:
+        if self._model is None:
+            return False
+        self._model.to("cpu")  # an adapter's few megabytes stay
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).empty_cache()
+        return True
+
+    def wake(self) -> None:
+        self._model.to(self._device)
+
+    def _advance(self, rows: list[Row], logits: torch.Tensor) -> tuple[list[int], list[Sample]]:
+        """Returns the rows that go on, and the samples that ended."""
+        ended = advance(rows, logits, raw=self.settings.logprobs == "raw")
+        going = [index for index, over in enumerate(ended) if not over]
+        return going, [row.sample for row in itertools.compress(rows, ended)]
+
+    def _keep(self, indices: list[int]) -> None:
+        if not indices:
+            self._batch = None
+        elif self._batch and len(indices) < len(self._rows):
+            self._batch.keep(indices)
+        self._rows = [self._rows[index] for index in indices]
+
+    def _admit(self) -> list[list[Row]]:
+        """Take waiting rows that fit, in groups that share one prompt and so one prefill."""
+        groups: list[list[Row]] = []
+        room, longest = self._args.max_batch_size - len(self._rows), 0
+        while self._waiting:
+            prompt = self._waiting[0].context
+            group: list[Row] = []
+            for row in itertools.islice(self._waiting, self._args.max_batch_size):
+                if row.context != prompt:
+                    break
+                group.append(row)
+            longest = max(longest, len(prompt))
+            if len(group) > room or (groups and longest * (len(groups) + 1) > _PREFILL_TOKENS):
+                break
+            groups.append([self._waiting.popleft() for _ in group])
+            room -= len(group)
+        return groups
+
+
+def _score(model: Any, sequence: Sequence) -> Sample:
+    token_ids = sequence.prompt[sequence.score_from :]
+    ids = torch.tensor([sequence.prompt[:-1]], device=model.device)
+    logits = model(ids, use_cache=False, logits_to_keep=len(token_ids)).logits[0, -len(token_ids) :]
+    logprobs = logits.float().log_softmax(1)
+    chosen = logprobs[range(len(token_ids)), token_ids].tolist()
+    top = likeliest(logprobs, count) if (count := sequence.sampling.top_logprobs) else None
+    return Sample(sequence.id, token_ids, chosen, "length", top)
+
+
+def _best_device(gpu_required: bool) -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if gpu_required:
+        raise SetupError("`gpus` is set, but torch sees no CUDA device")
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def _require_plain_attention(model: Any) -> None:
+    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
+    stateful = getattr(model, "_is_stateful", False)
+    if stateful or not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
+        raise WeightsError(
+            f"{type(model).__name__} keeps state other than keys and values, which the "
+            "transformers engine cannot batch; use the vllm engine"
+        )
+
+
+def _context_length(config: Any, wanted: int | None) -> int:
+    config = config.get_text_config()
+    limit: int | None = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # past this, one long row rescales the whole batch
+        limit = rope.get("original_max_position_embeddings", limit)
+    if wanted and limit and wanted > limit:
+        raise SetupError(f"max_model_len is {wanted}, but the model has {limit} positions")
+    if length := wanted or limit:
+        return length
+    raise SetupError("the model's config gives no context length; set max_model_len")

@@ -1,0 +1,31 @@
+"""What inspection finds in a checkpoint, and an engine is given to load."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rollout_spool.request import Prompt
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A plain LoRA adapter that has passed inspection, in a folder that will not change."""
+
+    folder: str
+    rank: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Model:
+    """A checkpoint that has passed inspection."""
+
+    folder: str
+    signature: str  # equal for two checkpoints only if one may be loaded in the other's place
+    vocab_size: int
+    eos_ids: frozenset[int]
+    encode: Callable[[Prompt, dict[str, Any]], list[int]]  # with arguments for the chat template
+    decode: Callable[[list[int], bool], str]  # with special tokens, or without
+    adapter: Adapter | None = None
+    tokenizer_folder: str | None = None
+    vocabulary_id: str = ""  # equal only if the tokenizers map ids to the same text

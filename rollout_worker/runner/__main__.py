@@ -1,0 +1,60 @@
+"""Starts the engine process, on the two pipes that the supervisor made for it."""
+
+import faulthandler
+import os
+import queue
+import signal
+import sys
+import threading
+import traceback
+from typing import BinaryIO
+
+import msgspec
+
+from rollout_spool.errors import SetupError
+from rollout_spool.launch.settings import WorkerSettings
+from rollout_worker import ipc as m
+from rollout_worker import provenance
+from rollout_worker.engines.choose import create_engine
+from rollout_worker.runner.event_writer import Sender
+from rollout_worker.runner.loop import Host, Inbox
+
+
+def _read_commands(pipe: BinaryIO, commands: Inbox) -> None:
+    try:
+        for command in m.receive(pipe, m.Command):
+            commands.put(command)
+    finally:
+        commands.put(None)
+
+
+def main(command_fd: int, event_fd: int, code_digest: str) -> None:
+    # A scheduler signals every process of a job. When to stop is the supervisor's decision.
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(signum, lambda *_: None)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    for fd in (command_fd, event_fd):
+        os.set_inheritable(fd, False)
+    sender = Sender(os.fdopen(event_fd, "wb"))
+    commands: Inbox = queue.SimpleQueue()
+    try:
+        if m.code_digest() != code_digest:
+            raise SetupError("rollout-spool changed on disk under this worker; restart the worker")
+        pipe = os.fdopen(command_fd, "rb")
+        settings = msgspec.json.decode(pipe.readline(), type=WorkerSettings)
+        threading.Thread(target=_read_commands, args=(pipe, commands), daemon=True).start()
+        engine, reason = create_engine(settings)
+        sender.send(m.Ready(engine.name, engine.version, reason, provenance.engine_stack()))
+        Host(engine, commands, sender.send).serve()
+        engine.close()
+    except BaseException as error:
+        traceback.print_exc()
+        sender.send(m.Died(m.Failure.of(error, "engine_error")))
+        sender.flush()
+        os._exit(1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -1,0 +1,1 @@
+"""From a name for some weights to a local checkpoint that has passed inspection."""

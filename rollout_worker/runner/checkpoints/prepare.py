@@ -1,0 +1,150 @@
+"""Gets weights ready for the engine, on a thread of its own: fetched, verified and inspected."""
+
+import os
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rollout_spool import weights
+from rollout_spool.errors import WeightsError, describe
+from rollout_spool.files import refresh_path
+from rollout_spool.launch.environment import scratch_folder
+from rollout_spool.launch.settings import WorkerSettings
+from rollout_spool.manifest import Manifest, Witness, read_manifest
+from rollout_spool.weights import Weights
+from rollout_worker.model import Model
+from rollout_worker.runner.checkpoints import fetch
+
+if TYPE_CHECKING:
+    from rollout_worker.runner.checkpoints.mirror import Mirror
+
+
+@dataclass(frozen=True)
+class Prepared:
+    model: Model
+    weights_id: str
+    base_id: str  # the same, unless these are an adapter
+    version: int | None
+    witness: Witness | None
+    check_unchanged: Callable[[], None]  # call once the engine has read the files
+
+
+@dataclass(frozen=True)
+class _Files:
+    """A folder that holds some weights, for as long as its fingerprint stays as it is."""
+
+    wanted: Weights
+    folder: str
+    weights_id: str
+    fingerprint: str | None
+    manifest: Manifest | None = None
+
+    def check_unchanged(self) -> None:
+        if (
+            self.fingerprint is not None
+            and (found := _fingerprint(self.folder)) != self.fingerprint
+        ):
+            raise weights.changed_error(self.wanted.location, self.wanted.weights_id, found)
+
+
+class Preparer:
+    def __init__(
+        self, inspect: Callable[[str, str | None], Model], settings: WorkerSettings
+    ) -> None:
+        self._inspect = inspect
+        self._settings = settings
+        self._thread = ThreadPoolExecutor(1, "preparer")
+        self._mirror: Mirror | None = None
+        self._verified: dict[Weights, _Files] = {}
+        self._adapter_copies: list[str] = []
+
+    def prepare(self, wanted: Weights) -> Future[Prepared]:
+        """Fails with `WeightsError` only."""
+        return self._thread.submit(self._prepare, wanted)
+
+    def prefetch(self, wanted: Weights) -> None:
+        """Do the reading now. Any error will come up again if they are asked for."""
+        self._thread.submit(self._files, wanted)
+
+    def _prepare(self, wanted: Weights) -> Prepared:
+        try:
+            base = self._files(wanted.base or wanted)
+            adapter = self._files(wanted) if wanted.base else None
+            copy = self._copy_adapter(adapter) if adapter else None
+            try:
+                model = self._inspect(base.folder, copy)
+            except WeightsError as error:  # speak of the user's folders, not of our copies
+                for ours, files in ((copy, adapter), (base.folder, base)):
+                    if ours and files and not files.wanted.on_hub:
+                        error.message = error.message.replace(ours, files.wanted.location)
+                raise
+            finally:
+                base.check_unchanged()
+        except WeightsError:
+            raise
+        except Exception as error:
+            raise WeightsError(f"{wanted.location}: {describe(error)}") from error
+        top = adapter or base
+        witness = top.manifest.witness if top.manifest else None
+        return Prepared(
+            model, top.weights_id, base.weights_id, wanted.version, witness, base.check_unchanged
+        )
+
+    def _files(self, wanted: Weights) -> _Files:
+        if wanted.on_hub:
+            fetched = fetch.from_hub(wanted.location, self._settings.trust_remote_code)
+            return _Files(wanted, *fetched, fingerprint=None)
+        if wanted.version is None:  # the id of a plain folder starts with its fingerprint
+            own = wanted.weights_id.partition("+")[0]
+            return _Files(wanted, wanted.location, wanted.weights_id, own)
+        known = self._verified.pop(wanted, None)
+        if known is None or _fingerprint(known.folder) != known.fingerprint:
+            known = self._verify(wanted)
+        self._verified = dict([*self._verified.items()][-2:]) | {wanted: known}
+        return known
+
+    def _verify(self, wanted: Weights) -> _Files:
+        from rollout_worker.runner.checkpoints import (
+            mirror,  # it needs packages that plain folders do not
+        )
+
+        manifest = read_manifest(wanted.location)
+        if manifest is None or manifest.weights_id != wanted.weights_id:
+            found = manifest.weights_id if manifest else "nothing"
+            raise weights.changed_error(wanted.location, wanted.weights_id, found)
+        if manifest.delta or manifest.deltas_follow:
+            self._mirror = self._mirror or mirror.Mirror()
+            self._verified = {w: f for w, f in self._verified.items() if f.folder == w.location}
+            folder = self._mirror.bring_to(wanted.location, manifest)
+            return _Files(wanted, folder, wanted.weights_id, _fingerprint(folder), manifest)
+        before = _fingerprint(wanted.location)
+        mirror.verify_in_place(wanted.location, manifest)
+        return _Files(wanted, wanted.location, wanted.weights_id, before, manifest)
+
+    def _copy_adapter(self, adapter: _Files) -> str:
+        """vLLM may read an adapter again whenever it likes, so the engine gets its own copy."""
+        copy = scratch_folder("adapter-")
+        self._adapter_copies.append(copy)
+        try:
+            for name in weights.model_files(adapter.folder):
+                shutil.copyfile(os.path.join(adapter.folder, name), os.path.join(copy, name))
+        finally:
+            adapter.check_unchanged()
+        return copy
+
+    def release_all_but(self, model: Model) -> None:
+        """Remove the copies of adapters that the engine no longer uses."""
+        keep = [model.adapter.folder] if model.adapter else []
+        for copy in set(self._adapter_copies) - set(keep):
+            shutil.rmtree(copy)
+        self._adapter_copies = keep
+
+
+def _fingerprint(folder: str) -> str:
+    try:
+        refresh_path(os.path.join(folder, "."))
+        return weights.fingerprint(folder, weights.model_files(folder))
+    except (WeightsError, OSError) as error:
+        return f"no whole checkpoint ({describe(error)})"

@@ -1,0 +1,1 @@
+"""The worker's main process. It owns the spool, and imports neither torch nor `runner`."""

@@ -1,0 +1,163 @@
+"""One engine process and all that it spawns, as the supervisor holds it."""
+
+import logging
+import os
+import queue
+import signal
+import subprocess
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import BinaryIO
+
+import msgspec
+
+from rollout_spool.launch.environment import SCRATCH_VARIABLE, engine_environment, engine_python
+from rollout_spool.launch.settings import WorkerSettings
+from rollout_worker import ipc as m
+
+log = logging.getLogger("engine")
+
+# The guard leads the engine's process group. When the supervisor's end of its pipe closes, even by
+# kill -9, it kills the group: this works when the engine is too stuck to run any code of its own.
+# The folder is removed by a second process outside the group, once the guard is dead.
+_GUARD = "trap '' TERM INT HUP; read _; kill -KILL 0"
+_SWEEPER = "trap '' TERM INT HUP; read _; rm -rf -- \"$1\""
+
+
+class EngineLauncher:
+    """Works out once how to start an engine, so that a bad setting is reported at once."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.settings = settings
+        self.python = engine_python(settings)
+        self.env = engine_environment(settings, self.python, os.environ)
+        self.code_digest = m.code_digest()
+
+    def make_scratch(self) -> tuple[str, dict[str, str]]:
+        """A private temporary folder, and the environment that uses it."""
+        parent = self.settings.tmp_dir and os.path.abspath(
+            os.path.expanduser(self.settings.tmp_dir)
+        )
+        if parent:
+            os.makedirs(parent, exist_ok=True)
+        scratch = tempfile.mkdtemp(prefix="rollout-", dir=parent)
+        # The engine imports this very copy of our code, and nothing else from our venv. So its own
+        # venv needs no rollout-spool, and cannot hold another version.
+        code = os.path.join(scratch, "code")
+        os.mkdir(code)
+        for package in m.PACKAGES:
+            os.symlink(package, os.path.join(code, package.name))
+        path = os.pathsep.join(filter(None, [code, self.env.get("PYTHONPATH")]))
+        # TMPDIR itself must outlast the engine: torch keeps compiled kernels there for the next.
+        places = {"PYTHONPATH": path, "TMPDIR": os.path.dirname(scratch), SCRATCH_VARIABLE: scratch}
+        return scratch, self.env | places
+
+
+class EngineProcess:
+    """`emit` gets each event on another thread. The last is always `Died`."""
+
+    def __init__(
+        self, launcher: EngineLauncher, emit: Callable[["EngineProcess", m.Event], None]
+    ) -> None:
+        self._emit = emit
+        self._commands: queue.SimpleQueue[m.Command | None] = queue.SimpleQueue()
+        self._output: deque[str] = deque(maxlen=40)
+        scratch, env = launcher.make_scratch()
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            process_group=0,
+        )
+        self._sweeper = subprocess.Popen(
+            ["/bin/sh", "-c", _SWEEPER, "sweeper", scratch],
+            stdin=self._guard.stdout,
+            process_group=0,
+        )
+        (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
+        commands, events = os.fdopen(our_out, "wb"), os.fdopen(our_in, "rb")
+        arguments = [str(their_in), str(their_out), launcher.code_digest]
+        try:
+            self._process = subprocess.Popen(
+                [launcher.python, "-m", "rollout_worker.runner", *arguments],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=(their_in, their_out),
+                process_group=self._guard.pid,
+            )
+        except OSError:
+            self._end_group()
+            raise
+        finally:
+            os.close(their_in)
+            os.close(their_out)
+        self.pid = self._process.pid
+        self._logger = self._thread(self._log_output)
+        self._thread(self._write, commands, launcher.settings)
+        self._thread(self._watch, self._thread(self._read, events))
+
+    def send(self, command: m.Command) -> None:
+        self._commands.put(command)
+
+    def dump_stacks(self) -> None:
+        self._process.send_signal(signal.SIGUSR1)
+
+    def output_tail(self) -> str:
+        return "\n".join(self._output.copy())
+
+    def stop(self, patience_s: float = 0.0) -> None:
+        """Let the engine close for `patience_s`, then kill whatever is left of its group."""
+        self._commands.put(None)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience_s)
+        self._end_group()
+        with suppress(subprocess.TimeoutExpired):  # one stuck in a driver cannot be waited out
+            self._process.wait(30)
+
+    def _end_group(self) -> None:
+        if self._guard.returncode is None:  # not yet reaped, so its id is still our group's
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._guard.pid, signal.SIGKILL)
+            self._guard.communicate()
+            self._sweeper.wait()
+
+    @staticmethod
+    def _thread(target: Callable[..., None], *args: object) -> threading.Thread:
+        thread = threading.Thread(target=target, args=args, daemon=True)
+        thread.start()
+        return thread
+
+    def _write(self, pipe: BinaryIO, settings: WorkerSettings) -> None:
+        with suppress(BrokenPipeError), pipe:
+            pipe.write(msgspec.json.encode(settings) + b"\n")
+            pipe.flush()
+            while (command := self._commands.get()) is not None:
+                m.send(pipe, command)
+
+    def _read(self, pipe: BinaryIO) -> None:
+        with pipe:
+            for event in m.receive(pipe, m.Event):
+                self._emit(self, event)
+
+    def _log_output(self) -> None:
+        output = self._process.stdout
+        assert output
+        with output:
+            while line := output.readline(10_000):
+                self._output.append(line.decode(errors="replace").rstrip())
+                log.info("%s", self._output[-1])
+
+    def _watch(self, reader: threading.Thread) -> None:
+        status = self._process.wait()
+        for thread in (reader, self._logger):
+            thread.join(0.5)  # a forked child of the engine may be holding the pipe open
+        how = f"exited with status {status}"
+        if status < 0:
+            how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        failure = m.Failure("engine_crashed", f"the engine {how}", self.output_tail())
+        self._emit(self, m.Died(failure))

@@ -1,0 +1,31 @@
+"""Puts the engine to sleep while the spool says so, once the work in hand is done."""
+
+from collections.abc import Callable
+
+from rollout_spool.layout import Spool
+from rollout_spool.watch import Listing
+from rollout_worker.supervisor.engine_manager import EngineKeeper
+
+_EVERY_S = 0.2
+
+
+class Dozer:
+    def __init__(
+        self, spool: Spool, worker_id: str, engine: EngineKeeper, clock: Callable[[], float]
+    ) -> None:
+        self._listing = Listing(spool.sleep)
+        self._worker_id = worker_id
+        self._engine = engine
+        self._clock = clock
+        self._looked_at = -_EVERY_S
+        self.wanted = False
+
+    def look(self, *, busy: bool) -> None:
+        if self._clock() - self._looked_at >= _EVERY_S:
+            self._looked_at = self._clock()
+            if (names := self._listing.poll()) is not None:
+                self.wanted = self._worker_id in names
+        if self.wanted and not busy and self._engine.phase == "ready":
+            self._engine.sleep()
+        elif not self.wanted and self._engine.phase == "asleep":
+            self._engine.wake()

@@ -1,0 +1,1 @@
+"""What it takes to launch a worker. None of it is part of the on-disk protocol."""
