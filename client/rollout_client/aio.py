@@ -85,7 +85,7 @@ class AsyncRolloutClient:
         try:
             async with asyncio.timeout(timeout):
                 for part_id in await asyncio.to_thread(collector.parts_of, request_id):
-                    await asyncio.wrap_future(collector.inbox.expect(part_id))
+                    await asyncio.wrap_future(collector.watcher.expect(part_id))
         except TimeoutError:
             raise timed_out(request_id, timeout) from None
         return await asyncio.to_thread(collector.collect, request_id, timeout, keep, max_staleness)

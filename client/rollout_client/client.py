@@ -17,7 +17,7 @@ from rollout_spool.layout import Spool
 from rollout_spool.request import Request, check_id
 from rollout_spool.result import Result
 from rollout_spool.roster import Roster
-from rollout_spool.tickets import Stub
+from rollout_spool.tickets import RequestSummary
 
 Path = str | os.PathLike[str]
 
@@ -164,15 +164,17 @@ class RolloutClient:
         data = build_request.encode(request)
         if spread and (count := self._parts_for(request)) > 1:
             files = [
-                (Stub.of(part_id, part, encoded := build_request.encode(part)), encoded)
+                (RequestSummary.of(part_id, part, encoded := build_request.encode(part)), encoded)
                 for part_id, part in build_request.split(request, request_id, count).items()
             ]
             tickets.issue(self._spool, request_id, data, files)
         elif given_id is not None:
-            tickets.issue(self._spool, given_id, data, [(Stub.of(given_id, request, data), data)])
+            tickets.issue(
+                self._spool, given_id, data, [(RequestSummary.of(given_id, request, data), data)]
+            )
         else:
             self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
-            self._collector.stubs[request_id] = Stub.of(request_id, request, data)
+            self._collector.summaries[request_id] = RequestSummary.of(request_id, request, data)
         self._protect_weights(request, request_id)
         return request_id
 
@@ -189,7 +191,7 @@ class RolloutClient:
         location = os.path.join(self._spool.root, request.weights_dir)
         version = retention.version_at(self._spool, location)
         # One that cannot be cancelled has its record, perhaps from long ago under this id.
-        if version and not retention.rescue(self._spool, version) and self.cancel(request_id):
+        if version and not retention.cancel_prune(self._spool, version) and self.cancel(request_id):
             self._collector.abandon(request_id)
             message = f"{location} does not exist: it has been pruned; raise `keep`"
             raise WeightsError(message, "weights_not_found", request_id=request_id)

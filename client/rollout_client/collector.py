@@ -8,13 +8,13 @@ from contextlib import suppress
 
 from rollout_client import validate_result
 from rollout_client.deadline import Deadline
-from rollout_client.result_watcher import Inbox, unknown_request
+from rollout_client.result_watcher import ResultWatcher, unknown_request
 from rollout_spool import claims, tickets, weights
 from rollout_spool.errors import CollectTimeoutError
 from rollout_spool.layout import Spool
 from rollout_spool.request import check_id
 from rollout_spool.result import Result
-from rollout_spool.tickets import Stub
+from rollout_spool.tickets import RequestSummary
 
 _UNREADABLE_S = 0.01  # between tries at a result that NFS lists but will not yet open
 
@@ -30,23 +30,23 @@ class Collector:
     def __init__(self, spool: Spool, worker_wait_s: float) -> None:
         self._spool = spool
         self._worker_wait_s = worker_wait_s
-        self._inboxes: dict[int, Inbox] = {}  # by pid: a fork keeps no threads
-        self.stubs: dict[str, Stub] = {}  # of our uncollected requests that have no ticket
+        self._watchers: dict[int, ResultWatcher] = {}  # by pid: a fork keeps no threads
+        self.summaries: dict[str, RequestSummary] = {}  # of our requests without a ticket
 
     @property
-    def inbox(self) -> Inbox:
+    def watcher(self) -> ResultWatcher:
         pid = os.getpid()
-        return self._inboxes.get(pid) or self._inboxes.setdefault(
-            pid, Inbox(self._spool, self._worker_wait_s)
+        return self._watchers.get(pid) or self._watchers.setdefault(
+            pid, ResultWatcher(self._spool, self._worker_wait_s)
         )
 
-    def parts_of(self, request_id: str) -> dict[str, Stub | None]:
+    def parts_of(self, request_id: str) -> dict[str, RequestSummary | None]:
         """The ids under which the request's records will appear."""
-        if stub := self.stubs.get(check_id(request_id)):
-            return {request_id: stub}
+        if summary := self.summaries.get(check_id(request_id)):
+            return {request_id: summary}
         if ticket := tickets.read(self._spool, request_id):
-            tickets.redeem(self._spool, ticket)
-            return {stub.request_id: stub for stub in ticket.parts}
+            tickets.enqueue_staged(self._spool, ticket)
+            return {summary.request_id: summary for summary in ticket.parts}
         if claims.find(self._spool, request_id) is None:
             raise unknown_request(self._spool, request_id)
         return {request_id: None}
@@ -59,9 +59,9 @@ class Collector:
             records = deadline.run(lambda: self._fetch(request_id, deadline))
             parts = [
                 validate_result.check(
-                    data, part_id, stub, f"{self._spool.results.path}/{part_id}.json"
+                    data, part_id, summary, f"{self._spool.results.path}/{part_id}.json"
                 )
-                for part_id, stub, data in records
+                for part_id, summary, data in records
             ]
             result = validate_result.merge(request_id, parts)
             deadline.run(lambda: self._localise(result, max_staleness))
@@ -80,7 +80,7 @@ class Collector:
             for request_id, parts in deadline.run(
                 lambda: [(each, self.parts_of(each)) for each in request_ids]
             ):
-                arrivals |= {self.inbox.expect(part_id): request_id for part_id in parts}
+                arrivals |= {self.watcher.expect(part_id): request_id for part_id in parts}
             while arrivals:
                 if not (done := wait(arrivals, deadline.left, FIRST_COMPLETED).done):
                     raise TimeoutError
@@ -104,13 +104,17 @@ class Collector:
             claims.cancel(self._spool, part_id)
         self._remove(request_id, parts)
 
-    def _fetch(self, request_id: str, deadline: Deadline) -> list[tuple[str, Stub | None, bytes]]:
+    def _fetch(
+        self, request_id: str, deadline: Deadline
+    ) -> list[tuple[str, RequestSummary | None, bytes]]:
         parts = self.parts_of(request_id)
-        return [(part_id, stub, self._wait(part_id, deadline)) for part_id, stub in parts.items()]
+        return [
+            (part_id, summary, self._wait(part_id, deadline)) for part_id, summary in parts.items()
+        ]
 
     def _wait(self, request_id: str, deadline: Deadline) -> bytes:
         while True:
-            arrival = self.inbox.expect(request_id)
+            arrival = self.watcher.expect(request_id)
             try:
                 with suppress(TimeoutError):
                     arrival.result(deadline.left)
@@ -120,7 +124,7 @@ class Collector:
                 return data
             if deadline.left == 0:
                 raise TimeoutError
-            self.inbox.forget(request_id)
+            self.watcher.forget(request_id)
             time.sleep(_UNREADABLE_S)
 
     def _localise(self, result: Result, max_staleness: int | None) -> None:
@@ -130,8 +134,8 @@ class Collector:
 
     def _remove(self, request_id: str, part_ids: Iterable[str]) -> None:
         # The ticket goes first: left alone, it would stand for a request that no longer exists.
-        if self.stubs.pop(request_id, None) is None:
+        if self.summaries.pop(request_id, None) is None:
             tickets.discard(self._spool, request_id)
         for part_id in part_ids:
             claims.remove_result(self._spool, part_id)
-            self.inbox.forget(part_id)
+            self.watcher.forget(part_id)

@@ -11,7 +11,7 @@ from rollout_spool import claims
 from rollout_spool.errors import RequestError, WorkerError
 from rollout_spool.layout import Spool
 from rollout_spool.roster import LONGEST_GAP_S, Roster, Worker
-from rollout_spool.watch import Listing, Pace, on_arrival
+from rollout_spool.watch import Listing, PollBackoff, on_arrival
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def no_worker(spool: Spool, workers: list[Worker], request_id: str) -> WorkerErr
     )
 
 
-class Inbox:
+class ResultWatcher:
     """The thread starts when first needed and ends after a quiet spell, so nothing needs closing.
 
     It lists the folder rather than look up names: NFSv3 can go on denying a name that was looked
@@ -62,7 +62,7 @@ class Inbox:
         self._waiting: dict[str, list[Future[None]]] = {}
         self._present: set[str] = set()
         self._thread: threading.Thread | None = None
-        self._pace = Pace(_POLL_S)
+        self._backoff = PollBackoff(_POLL_S)
         self._checked_at = -math.inf
         self._unserved_s = 0.0
         self._roster = Roster(spool)
@@ -75,11 +75,13 @@ class Inbox:
                 future.set_result(None)
                 return future
             self._waiting.setdefault(request_id, []).append(future)
-            self._pace.active_at = time.monotonic()
+            self._backoff.active_at = time.monotonic()
             if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="rollout-inbox", daemon=True)
+                self._thread = threading.Thread(
+                    target=self._run, name="rollout-watcher", daemon=True
+                )
                 self._thread.start()
-        if not self._pace.hears_events(time.monotonic()):  # else the next event will do
+        if not self._backoff.hears_events(time.monotonic()):  # else the next event will do
             self._nudge.set()
         return future
 
@@ -89,7 +91,7 @@ class Inbox:
             self._present.discard(request_id)
 
     def _arrived(self, name: str) -> None:
-        self._pace.heard_event(time.monotonic())
+        self._backoff.heard_event(time.monotonic())
         for request_id in self._spool.ids([name]):
             with self._lock:
                 self._present.add(request_id)
@@ -117,7 +119,7 @@ class Inbox:
             except Exception as error:
                 for request_id in waiting:
                     self._finish(request_id, error)
-            self._nudge.wait(self._pace.delay(time.monotonic()) if waiting else _CHECK_EVERY_S)
+            self._nudge.wait(self._backoff.delay(time.monotonic()) if waiting else _CHECK_EVERY_S)
             self._nudge.clear()
         stop_events()
 
@@ -128,7 +130,7 @@ class Inbox:
                 futures[:] = [future for future in futures if not future.cancelled()]
                 if not futures:
                     del self._waiting[request_id]
-            if not self._waiting and time.monotonic() - self._pace.active_at > _LINGER_S:
+            if not self._waiting and time.monotonic() - self._backoff.active_at > _LINGER_S:
                 self._thread = None
                 self._present.clear()
                 return None

@@ -9,16 +9,16 @@ from rollout_spool.errors import RequestError, ResultError, WeightsError, error_
 from rollout_spool.files import list_names
 from rollout_spool.manifest import run_of, versions_in
 from rollout_spool.result import COLUMNS, Extras, Result
-from rollout_spool.tickets import Stub
+from rollout_spool.tickets import RequestSummary
 
 _decoder = msgspec.json.Decoder(Result)
 
 
-def check(data: bytes, request_id: str, stub: Stub | None, path: str) -> Result:
-    """Without a `stub`, as for a request written by hand, it is checked against itself."""
+def check(data: bytes, request_id: str, summary: RequestSummary | None, path: str) -> Result:
+    """Without a `summary`, as for a request written by hand, it is checked against itself."""
     try:
         result = _decoder.decode(data)
-        fault = next(_faults(result, request_id, stub), None)
+        fault = next(_faults(result, request_id, summary), None)
     except (msgspec.DecodeError, UnicodeError) as error:
         fault = str(error)
     if fault:
@@ -29,28 +29,28 @@ def check(data: bytes, request_id: str, stub: Stub | None, path: str) -> Result:
     return result
 
 
-def _faults(result: Result, request_id: str, stub: Stub | None) -> Iterator[str]:
+def _faults(result: Result, request_id: str, summary: RequestSummary | None) -> Iterator[str]:
     if result.request_id != request_id:
         yield f"it is for the request {result.request_id!r}"
     if result.error is not None:
         return
     if not result.weights_id:
         yield "it names no weights"
-    if stub:
-        if result.weights_dir != stub.weights_dir:
-            yield f"it is for the weights in {result.weights_dir}, not {stub.weights_dir}"
-        if stub.follow != (result.weight_spans is not None):
+    if summary:
+        if result.weights_dir != summary.weights_dir:
+            yield f"it is for the weights in {result.weights_dir}, not {summary.weights_dir}"
+        if summary.follow != (result.weight_spans is not None):
             yield "it does not follow its run as the request asked"
-        if not stub.follow and stub.weights_id not in (None, result.weights_id):
-            yield f"it is from the weights {result.weights_id}, not {stub.weights_id}"
-        if result.request_digest != stub.digest:
+        if not summary.follow and summary.weights_id not in (None, result.weights_id):
+            yield f"it is from the weights {result.weights_id}, not {summary.weights_id}"
+        if result.request_digest != summary.digest:
             yield "it answers another request that had the same id"
-    prompts = stub.prompts if stub else len(result.prompt_token_ids)
-    samples = stub.samples if stub else result.n_samples_per_prompt
+    prompts = summary.prompts if summary else len(result.prompt_token_ids)
+    samples = summary.samples if summary else result.n_samples_per_prompt
     if len(result.prompt_token_ids) != prompts or not (prompts and all(result.prompt_token_ids)):
         yield f"prompt_token_ids does not hold {prompts or 'any'} prompts"
     skipped = set(result.skipped_prompts)
-    if skipped and stub and not stub.may_skip:
+    if skipped and summary and not summary.may_skip:
         yield "it skips prompts, which the request did not allow"
     for name in COLUMNS:
         if (column := getattr(result, name)) is None:
@@ -65,7 +65,7 @@ def _faults(result: Result, request_id: str, stub: Stub | None) -> Iterator[str]
             logprobs, where = result.logprobs[prompt][sample], f"prompt {prompt}, sample {sample}"
             if len(ids) != len(logprobs):
                 yield f"{where} has {len(ids)} tokens and {len(logprobs)} logprobs"
-            if not ids or (stub and len(ids) > stub.max_tokens):
+            if not ids or (summary and len(ids) > summary.max_tokens):
                 yield f"{where} has {len(ids)} tokens"
             for name in ("top_logprobs", "kept_token_ids"):
                 if (column := getattr(result, name)) and len(column[prompt][sample]) != len(ids):

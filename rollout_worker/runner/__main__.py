@@ -16,11 +16,11 @@ from rollout_spool.launch.settings import WorkerSettings
 from rollout_worker import ipc as m
 from rollout_worker import provenance
 from rollout_worker.engines.choose import create_engine
-from rollout_worker.runner.event_writer import Sender
-from rollout_worker.runner.loop import Host, Inbox
+from rollout_worker.runner.event_writer import EventWriter
+from rollout_worker.runner.loop import CommandQueue, EngineRunner
 
 
-def _read_commands(pipe: BinaryIO, commands: Inbox) -> None:
+def _read_commands(pipe: BinaryIO, commands: CommandQueue) -> None:
     try:
         for command in m.receive(pipe, m.Command):
             commands.put(command)
@@ -36,8 +36,8 @@ def main(command_fd: int, event_fd: int, code_digest: str) -> None:
     faulthandler.register(signal.SIGUSR1)
     for fd in (command_fd, event_fd):
         os.set_inheritable(fd, False)
-    sender = Sender(os.fdopen(event_fd, "wb"))
-    commands: Inbox = queue.SimpleQueue()
+    events = EventWriter(os.fdopen(event_fd, "wb"))
+    commands: CommandQueue = queue.SimpleQueue()
     try:
         if m.code_digest() != code_digest:
             raise SetupError("rollout-spool changed on disk under this worker; restart the worker")
@@ -45,13 +45,13 @@ def main(command_fd: int, event_fd: int, code_digest: str) -> None:
         settings = msgspec.json.decode(pipe.readline(), type=WorkerSettings)
         threading.Thread(target=_read_commands, args=(pipe, commands), daemon=True).start()
         engine, reason = create_engine(settings)
-        sender.send(m.Ready(engine.name, engine.version, reason, provenance.engine_stack()))
-        Host(engine, commands, sender.send).serve()
+        events.send(m.Ready(engine.name, engine.version, reason, provenance.engine_stack()))
+        EngineRunner(engine, commands, events.send).serve()
         engine.close()
     except BaseException as error:
         traceback.print_exc()
-        sender.send(m.Died(m.Failure.of(error, "engine_error")))
-        sender.flush()
+        events.send(m.Died(m.Failure.of(error, "engine_error")))
+        events.flush()
         os._exit(1)
     os._exit(0)
 

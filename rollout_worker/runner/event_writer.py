@@ -10,7 +10,7 @@ from rollout_worker import ipc as m
 from rollout_worker.model import Model
 
 
-class Sender:
+class EventWriter:
     def __init__(self, pipe: BinaryIO) -> None:
         self._pipe = pipe
         self._queue: queue.Queue[tuple[m.Event, Model | None]] = queue.Queue()

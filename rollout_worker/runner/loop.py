@@ -33,13 +33,13 @@ class _Running:
     spans: list[Span] | None  # those that have ended, if it follows its run
 
 
-Inbox = queue.SimpleQueue[m.Command | Future[Prepared] | None]
+CommandQueue = queue.SimpleQueue[m.Command | Future[Prepared] | None]
 
 
-class Host:
-    def __init__(self, engine: Engine, inbox: Inbox, send: Callable[..., None]) -> None:
+class EngineRunner:
+    def __init__(self, engine: Engine, commands: CommandQueue, send: Callable[..., None]) -> None:
         self._engine = engine
-        self._inbox = inbox
+        self._commands = commands
         self._send = send
         self._preparer = Preparer(engine.inspect, engine.settings)
         self._loaded: Prepared | None = None
@@ -50,18 +50,18 @@ class Host:
 
     def serve(self) -> None:
         while True:
-            if self._running and self._inbox.empty():
+            if self._running and self._commands.empty():
                 self._report(self._step())
                 continue
             try:
-                command = self._inbox.get(timeout=_HEALTH_EVERY_S)
+                command = self._commands.get(timeout=_HEALTH_EVERY_S)
             except queue.Empty:
                 self._engine.health()
                 continue
             match command:
                 case m.Load():  # the engine steps on until they are ready
                     self._load_began_at = time.monotonic()
-                    self._preparer.prepare(command.weights).add_done_callback(self._inbox.put)
+                    self._preparer.prepare(command.weights).add_done_callback(self._commands.put)
                 case Future():
                     self._load(command)
                 case m.Prefetch():

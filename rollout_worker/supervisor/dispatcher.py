@@ -13,9 +13,9 @@ from rollout_spool.result import Provenance
 from rollout_spool.weights import Weights
 from rollout_worker import ipc as m
 from rollout_worker.supervisor import scheduler
-from rollout_worker.supervisor.engine_manager import EngineKeeper
+from rollout_worker.supervisor.engine_manager import EngineManager
 from rollout_worker.supervisor.job import Job
-from rollout_worker.supervisor.result_writer import Outbox
+from rollout_worker.supervisor.result_writer import ResultWriter
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ class Dispatcher:
 
     def __init__(
         self,
-        engine: EngineKeeper,
-        outbox: Outbox,
+        engine: EngineManager,
+        outbox: ResultWriter,
         source: Provenance,
         peer_may_load: Callable[[str], bool],
         clock: Callable[[], float],

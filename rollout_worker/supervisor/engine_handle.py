@@ -56,11 +56,11 @@ class EngineLauncher:
         return scratch, self.env | places
 
 
-class EngineProcess:
+class EngineHandle:
     """`emit` gets each event on another thread. The last is always `Died`."""
 
     def __init__(
-        self, launcher: EngineLauncher, emit: Callable[["EngineProcess", m.Event], None]
+        self, launcher: EngineLauncher, emit: Callable[["EngineHandle", m.Event], None]
     ) -> None:
         self._emit = emit
         self._commands: queue.SimpleQueue[m.Command | None] = queue.SimpleQueue()

@@ -8,7 +8,7 @@ from typing import Literal
 from rollout_spool.errors import describe
 from rollout_spool.weights import Weights
 from rollout_worker import ipc as m
-from rollout_worker.supervisor.engine_handle import EngineLauncher, EngineProcess
+from rollout_worker.supervisor.engine_handle import EngineHandle, EngineLauncher
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _LONGEST_BACK_OFF_S = 60.0
 Phase = Literal["down", "starting", "loading", "ready", "dozing", "asleep", "waking"]
 
 
-class EngineKeeper:
+class EngineManager:
     def __init__(
         self, launcher: EngineLauncher, clock: Callable[[], float], wake: Callable[[], None]
     ) -> None:
@@ -26,8 +26,8 @@ class EngineKeeper:
         self._clock = clock
         self._wake = wake
         self._launcher = launcher
-        self._events: queue.SimpleQueue[tuple[EngineProcess, m.Event]] = queue.SimpleQueue()
-        self._process: EngineProcess | None = None
+        self._events: queue.SimpleQueue[tuple[EngineHandle, m.Event]] = queue.SimpleQueue()
+        self._process: EngineHandle | None = None
         self._start_at = self._heard_at = clock()
         self._dumped_at: float | None = None
         self._deaths_in_a_row = 0
@@ -99,13 +99,13 @@ class EngineKeeper:
         self.starts += 1
         log.info("starting the engine with %s", self._launcher.python)
         try:
-            self._process = EngineProcess(self._launcher, self._emit)
+            self._process = EngineHandle(self._launcher, self._emit)
         except OSError as error:
             died = m.Died(m.Failure("engine_error", describe(error), None))
             yield died
             self._note(died)
 
-    def _emit(self, process: EngineProcess, event: m.Event) -> None:
+    def _emit(self, process: EngineHandle, event: m.Event) -> None:
         self._events.put((process, event))
         if not isinstance(event, m.Accepted):  # that can wait for the samples, or the next poll
             self._wake()

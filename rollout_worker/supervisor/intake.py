@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rollout_spool import claims, manifest, request, weights
-from rollout_spool.claims import Place
+from rollout_spool.claims import RequestFile
 from rollout_spool.errors import CancelledError, RequestError, RolloutError, WeightsError
 from rollout_spool.files import is_gone
 from rollout_spool.layout import Spool
@@ -19,7 +19,7 @@ from rollout_spool.watch import Listing
 from rollout_spool.weights import Weights
 from rollout_worker.supervisor.backlog import Backlog, Waiting
 from rollout_worker.supervisor.job import Job, line_of
-from rollout_worker.supervisor.result_writer import Outbox
+from rollout_worker.supervisor.result_writer import ResultWriter
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class _File:
 
 class Intake:
     def __init__(
-        self, spool: Spool, worker_id: str, outbox: Outbox, clock: Callable[[], float]
+        self, spool: Spool, worker_id: str, outbox: ResultWriter, clock: Callable[[], float]
     ) -> None:
         self.backlog = Backlog()
         self._spool = spool
@@ -169,7 +169,7 @@ class Intake:
                 Waiting(-asked.priority, file.stat.st_mtime, request_id, location, batch, now)
             )
 
-    def _cannot_read(self, place: Place, error: OSError) -> None:
+    def _cannot_read(self, place: RequestFile, error: OSError) -> None:
         if is_gone(error):
             self._forget(place.request_id)
             return
@@ -187,7 +187,7 @@ class Intake:
             self._unfinished[request_id] = file.digest, since
         return self._clock() - since < SLOW_WRITER_S
 
-    def _read(self, place: Place) -> _File:
+    def _read(self, place: RequestFile) -> _File:
         file = _File()
         try:
             request.check_id(place.request_id)

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from rollout_spool.claims import Place
+from rollout_spool.claims import RequestFile
 from rollout_spool.errors import EngineError
 from rollout_spool.manifest import run_of
 from rollout_spool.request import Request
@@ -32,7 +32,7 @@ def line_of(request: Request, location: str) -> str:
 
 @dataclass(eq=False)
 class Job:
-    place: Place
+    place: RequestFile
     request: Request
     digest: str
     location: str

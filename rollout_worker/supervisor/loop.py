@@ -18,18 +18,18 @@ from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.layout import Spool
 from rollout_spool.result import Provenance
 from rollout_spool.roster import Roster
-from rollout_spool.watch import Pace, on_arrival
+from rollout_spool.watch import PollBackoff, on_arrival
 from rollout_spool.weights import Weights
 from rollout_worker import provenance
 from rollout_worker.supervisor.clock import AwakeClock, Rate
 from rollout_worker.supervisor.dispatcher import Dispatcher
 from rollout_worker.supervisor.engine_handle import EngineLauncher
-from rollout_worker.supervisor.engine_manager import EngineKeeper
+from rollout_worker.supervisor.engine_manager import EngineManager
 from rollout_worker.supervisor.intake import Intake, deadline_error
-from rollout_worker.supervisor.recovery import Patrol
-from rollout_worker.supervisor.result_writer import Outbox
-from rollout_worker.supervisor.sleep_control import Dozer
-from rollout_worker.supervisor.weight_watcher import Lookout
+from rollout_worker.supervisor.recovery import ClaimRecovery
+from rollout_worker.supervisor.result_writer import ResultWriter
+from rollout_worker.supervisor.sleep_control import SleepControl
+from rollout_worker.supervisor.weight_watcher import WeightWatcher
 
 log = logging.getLogger(__name__)
 
@@ -58,21 +58,21 @@ class Supervisor:
             ),
             stuck_s=max(settings.stall_s, settings.lease_s),
         )
-        self._patrol = Patrol(spool, worker_id, Roster(spool))
-        self._outbox = Outbox(spool, clock)
+        self._recovery = ClaimRecovery(spool, worker_id, Roster(spool))
+        self._outbox = ResultWriter(spool, clock)
         self._intake = Intake(spool, worker_id, self._outbox, clock)
-        self.engine = EngineKeeper(
+        self.engine = EngineManager(
             EngineLauncher(settings), clock, lambda: self._wakeups.put(False)
         )
         source = Provenance(worker_id=worker_id, host=host, version=__version__)
         self._work = Dispatcher(
-            self.engine, self._outbox, source, self._patrol.peer_may_load, clock
+            self.engine, self._outbox, source, self._recovery.peer_may_load, clock
         )
-        self._lookout = Lookout(spool.root, self.engine, self._work, clock)
-        self._dozer = Dozer(spool, worker_id, self.engine, clock)
+        self._weight_watcher = WeightWatcher(spool.root, self.engine, self._work, clock)
+        self._sleep_control = SleepControl(spool, worker_id, self.engine, clock)
         self._stop_at = math.inf  # by time.monotonic
         self._stop_cause: str | None = None
-        self._pace = Pace(settings.poll_s)
+        self._backoff = PollBackoff(settings.poll_s)
         self._busy_at = self._scanned_at = self._audited_at = 0.0
         self._maybe_strays = False
         self._token_rate = Rate(window_s=30)
@@ -88,7 +88,7 @@ class Supervisor:
     def run(self) -> None:
         self._heartbeat.start()
         stopping = threading.Event()
-        threading.Thread(target=self._patrol.run, args=(stopping,), daemon=True).start()
+        threading.Thread(target=self._recovery.run, args=(stopping,), daemon=True).start()
         last: dict[str, str | None] = {}
         try:
             (self._spool.claimed / self._worker_id).make()
@@ -123,11 +123,11 @@ class Supervisor:
             raise WorkerError(f"the engine failed to start: {failure.message}", "worker_failed")
         self._outbox.flush()
         try:
-            self._dozer.look(busy=bool(self._work.jobs))
+            self._sleep_control.look(busy=bool(self._work.jobs))
             self._take_requests(arrived)
             self._tend_jobs()
             self._work.dispatch()
-            self._lookout.look()
+            self._weight_watcher.look()
             self._outbox.flush()
             self._audit_claims()
             self._exit_if_idle()
@@ -143,7 +143,7 @@ class Supervisor:
 
     def _sleep(self) -> bool:
         """Wait until there may be something to do. Returns whether a file has arrived."""
-        delay = min(self._pace.delay(self._clock()), _LONGEST_SLEEP_S)
+        delay = min(self._backoff.delay(self._clock()), _LONGEST_SLEEP_S)
         arrived = False
         with suppress(queue.Empty):
             arrived = self._wakeups.get(timeout=delay)
@@ -154,12 +154,12 @@ class Supervisor:
     def _take_requests(self, arrived: bool) -> None:
         work, now = self._work, self._clock()
         unfit = self.engine.info is None or work.start_failure or work.benched
-        if unfit or self._stop_cause or self._dozer.wanted or self._outbox.is_stuck:
+        if unfit or self._stop_cause or self._sleep_control.wanted or self._outbox.is_stuck:
             return
         room = self._settings.max_sequences - sum(job.sequences_left for job in work.jobs)
         if arrived:
-            self._pace.heard_event(now)
-        interval = self._pace.delay(now) / 2 if room > 0 else 1.0
+            self._backoff.heard_event(now)
+        interval = self._backoff.delay(now) / 2 if room > 0 else 1.0
         if (arrived and room > 0) or self._intake.has_unread or now - self._scanned_at >= interval:
             self._scanned_at = now
             self._intake.scan()
@@ -178,7 +178,7 @@ class Supervisor:
             if job := self._intake.claim(entry):
                 log.info("claimed request %r", job.place.request_id)
                 work.jobs.append(job)
-                self._pace.active_at = now
+                self._backoff.active_at = now
                 location, busy, room = job.line, True, room - job.sequences_left
                 if job.request.part:
                     batches.add(job.request.part.batch)
@@ -199,13 +199,15 @@ class Supervisor:
         answered = self._outbox.served + self._outbox.errors
         status = self._heartbeat.status
         if answered != status.served + status.errors:
-            self._pace.active_at = now
+            self._backoff.active_at = now
 
     def _audit_claims(self) -> None:
         """Make our claims on disk and our jobs agree."""
         if self._clock() - self._audited_at < _AUDIT_EVERY_S:
             return
-        if not (self._work.jobs or self._maybe_strays or self._audited_at < self._pace.active_at):
+        if not (
+            self._work.jobs or self._maybe_strays or self._audited_at < self._backoff.active_at
+        ):
             return
         self._audited_at = self._clock()
         on_disk = set(claims.held_by(self._spool, self._worker_id))
@@ -220,9 +222,14 @@ class Supervisor:
 
     def _exit_if_idle(self) -> None:
         limit, now = self._settings.idle_exit_s, self._clock()
-        if self._work.jobs or self._outbox.places or self._dozer.wanted or not self.engine.info:
+        if (
+            self._work.jobs
+            or self._outbox.places
+            or self._sleep_control.wanted
+            or not self.engine.info
+        ):
             self._busy_at = now
-        elif limit and now - max(self._busy_at, self._pace.active_at) > limit:
+        elif limit and now - max(self._busy_at, self._backoff.active_at) > limit:
             self._intake.scan(force=True)
             if self._intake.is_empty or self._work.start_failure:
                 self.stop(f"idle for {limit:g} s", 0)

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 _EVERY_S = 1.0
 
 
-class Patrol:
+class ClaimRecovery:
     def __init__(self, spool: Spool, worker_id: str, roster: Roster) -> None:
         self._spool = spool
         self._worker_id = worker_id

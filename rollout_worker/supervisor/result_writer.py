@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from rollout_spool import claims
-from rollout_spool.claims import Place
+from rollout_spool.claims import RequestFile
 from rollout_spool.errors import RolloutError, error_for, traceback_tail
 from rollout_spool.heartbeat import RecentError
 from rollout_spool.layout import Spool
@@ -34,28 +34,28 @@ def _in_pieces(result: Result) -> Iterator[bytes]:
     yield b"}"
 
 
-class Outbox:
+class ResultWriter:
     def __init__(self, spool: Spool, clock: Callable[[], float]) -> None:
         self._spool = spool
         self._clock = clock
-        self._pending: deque[tuple[Place, list[bytes]]] = deque()
+        self._pending: deque[tuple[RequestFile, list[bytes]]] = deque()
         self._retry_at: float | None = None
         self.served = self.errors = 0
         self.recent_errors: deque[RecentError] = deque(maxlen=5)
 
     @property
-    def places(self) -> list[Place]:
+    def places(self) -> list[RequestFile]:
         return [place for place, _ in self._pending]
 
     @property
     def is_stuck(self) -> bool:
         return self._retry_at is not None
 
-    def answer(self, place: Place, result: Result) -> None:
+    def answer(self, place: RequestFile, result: Result) -> None:
         self.served += 1
         self._pending.append((place, list(_in_pieces(result))))
 
-    def fail(self, place: Place, digest: str | None, error: RolloutError) -> None:
+    def fail(self, place: RequestFile, digest: str | None, error: RolloutError) -> None:
         log.warning("request %r failed (%s): %s", place.request_id, error.code, error.message)
         self.errors += 1
         error = error_for(error.code, error.message, error.detail or traceback_tail(error))

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 from rollout_spool.layout import Spool
 from rollout_spool.watch import Listing
-from rollout_worker.supervisor.engine_manager import EngineKeeper
+from rollout_worker.supervisor.engine_manager import EngineManager
 
 _EVERY_S = 0.2
 
 
-class Dozer:
+class SleepControl:
     def __init__(
-        self, spool: Spool, worker_id: str, engine: EngineKeeper, clock: Callable[[], float]
+        self, spool: Spool, worker_id: str, engine: EngineManager, clock: Callable[[], float]
     ) -> None:
         self._listing = Listing(spool.sleep)
         self._worker_id = worker_id

@@ -7,17 +7,17 @@ from rollout_spool import manifest, weights
 from rollout_spool.errors import WeightsError
 from rollout_worker import ipc as m
 from rollout_worker.supervisor.dispatcher import Dispatcher
-from rollout_worker.supervisor.engine_manager import EngineKeeper
+from rollout_worker.supervisor.engine_manager import EngineManager
 
 _FOLLOWING_S = 0.05
 _OTHERWISE_S = 0.5
 
 
-class Lookout:
+class WeightWatcher:
     """Points followers at the newest version. Without any, has the engine fetch it ahead."""
 
     def __init__(
-        self, root: str, engine: EngineKeeper, work: Dispatcher, clock: Callable[[], float]
+        self, root: str, engine: EngineManager, work: Dispatcher, clock: Callable[[], float]
     ) -> None:
         self._root = root
         self._engine = engine

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Place:
+class RequestFile:
     """Where a request's file is, or was when we looked."""
 
     request_id: str
@@ -38,13 +38,13 @@ def _id_of(unique_name: str) -> str:
     return unique_name.rpartition(".")[0]
 
 
-def waiting(spool: Spool, request_id: str) -> Place:
-    return Place(request_id, spool.requests, spool.file_name(request_id))
+def waiting(spool: Spool, request_id: str) -> RequestFile:
+    return RequestFile(request_id, spool.requests, spool.file_name(request_id))
 
 
-def claim(spool: Spool, request_id: str, worker_id: str) -> Place | None:
+def claim(spool: Spool, request_id: str, worker_id: str) -> RequestFile | None:
     """Take a waiting request, or return None if somebody else did."""
-    mine = Place(request_id, spool.claimed / worker_id, _unique(request_id))
+    mine = RequestFile(request_id, spool.claimed / worker_id, _unique(request_id))
     if spool.requests.move(spool.file_name(request_id), mine.folder, mine.name):
         return mine
     return None
@@ -55,12 +55,12 @@ def holders(spool: Spool) -> list[str]:
     return spool.claimed.subfolders()
 
 
-def held_by(spool: Spool, worker_id: str) -> list[Place]:
+def held_by(spool: Spool, worker_id: str) -> list[RequestFile]:
     folder = spool.claimed / worker_id
-    return [Place(_id_of(name), folder, name) for name in folder.names()]
+    return [RequestFile(_id_of(name), folder, name) for name in folder.names()]
 
 
-def hand_back(spool: Spool, place: Place) -> None:
+def hand_back(spool: Spool, place: RequestFile) -> None:
     """Return a claim to the queue. It need not be our own."""
     name = spool.file_name(place.request_id)
     if spool.requests.has(name):
@@ -70,7 +70,7 @@ def hand_back(spool: Spool, place: Place) -> None:
     place.folder.move(place.name, spool.requests, name)
 
 
-def refuse(spool: Spool, place: Place, why: str) -> None:
+def refuse(spool: Spool, place: RequestFile, why: str) -> None:
     """Set aside a file that cannot have a record of its own."""
     name = _unique(place.request_id.encode(errors="replace")[:160].decode(errors="ignore"))
     if place.folder.move(place.name, spool.refused, name):
@@ -79,7 +79,7 @@ def refuse(spool: Spool, place: Place, why: str) -> None:
         )
 
 
-def settle(spool: Spool, place: Place, *record: bytes) -> str | None:
+def settle(spool: Spool, place: RequestFile, *record: bytes) -> str | None:
     """Make the pieces of `record` the request's answer, and return the name to `deliver` it by.
 
     None means that the request is no longer at `place`, and nothing was said.
@@ -116,7 +116,7 @@ def deliver(spool: Spool, stems: Collection[str]) -> None:
 
 
 def _link_record(spool: Spool, stem: str) -> None:
-    request = Place(_id_of(stem), spool.settling, f"{stem}.request")
+    request = RequestFile(_id_of(stem), spool.settling, f"{stem}.request")
     try:
         linked = spool.settling.link(
             f"{stem}.record", spool.results, spool.file_name(request.request_id)
@@ -138,23 +138,23 @@ def remove_result(spool: Spool, request_id: str) -> None:
     spool.results.remove(spool.file_name(request_id))
 
 
-def find(spool: Spool, request_id: str, *, sure: bool = True) -> Place | None:
+def find(spool: Spool, request_id: str, *, sure: bool = True) -> RequestFile | None:
     """Where the request or its record is, or None if the spool has neither."""
     name = spool.file_name(request_id)
     # Look in the order in which files move, so that none slips past. Only a hand-back moves one
     # the other way, hence the second round, which also takes the slower and surer look.
     for by_listing in (False, True) if sure else (False,):
         if name in (spool.requests.names() if by_listing else spool.requests.has(name)):
-            return Place(request_id, spool.requests, name)
+            return RequestFile(request_id, spool.requests, name)
         for worker_id in holders(spool):
             for place in held_by(spool, worker_id):
                 if place.request_id == request_id:
                     return place
         for stem in undelivered(spool):
             if _id_of(stem) == request_id:
-                return Place(request_id, spool.settling, f"{stem}.request")
+                return RequestFile(request_id, spool.settling, f"{stem}.request")
         if name in (spool.results.names() if by_listing else spool.results.has(name)):
-            return Place(request_id, spool.results, name)
+            return RequestFile(request_id, spool.results, name)
     return None
 
 

@@ -175,7 +175,7 @@ def _unfinished(spool: Spool) -> set[str]:
     return ids
 
 
-def _parts(spool: Spool, request_id: str, info: os.stat_result) -> list[tickets.Stub]:
+def _parts(spool: Spool, request_id: str, info: os.stat_result) -> list[tickets.RequestSummary]:
     try:
         ticket = tickets.read(spool, request_id) if stat.S_ISREG(info.st_mode) else None
     except SetupError:  # damaged, so no client can use it either
@@ -202,7 +202,11 @@ def _remove_result(spool: Spool, request_id: str, seen: os.stat_result) -> bool:
 
 
 def _remove_ticket(
-    spool: Spool, request_id: str, seen: os.stat_result, parts: list[tickets.Stub], answered: _Stats
+    spool: Spool,
+    request_id: str,
+    seen: os.stat_result,
+    parts: list[tickets.RequestSummary],
+    answered: _Stats,
 ) -> bool:
     if not _unchanged(spool.tickets, spool.file_name(request_id), seen):
         return False

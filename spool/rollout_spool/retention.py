@@ -41,12 +41,12 @@ def version_at(spool: Spool, location: str) -> Version | None:
     return None
 
 
-def rescue(spool: Spool, version: Version) -> bool:
+def cancel_prune(spool: Spool, version: Version) -> bool:
     """Call after making a need visible. False means that the version had already gone."""
     run, name = spool.checkpoints / version.run, version_name(version.number)
-    for grave in run.names():
-        if grave.startswith(f"doomed.{name}."):
-            (run / grave).remove_if_empty()
+    for tombstone in run.names():
+        if tombstone.startswith(f"doomed.{name}."):
+            (run / tombstone).remove_if_empty()
     return name in run.names()
 
 
@@ -59,7 +59,7 @@ def prune(
     dry_run: bool = False,
 ) -> list[Folder]:
     """Remove all but the last `keep` versions of a run, or of each. Returns what was removed."""
-    now, graves = spool.now(), {}
+    now, tombstones = spool.now(), {}
     for name in [run] if run else spool.checkpoints.subfolders():
         folder = spool.checkpoints / name
         if not dry_run:
@@ -68,20 +68,22 @@ def prune(
             version = Version(name, number)
             with ignoring_gone():
                 if not older_than_s or now - version.folder(spool).stamp() > older_than_s:
-                    graves[version] = folder / f"doomed.{version_name(number)}.{nonce()}"
-    if not graves:
+                    tombstones[version] = folder / f"doomed.{version_name(number)}.{nonce()}"
+    if not tombstones:
         return []
     try:
-        for grave in [] if dry_run else graves.values():
-            grave.make()
-        return _remove_unneeded(spool, graves, dry_run)
+        for tombstone in [] if dry_run else tombstones.values():
+            tombstone.make()
+        return _remove_unneeded(spool, tombstones, dry_run)
     finally:
-        for version, grave in [] if dry_run else graves.items():
+        for version, tombstone in [] if dry_run else tombstones.items():
             with suppress(OSError):  # NFS keeps a file that is open on this host, for now
-                (spool.checkpoints / version.run).remove_tree(grave.parts[-1])
+                (spool.checkpoints / version.run).remove_tree(tombstone.parts[-1])
 
 
-def _remove_unneeded(spool: Spool, graves: dict[Version, Folder], dry_run: bool) -> list[Folder]:
+def _remove_unneeded(
+    spool: Spool, tombstones: dict[Version, Folder], dry_run: bool
+) -> list[Folder]:
     asked = list(_asked_for(spool))
     present = [
         Version(run, number)
@@ -97,7 +99,7 @@ def _remove_unneeded(spool: Spool, graves: dict[Version, Folder], dry_run: bool)
             version = bases.get(version)
 
     for version in present:
-        if version not in graves:
+        if version not in tombstones:
             need(version)
     for location, follows in set(asked):
         named = version_at(spool, location)
@@ -114,11 +116,11 @@ def _remove_unneeded(spool: Spool, graves: dict[Version, Folder], dry_run: bool)
 
     removed = []
     # Dependants go first, so that if one is rescued, what it stands on is still there to keep.
-    for version in sorted(graves.keys() - needed, key=depth, reverse=True):
+    for version in sorted(tombstones.keys() - needed, key=depth, reverse=True):
         run, name = spool.checkpoints / version.run, version_name(version.number)
         if version in needed:
             continue
-        if dry_run or run.move(name, graves[version], name):
+        if dry_run or run.move(name, tombstones[version], name):
             removed.append(version.folder(spool))
         else:
             need(version)
@@ -142,10 +144,10 @@ def _asked_for(spool: Spool) -> Iterator[tuple[str, bool]]:
     """The location that each unfinished request names, and whether it follows its run."""
     for request_id in spool.ids(spool.tickets.names()):
         ticket = tickets.read(spool, request_id)
-        for stub in ticket.parts if ticket else []:
-            if stub.staged and spool.tmp.has(stub.staged):
-                yield weights.locate(stub.weights_dir, spool.root), stub.follow
-    read: set[claims.Place] = set()
+        for summary in ticket.parts if ticket else []:
+            if summary.staged and spool.tmp.has(summary.staged):
+                yield weights.locate(summary.weights_dir, spool.root), summary.follow
+    read: set[claims.RequestFile] = set()
     # A file that slips away from one look is caught by the next, whichever way it moved.
     for _ in range(2):
         waiting = [claims.waiting(spool, name) for name in spool.ids(spool.requests.names())]
@@ -155,7 +157,7 @@ def _asked_for(spool: Spool) -> Iterator[tuple[str, bool]]:
 
 
 def _read_all(
-    spool: Spool, places: list[claims.Place], read: set[claims.Place]
+    spool: Spool, places: list[claims.RequestFile], read: set[claims.RequestFile]
 ) -> Iterator[tuple[str, bool]]:
     for place in places:
         if place in read:

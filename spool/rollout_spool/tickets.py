@@ -15,7 +15,7 @@ from rollout_spool.request import Request, digest
 from rollout_spool.result import Result
 
 
-class Stub(msgspec.Struct, kw_only=True):
+class RequestSummary(msgspec.Struct, kw_only=True):
     """What is needed of a request to check its result."""
 
     request_id: str
@@ -30,7 +30,7 @@ class Stub(msgspec.Struct, kw_only=True):
     staged: str | None = None
 
     @classmethod
-    def of(cls, request_id: str, request: Request, data: bytes) -> "Stub":
+    def of(cls, request_id: str, request: Request, data: bytes) -> "RequestSummary":
         return cls(
             request_id=request_id,
             digest=digest(data),
@@ -46,23 +46,27 @@ class Stub(msgspec.Struct, kw_only=True):
 
 class Ticket(msgspec.Struct):
     digest: str  # of the whole request, before any split
-    parts: list[Stub]
+    parts: list[RequestSummary]
 
 
-def issue(spool: Spool, request_id: str, whole: bytes, parts: list[tuple[Stub, bytes]]) -> None:
+def issue(
+    spool: Spool, request_id: str, whole: bytes, parts: list[tuple[RequestSummary, bytes]]
+) -> None:
     """Queue `parts`, unless a request with this id and content is here already."""
     ticket = read(spool, request_id)
     if ticket is None and (existing := _digest_without_ticket(spool, request_id)):
         ticket = read(spool, request_id) or Ticket(existing, [])
     while ticket is None:
-        stubs = [msgspec.structs.replace(stub, staged=spool.stage(data)) for stub, data in parts]
+        summaries = [
+            msgspec.structs.replace(summary, staged=spool.stage(data)) for summary, data in parts
+        ]
         spool.tmp.sync()
-        ticket = Ticket(digest(whole), stubs)
+        ticket = Ticket(digest(whole), summaries)
         if not spool.put_new(
             spool.tickets, spool.file_name(request_id), msgspec.json.encode(ticket)
         ):
-            for stub in stubs:
-                spool.tmp.remove(stub.staged or "")
+            for summary in summaries:
+                spool.tmp.remove(summary.staged or "")
             ticket = read(spool, request_id)
     if ticket.digest != digest(whole):
         raise RequestError(
@@ -70,7 +74,7 @@ def issue(spool: Spool, request_id: str, whole: bytes, parts: list[tuple[Stub, b
             "id_conflict",
             request_id=request_id,
         )
-    redeem(spool, ticket)
+    enqueue_staged(spool, ticket)
 
 
 def read(spool: Spool, request_id: str) -> Ticket | None:
@@ -83,11 +87,11 @@ def read(spool: Spool, request_id: str) -> Ticket | None:
         raise SetupError(f"{spool.tickets.path}/{name} is damaged: {error}", "bad_spool") from None
 
 
-def redeem(spool: Spool, ticket: Ticket) -> None:
+def enqueue_staged(spool: Spool, ticket: Ticket) -> None:
     """Queue whichever parts are still staged: the submitter may have died half way."""
-    for stub in ticket.parts:
-        if stub.staged and spool.tmp.has(stub.staged):
-            spool.tmp.move(stub.staged, spool.requests, spool.file_name(stub.request_id))
+    for summary in ticket.parts:
+        if summary.staged and spool.tmp.has(summary.staged):
+            spool.tmp.move(summary.staged, spool.requests, spool.file_name(summary.request_id))
             spool.requests.sync()
 
 

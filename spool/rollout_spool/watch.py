@@ -17,7 +17,7 @@ _TICK_S = 0.03  # longer than a timestamp tick
 
 
 @dataclass
-class Pace:
+class PollBackoff:
     """How long to wait between polls: little after activity, more after quiet."""
 
     longest_s: float

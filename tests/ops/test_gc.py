@@ -105,7 +105,7 @@ def test_a_request_that_has_not_ended_stays_however_old_it_is(site):
     with mock.patch.object(claims, "deliver"):  # the worker dies before it delivers
         finish(site, site.submit(request_id="settled"))
     finish(site, split_batch(site, "half-done")[0])
-    with mock.patch.object(tickets, "redeem"):  # the submitter dies before it queues
+    with mock.patch.object(tickets, "enqueue_staged"):  # the submitter dies before it queues
         site.submit(request_id="staged")
     age(site.root, 30 * DAY)
     assert sweep(site.spool, HOUR, max_bytes=0) == []

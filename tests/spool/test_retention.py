@@ -85,7 +85,7 @@ def test_a_submit_that_races_a_prune_keeps_its_whole_chain_or_is_refused(tmp_pat
 
 
 def test_that_race_is_lost_without_the_rescue(tmp_path, monkeypatch):
-    monkeypatch.setattr(retention, "rescue", lambda spool, version: True)
+    monkeypatch.setattr(retention, "cancel_prune", lambda spool, version: True)
     assert "lost" in race_a_submit_with_a_prune(tmp_path)
 
 

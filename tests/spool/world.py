@@ -9,8 +9,8 @@ from rollout_spool import claims, tickets
 from rollout_spool.layout import Spool
 from rollout_spool.request import Part, Request
 from rollout_spool.result import Result
-from rollout_spool.tickets import Stub
-from rollout_worker.supervisor.recovery import Patrol
+from rollout_spool.tickets import RequestSummary
+from rollout_worker.supervisor.recovery import ClaimRecovery
 
 
 class _NobodyAlive:
@@ -32,7 +32,7 @@ class World:
             part = Part(name, index)
             request = Request(weights_dir="/w", prompts=["a"], max_tokens=1, part=part)
             data = msgspec.json.encode(request)
-            files.append((Stub.of(f"{name}.{index}", request, data), data))
+            files.append((RequestSummary.of(f"{name}.{index}", request, data), data))
         tickets.issue(self.spool, name, name.encode(), files)
         return [stub.request_id for stub, _ in files]
 
@@ -46,7 +46,7 @@ class World:
                     claims.deliver(self.spool, [stem])
 
     def take_over(self):
-        patrol = Patrol(self.spool, "patrol", _NobodyAlive())
+        patrol = ClaimRecovery(self.spool, "patrol", _NobodyAlive())
         patrol.round()
         patrol.round()
 

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from rollout_client.pools.identity import Identity
-from rollout_client.pools.spec import BackendName, Recipe
+from rollout_client.pools.spec import BackendName, PoolSpec
 from rollout_spool.errors import SetupError
 
 
@@ -28,19 +28,19 @@ class Backend(ABC):
     def __init__(self, pool: Identity) -> None:
         self.pool = pool
 
-    def default_size(self, recipe: Recipe) -> int:
+    def default_size(self, spec: PoolSpec) -> int:
         return 1
 
     @abstractmethod
-    def describe(self, recipe: Recipe, slot: int) -> str:
-        """What `start` would run. It raises on a bad recipe, and contacts and writes nothing."""
+    def describe(self, spec: PoolSpec, slot: int) -> str:
+        """What `start` would run. It raises on a bad spec, and contacts and writes nothing."""
 
     @abstractmethod
     def jobs(self) -> list[Job]:
         """This user's jobs that carry the pool's tag. Within a slot, the oldest comes first."""
 
     @abstractmethod
-    def start(self, recipe: Recipe, slot: int) -> None:
+    def start(self, spec: PoolSpec, slot: int) -> None:
         """Submit a job. If two launchers do so at once, only one of the jobs may run."""
 
     @abstractmethod

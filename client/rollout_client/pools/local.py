@@ -13,23 +13,23 @@ import psutil
 
 from rollout_client.pools import runner
 from rollout_client.pools.backend import Backend, Job
-from rollout_client.pools.spec import Recipe
+from rollout_client.pools.spec import PoolSpec
 from rollout_spool.errors import SetupError
 
 _APPEAR_S = 10.0
 
 
 class LocalBackend(Backend):
-    def default_size(self, recipe: Recipe) -> int:
-        return 1 if recipe.pool.no_gpu else len(_gpu_groups(recipe))
+    def default_size(self, spec: PoolSpec) -> int:
+        return 1 if spec.pool.no_gpu else len(_gpu_groups(spec))
 
-    def describe(self, recipe: Recipe, slot: int) -> str:
-        return shlex.join(self._command(recipe, slot))
+    def describe(self, spec: PoolSpec, slot: int) -> str:
+        return shlex.join(self._command(spec, slot))
 
     def jobs(self) -> list[Job]:
         return [job for process in psutil.process_iter() if (job := self._job(process))]
 
-    def start(self, recipe: Recipe, slot: int) -> None:
+    def start(self, spec: PoolSpec, slot: int) -> None:
         # The job inherits this lock on its log and so holds the slot for as long as it lives.
         with open(self.pool.make_folder() / f"{slot}.log", "ab") as log:
             deadline = time.monotonic() + _APPEAR_S
@@ -40,7 +40,7 @@ class LocalBackend(Backend):
                     raise SetupError(f"a process that is not in the pool has locked {log.name}")
                 time.sleep(self.poll_s)
             process = subprocess.Popen(
-                self._command(recipe, slot),
+                self._command(spec, slot),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -70,18 +70,18 @@ class LocalBackend(Backend):
                 return Job(slot, str(process.pid), "running" if process.children() else "waiting")
         return None
 
-    def _command(self, recipe: Recipe, slot: int) -> list[str]:
+    def _command(self, spec: PoolSpec, slot: int) -> list[str]:
         gpus = None
-        if not recipe.pool.no_gpu:
-            groups = _gpu_groups(recipe)
+        if not spec.pool.no_gpu:
+            groups = _gpu_groups(spec)
             if slot >= len(groups):
                 raise SetupError(
-                    f"size={recipe.pool.size} is too large: with tp={recipe.worker.tp} "
+                    f"size={spec.pool.size} is too large: with tp={spec.worker.tp} "
                     f"there are GPUs for {len(groups)}"
                 )
             gpus = groups[slot]
-        after = [f"--after-pid={recipe.pool.after}"] if recipe.pool.after else []
-        flags = recipe.worker_flags(self.pool.spool, gpus)
+        after = [f"--after-pid={spec.pool.after}"] if spec.pool.after else []
+        flags = spec.worker_flags(self.pool.spool, gpus)
         return [*runner.COMMAND, self.pool.job_name(slot), *after, *flags]
 
 
@@ -93,8 +93,8 @@ def _lock(fd: int) -> bool:
     return True
 
 
-def _gpu_groups(recipe: Recipe) -> list[list[int]]:
-    tp, gpus = recipe.worker.tp, recipe.worker.gpus
+def _gpu_groups(spec: PoolSpec) -> list[list[int]]:
+    tp, gpus = spec.worker.tp, spec.worker.gpus
     gpus = list(range(_count_gpus())) if gpus is None else gpus
     if not gpus:
         raise SetupError("this machine shows no GPU; name some with `gpus`, or set `no_gpu`")

@@ -11,7 +11,7 @@ import msgspec
 from rollout_client.pools import records
 from rollout_client.pools.backend import Backend, Job, open_backend
 from rollout_client.pools.identity import Identity
-from rollout_client.pools.spec import Recipe, parse_recipe
+from rollout_client.pools.spec import PoolSpec, parse_spec
 from rollout_spool.errors import CollectTimeoutError, SetupError
 from rollout_spool.layout import Spool
 
@@ -41,7 +41,7 @@ class Pool:
 
     def plan(self, **settings: Any) -> list[str]:
         """What `launch` would run for each worker. It contacts nothing and writes nothing."""
-        return self._prepare(parse_recipe(settings))[2]
+        return self._prepare(parse_spec(settings))[2]
 
     def launch(self, **settings: Any) -> PoolStatus:
         """Start those of the pool's workers that are missing, and drain any beyond `size`.
@@ -49,35 +49,35 @@ class Pool:
         `settings` are those of `rollout-spool pool launch`, the worker's among them. This returns
         when the scheduler has the jobs, which may be long before they run.
         """
-        backend, recipe, _ = self._prepare(parse_recipe(settings))
+        backend, spec, _ = self._prepare(parse_spec(settings))
         Spool(self._id.spool)
         if known := records.read(self._id):
-            same = known.notice.backend == recipe.pool.backend and (
-                known.recipe is None or known.recipe.makes_same_workers_as(recipe)
+            same = known.notice.backend == spec.pool.backend and (
+                known.spec is None or known.spec.makes_same_workers_as(spec)
             )
             before = self._backend(known)
             if not same and before.jobs():
                 raise SetupError(
                     f"pool {self.name} is running with other settings; drain or stop it first"
                 )
-        return self._apply(backend, recipe)
+        return self._apply(backend, spec)
 
     def resize(self, size: int) -> PoolStatus:
         """Add workers like those launched, or drain the last ones and wait until they are gone."""
         record = self._record()
-        if record.recipe is None:
+        if record.spec is None:
             raise SetupError(
                 f"the settings of pool {self.name} are not in {self._id.folder}; "
                 "launch it again, with the size that you want"
             )
         self._backend(record)
-        backend, recipe, _ = self._prepare(record.recipe.with_size(size))
-        return self._apply(backend, recipe)
+        backend, spec, _ = self._prepare(record.spec.with_size(size))
+        return self._apply(backend, spec)
 
     def drain(self) -> PoolStatus:
         """End every worker, giving running requests `drain_s`. `resize` brings the pool back."""
         record = self._record()
-        if record.recipe is not None:
+        if record.spec is not None:
             return self.resize(0)
         self._end(self._backend(record), lambda jobs: jobs, drain_s=_ENDING_S)
         return self.status()
@@ -114,23 +114,23 @@ class Pool:
             raise SetupError(f"pool {self.name} is local to {notice.host!r}; manage it from there")
         return open_backend(notice.backend, self._id)
 
-    def _prepare(self, recipe: Recipe) -> tuple[Backend, Recipe, list[str]]:
-        """Find every fault of the recipe before anything is started."""
-        backend = open_backend(recipe.pool.backend, self._id)
-        size = backend.default_size(recipe) if recipe.pool.size is None else recipe.pool.size
-        recipe = recipe.with_size(size)
-        return backend, recipe, [backend.describe(recipe, slot) for slot in range(size)]
+    def _prepare(self, spec: PoolSpec) -> tuple[Backend, PoolSpec, list[str]]:
+        """Find every fault of the spec before anything is started."""
+        backend = open_backend(spec.pool.backend, self._id)
+        size = backend.default_size(spec) if spec.pool.size is None else spec.pool.size
+        spec = spec.with_size(size)
+        return backend, spec, [backend.describe(spec, slot) for slot in range(size)]
 
-    def _apply(self, backend: Backend, recipe: Recipe) -> PoolStatus:
-        size = recipe.pool.size or 0
+    def _apply(self, backend: Backend, spec: PoolSpec) -> PoolStatus:
+        size = spec.pool.size or 0
         # A job that is ending may be on its way back to the queue, so see how that turns out.
         jobs = self._wait(
             backend, lambda jobs: [j for j in jobs if j.state == "ending" and j.slot < size]
         )
-        records.write(self._id, recipe)  # first, so that no job exists that `stop` cannot find
+        records.write(self._id, spec)  # first, so that no job exists that `stop` cannot find
         for slot in sorted(set(range(size)) - {job.slot for job in jobs}):
-            backend.start(recipe, slot)
-        self._end(backend, lambda jobs: surplus(jobs, size), recipe.worker.drain_s)
+            backend.start(spec, slot)
+        self._end(backend, lambda jobs: surplus(jobs, size), spec.worker.drain_s)
         return self.status()
 
     def _end(

@@ -14,8 +14,8 @@ from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollout_client.pools.backend import Backend, Job
-from rollout_client.pools.ray_actors import Keeper, job_has_ended
-from rollout_client.pools.spec import Recipe
+from rollout_client.pools.ray_actors import PoolActor, job_has_ended
+from rollout_client.pools.spec import PoolSpec
 from rollout_spool.errors import SetupError
 
 _owned: dict[str, Any] = {}  # Ray ends an actor when its owner drops the handle
@@ -28,27 +28,27 @@ class RayBackend(Backend):
     def held_here(self) -> bool:
         return self.pool.tag in _owned
 
-    def describe(self, recipe: Recipe, slot: int) -> str:
-        command = shlex.join(["rollout-worker", *recipe.worker_flags(self.pool.spool)])
-        after = f", after job {recipe.pool.after}" if recipe.pool.after else ""
-        return f"in a placement group of {_bundle(recipe)}{after}: {command}"
+    def describe(self, spec: PoolSpec, slot: int) -> str:
+        command = shlex.join(["rollout-worker", *spec.worker_flags(self.pool.spool)])
+        after = f", after job {spec.pool.after}" if spec.pool.after else ""
+        return f"in a placement group of {_bundle(spec)}{after}: {command}"
 
     def jobs(self) -> list[Job]:
         return self._ask("jobs") or []
 
-    def start(self, recipe: Recipe, slot: int) -> None:
-        after = recipe.pool.after
+    def start(self, spec: PoolSpec, slot: int) -> None:
+        after = spec.pool.after
         if after and job_has_ended(after) is None:
             raise SetupError(f"`after` is {after}, but Ray knows no such job")
         if self._keeper() is None:
             # Beside the driver, so that the loss of another node does not take the whole pool.
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), True)
-            keeper = ray.remote(Keeper).options(
+            keeper = ray.remote(PoolActor).options(
                 name=self.pool.tag, namespace=_namespace(), num_cpus=0, scheduling_strategy=here
             )
             with suppress(ValueError):  # a racing launcher has taken the name
                 _owned[self.pool.tag] = keeper.remote()
-        self._ask("start", slot, recipe.worker_flags(self.pool.spool), _bundle(recipe), after)
+        self._ask("start", slot, spec.worker_flags(self.pool.spool), _bundle(spec), after)
         if not any(job.slot == slot for job in self.jobs()):
             raise SetupError(
                 "Ray did not keep the worker; every node needs rollout-spool installed",
@@ -76,9 +76,9 @@ def _namespace() -> str:
     return f"rollout-spool.{getpass.getuser()}"
 
 
-def _bundle(recipe: Recipe) -> dict[str, float]:
-    gpus = recipe.gpus_per_worker
-    return {"CPU": recipe.pool.cpus or 1} | ({"GPU": gpus} if gpus else {})
+def _bundle(spec: PoolSpec) -> dict[str, float]:
+    gpus = spec.gpus_per_worker
+    return {"CPU": spec.pool.cpus or 1} | ({"GPU": gpus} if gpus else {})
 
 
 def _connect() -> None:

@@ -21,7 +21,7 @@ def job_has_ended(job_id: str) -> bool | None:
     return next((bool(job["IsDead"]) for job in ray_jobs() if job["JobID"] == job_id), None)
 
 
-class Seat(Runner):
+class WorkerActor(Runner):
     """Holds one worker's GPUs, and is its parent process."""
 
     def ping(self) -> None:
@@ -43,7 +43,7 @@ class _Slot:
     finished: Any = None
 
 
-class Keeper:
+class PoolActor:
     """Owns a pool's placement groups, one for each worker, since a group cannot be resized.
 
     Ray gives its name to one actor only, and any process may call it. So there is one list of
@@ -93,7 +93,7 @@ def _advance(slot: _Slot) -> bool:
     elif slot.group is None and (slot.after is None or job_has_ended(slot.after) is not False):
         slot.group = placement_group([slot.bundle])
         slot.seat = (
-            ray.remote(Seat)
+            ray.remote(WorkerActor)
             .options(
                 num_cpus=slot.bundle["CPU"],
                 num_gpus=slot.bundle.get("GPU", 0),

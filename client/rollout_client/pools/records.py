@@ -1,6 +1,6 @@
 """What is remembered about a pool. No job id is: the scheduler is asked for those.
 
-The recipe names programs to run, so it lies in a folder of the user's own. The spool, which others
+The spec names programs to run, so it lies in a folder of the user's own. The spool, which others
 may write to, gets only a notice that says which scheduler to ask.
 """
 
@@ -11,7 +11,7 @@ import tempfile
 import msgspec
 
 from rollout_client.pools.identity import NAME, Identity, private_folder
-from rollout_client.pools.spec import BackendName, Recipe
+from rollout_client.pools.spec import BackendName, PoolSpec
 from rollout_spool.errors import SetupError
 from rollout_spool.layout import Spool
 
@@ -26,7 +26,7 @@ class Notice(msgspec.Struct, frozen=True):
 
 class Record(msgspec.Struct, frozen=True):
     notice: Notice
-    recipe: Recipe | None  # None if this user has only the spool's word for the pool
+    spec: PoolSpec | None  # None if this user has only the spool's word for the pool
 
 
 def names(spool: Spool) -> list[str]:
@@ -50,10 +50,10 @@ def read(pool: Identity) -> Record | None:
         ) from None
 
 
-def write(pool: Identity, recipe: Recipe) -> None:
-    notice = Notice(recipe.pool.backend, recipe.pool.size or 0, socket.gethostname())
+def write(pool: Identity, spec: PoolSpec) -> None:
+    notice = Notice(spec.pool.backend, spec.pool.size or 0, socket.gethostname())
     with tempfile.NamedTemporaryFile(dir=pool.make_folder(), delete=False) as file:
-        file.write(msgspec.json.encode(Record(notice, recipe)))
+        file.write(msgspec.json.encode(Record(notice, spec)))
         file.flush()
         os.fsync(file.fileno())
     os.replace(file.name, pool.folder / _PRIVATE)

@@ -18,7 +18,7 @@ from submitit.slurm.slurm import SlurmExecutor, _make_sbatch_string
 
 from rollout_client.pools import runner
 from rollout_client.pools.identity import Identity
-from rollout_client.pools.spec import Recipe
+from rollout_client.pools.spec import PoolSpec
 from rollout_spool.errors import SetupError
 
 _REQUEUE_S = 30  # after draining, to stop the engine and reach the controller
@@ -41,31 +41,31 @@ class _Executor(SlurmExecutor):
         return ["env", *unset, *super()._make_submission_command(submission_file_path)]
 
 
-def script(pool: Identity, recipe: Recipe, slot: int) -> str:
-    parameters = _parameters(pool, recipe, slot)
-    return _make_sbatch_string(_command(pool, recipe, slot), pool.folder, **parameters)
+def script(pool: Identity, spec: PoolSpec, slot: int) -> str:
+    parameters = _parameters(pool, spec, slot)
+    return _make_sbatch_string(_command(pool, spec, slot), pool.folder, **parameters)
 
 
-def submit(pool: Identity, recipe: Recipe, slot: int) -> None:
+def submit(pool: Identity, spec: PoolSpec, slot: int) -> None:
     try:
         executor = _Executor(pool.make_folder())
-        executor.update_parameters(**_parameters(pool, recipe, slot))
+        executor.update_parameters(**_parameters(pool, spec, slot))
         with redirect_stderr(io.StringIO()):  # submitit prints the error that it then raises
-            executor._submit_command(_command(pool, recipe, slot))
+            executor._submit_command(_command(pool, spec, slot))
     except (FailedJobError, FailedSubmissionError, RuntimeError) as error:
         cause = " ".join(str(error).split())
         raise SetupError(f"Slurm did not take the job: {cause}", "setup_failed") from None
 
 
-def _command(pool: Identity, recipe: Recipe, slot: int) -> str:
+def _command(pool: Identity, spec: PoolSpec, slot: int) -> str:
     """With `exec` the runner is the batch process, the one that Slurm can signal alone."""
-    words = [*runner.COMMAND, pool.job_name(slot), *recipe.worker_flags(pool.spool)]
+    words = [*runner.COMMAND, pool.job_name(slot), *spec.worker_flags(pool.spool)]
     return f"exec {shlex.join(words)}"
 
 
-def _parameters(pool: Identity, recipe: Recipe, slot: int) -> dict[str, Any]:
-    settings = recipe.pool
-    warning_s = math.ceil(recipe.worker.drain_s) + _REQUEUE_S
+def _parameters(pool: Identity, spec: PoolSpec, slot: int) -> dict[str, Any]:
+    settings = spec.pool
+    warning_s = math.ceil(spec.worker.drain_s) + _REQUEUE_S
     if warning_s > _LONGEST_WARNING_S:
         raise SetupError(f"on Slurm, drain_s is at most {_LONGEST_WARNING_S - _REQUEUE_S}")
     if settings.time_min and settings.time_min * 60 <= warning_s + _SIGNAL_SLACK_S:
@@ -83,7 +83,7 @@ def _parameters(pool: Identity, recipe: Recipe, slot: int) -> dict[str, Any]:
         "dependency": "singleton" + (f",afterany:{settings.after}" if settings.after else ""),
         "time": settings.time_min,
         "cpus_per_task": settings.cpus,
-        "gpus_per_node": None if names_gpus else recipe.gpus_per_worker or None,
+        "gpus_per_node": None if names_gpus else spec.gpus_per_worker or None,
         "wckey": None,
         "stderr_to_stdout": True,
         "use_srun": False,

@@ -6,7 +6,7 @@ import subprocess
 
 from rollout_client.pools import runner, sbatch
 from rollout_client.pools.backend import Backend, Job
-from rollout_client.pools.spec import Recipe
+from rollout_client.pools.spec import PoolSpec
 from rollout_spool.errors import SetupError
 
 _ANSWER_S = 120.0
@@ -16,8 +16,8 @@ _FILTERS = ("SQUEUE_", "SCANCEL_", "SLURM_CLUSTERS")  # a user's defaults could 
 class SlurmBackend(Backend):
     poll_s = 1.0
 
-    def describe(self, recipe: Recipe, slot: int) -> str:
-        return sbatch.script(self.pool, recipe, slot)
+    def describe(self, spec: PoolSpec, slot: int) -> str:
+        return sbatch.script(self.pool, spec, slot)
 
     def jobs(self) -> list[Job]:
         done = _slurm("squeue", "--all", "--noheader", "--format=%i|%T|%R|%j")
@@ -34,8 +34,8 @@ class SlurmBackend(Backend):
                     jobs.append(Job(slot, job_id, "running" if running else "waiting", detail))
         return sorted(jobs, key=lambda job: int(job.job_id))
 
-    def start(self, recipe: Recipe, slot: int) -> None:
-        sbatch.submit(self.pool, recipe, slot)
+    def start(self, spec: PoolSpec, slot: int) -> None:
+        sbatch.submit(self.pool, spec, slot)
 
     def end(self, job: Job, *, drain: bool) -> None:
         if drain and job.state == "ending":

@@ -46,7 +46,7 @@ class PoolSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True
     ] = {}
 
 
-class Recipe(msgspec.Struct, frozen=True):
+class PoolSpec(msgspec.Struct, frozen=True):
     pool: PoolSettings
     worker: WorkerSettings
 
@@ -54,12 +54,12 @@ class Recipe(msgspec.Struct, frozen=True):
     def gpus_per_worker(self) -> int:
         return 0 if self.pool.no_gpu else self.worker.tp
 
-    def with_size(self, size: int) -> "Recipe":
-        return Recipe(_parse_pool(msgspec.to_builtins(self.pool) | {"size": size}), self.worker)
+    def with_size(self, size: int) -> "PoolSpec":
+        return PoolSpec(_parse_pool(msgspec.to_builtins(self.pool) | {"size": size}), self.worker)
 
-    def makes_same_workers_as(self, other: "Recipe") -> bool:
+    def makes_same_workers_as(self, other: "PoolSpec") -> bool:
         ours, theirs = (
-            msgspec.structs.replace(recipe.pool, size=None, after=None) for recipe in (self, other)
+            msgspec.structs.replace(spec.pool, size=None, after=None) for spec in (self, other)
         )
         return (ours, self.worker) == (theirs, other.worker)
 
@@ -69,7 +69,7 @@ class Recipe(msgspec.Struct, frozen=True):
         return [f"--spool={spool}", *write_flags(settings)]
 
 
-def parse_recipe(given: dict[str, Any]) -> Recipe:
+def parse_spec(given: dict[str, Any]) -> PoolSpec:
     """Sort the pool's settings from the worker's, and check both."""
     own = PoolSettings.__struct_fields__
     known = own + WorkerSettings.__struct_fields__
@@ -81,7 +81,7 @@ def parse_recipe(given: dict[str, Any]) -> Recipe:
         raise SetupError("`gpus` is for a local pool with GPUs; a scheduler picks them itself")
     if any("\0" in flag for flag in write_flags(worker)):
         raise SetupError("a worker setting holds a NUL character")
-    return Recipe(pool, _anchored(worker))
+    return PoolSpec(pool, _anchored(worker))
 
 
 def _parse_pool(given: dict[str, Any]) -> PoolSettings:

@@ -205,7 +205,7 @@ class Publisher:
         if manifest.base:
             location = weights.locate(manifest.base.weights_dir, self._spool.root)
             version = retention.version_at(self._spool, location)
-            if version and not retention.rescue(self._spool, version):
+            if version and not retention.cancel_prune(self._spool, version):
                 raise WeightsError(f"the base {location} has been pruned", "weights_not_found")
         state.last, state.deltas = manifest, state.deltas + 1 if manifest.delta else 0
         if keep is not None:
@@ -217,5 +217,5 @@ class Publisher:
 
     def _still_there(self, run: str, manifest: Manifest) -> bool:
         version = retention.Version(run, manifest.version)
-        rescued = retention.rescue(self._spool, version)
+        rescued = retention.cancel_prune(self._spool, version)
         return rescued and read_manifest(version.folder(self._spool).path) == manifest
