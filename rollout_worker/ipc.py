@@ -87,6 +87,7 @@ class Ready(_Message):
     version: str
     reason: str
     stack: dict[str, Any]
+    unsupported: dict[str, str]
 
 
 class Loaded(_Message):
@@ -94,6 +95,7 @@ class Loaded(_Message):
     dtype: str
     seconds: float
     witness_gap: float | None
+    max_sequences: int | None
 
 
 class LoadRefused(_Message):

@@ -1,7 +1,7 @@
 """What inspection finds in a checkpoint, and an engine is given to load."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollout_spool.request import Prompt
@@ -29,3 +29,5 @@ class Model:
     adapter: Adapter | None = None
     tokenizer_folder: str | None = None
     vocabulary_id: str = ""  # equal only if the tokenizers map ids to the same text
+    # What `signature` was made from, by name. A restart logs the names whose values differ.
+    signature_parts: dict[str, str] = field(default_factory=dict)

@@ -37,6 +37,11 @@ class RolloutClient:
         self._roster = Roster(self._spool)
         self._roster_lock = threading.Lock()
 
+    @property
+    def spool(self) -> str:
+        """The absolute path of the spool."""
+        return self._spool.root
+
     def __getstate__(self) -> tuple[str, float]:
         return self._spool.root, self._worker_wait_s
 

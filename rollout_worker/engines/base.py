@@ -1,7 +1,7 @@
 """What an engine is: weights in, sequences in, one step at a time. It knows of no spool."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from rollout_spool.launch.settings import WorkerSettings
@@ -35,6 +35,12 @@ class Sample:
     top: list[list[tuple[int, float]]] | None = None  # for each token, if asked for
     kept_ids: list[list[int]] | None = None
 
+    def after(self, count: int) -> "Sample":
+        """A copy without the first `count` tokens."""
+        top, kept_ids = self.top and self.top[count:], self.kept_ids and self.kept_ids[count:]
+        token_ids, logprobs = self.token_ids[count:], self.logprobs[count:]
+        return Sample(self.id, token_ids, logprobs, self.finish_reason, top, kept_ids)
+
 
 class Engine(ABC):
     """Lives in a process of its own, which is replaced if `load`, `step` or `health` raises."""
@@ -43,6 +49,7 @@ class Engine(ABC):
     version: str
     dtype: str  # set by `load`
     max_model_len: int  # set by `load`
+    max_sequences: int | None = None  # how many it runs at once; set by `load`, if it knows
 
     def __init__(self, settings: WorkerSettings) -> None:
         """Import what is needed and check the settings, so that mistakes show at start-up."""
@@ -53,6 +60,13 @@ class Engine(ABC):
         from rollout_worker.runner.checkpoints.inspect import inspect_checkpoint
 
         return inspect_checkpoint(folder, adapter_folder, self.settings)
+
+    def unsupported(self) -> dict[str, str]:
+        """The request options that `add` refuses whatever the weights, each with the reason.
+
+        The worker shows them in its status, so that a trainer can tell before it loads anything.
+        """
+        return {}
 
     def can_swap_to(self, model: Model, *, same_base: bool) -> bool:
         """Asked once the signatures are known to match. If not, the model gets a new process."""
@@ -81,6 +95,14 @@ class Engine(ABC):
     @abstractmethod
     def abort(self, ids: list[int]) -> None:
         """Drop sequences. Unknown ids are ignored."""
+
+    def unfinished(self, known: Mapping[int, int]) -> list[Sample]:
+        """For each sequence in `known` that is unfinished, what it has drawn past that many tokens.
+
+        The worker saves these, so that another engine can go on from them. Their `finish_reason`
+        is ignored. A sequence that is left out is drawn again if this engine is lost.
+        """
+        return []
 
     def sleep(self) -> bool:
         """Free the device's memory until `wake`. False has the process ended instead."""

@@ -87,7 +87,11 @@ class EngineRunner:
         old, engine = self._loaded, self._engine
         same_base = old is not None and old.base_id == new.base_id
         if old and old.model.signature != new.model.signature:
-            self._send(m.NeedsRestart("the new checkpoint has another config"))
+            before, after = old.model.signature_parts, new.model.signature_parts
+            keys = sorted({key for key, _ in before.items() ^ after.items()})
+            self._send(
+                m.NeedsRestart(f"the new checkpoint differs in {', '.join(keys) or 'its config'}")
+            )
             return
         if old and not engine.can_swap_to(new.model, same_base=same_base):
             self._send(m.NeedsRestart("the engine cannot make this swap in place"))
@@ -103,7 +107,13 @@ class EngineRunner:
         self._preparer.release_all_but(new.model)
         gap, held_back = self._hear_witness(new)
         self._send(
-            m.Loaded(new.weights_id, engine.dtype, time.monotonic() - self._load_began_at, gap)
+            m.Loaded(
+                new.weights_id,
+                engine.dtype,
+                time.monotonic() - self._load_began_at,
+                gap,
+                engine.max_sequences,
+            )
         )
         self._report(held_back)
 

@@ -156,7 +156,10 @@ class Supervisor:
         unfit = self.engine.info is None or work.start_failure or work.benched
         if unfit or self._stop_cause or self._sleep_control.wanted or self._outbox.is_stuck:
             return
-        room = self._settings.max_sequences - sum(job.sequences_left for job in work.jobs)
+        width = (self.engine.loaded and self.engine.loaded.max_sequences) or 0
+        room = (self._settings.max_sequences or max(512, 2 * width)) - sum(
+            job.sequences_left for job in work.jobs
+        )
         if arrived:
             self._backoff.heard_event(now)
         interval = self._backoff.delay(now) / 2 if room > 0 else 1.0
@@ -254,6 +257,7 @@ class Supervisor:
             engine=engine.info and engine.info.engine,
             engine_reason=engine.info and engine.info.reason,
             engine_pid=engine.pid,
+            unsupported=engine.info.unsupported if engine.info else {},
             weights_dir=engine.weights and engine.weights.location,
             weights_id=engine.loaded and engine.loaded.weights_id,
             unloadable=tuple(work.unloadable),

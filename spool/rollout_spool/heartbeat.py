@@ -41,6 +41,7 @@ class WorkerStatus(msgspec.Struct, kw_only=True, frozen=True):
     engine: str | None = None
     engine_reason: str | None = None
     engine_pid: int | None = None
+    unsupported: dict[str, str] = {}  # request options that its engine refuses, and why
     weights_dir: str | None = None
     weights_id: str | None = None
     unloadable: tuple[str, ...] = ()  # ids of weights that this worker's engine failed to load

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -21,6 +21,7 @@ from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
 
 _PREFILL_TOKENS = 2048  # in one forward pass, padding included, unless one prompt is longer
+_NO_GRAMMARS = "`json_schema` and `regex` need the vllm engine; this worker runs transformers"
 
 
 class _Args(msgspec.Struct, forbid_unknown_fields=True):
@@ -43,6 +44,7 @@ class TransformersEngine(Engine):
         except msgspec.ValidationError as error:
             known = ", ".join(_Args.__struct_fields__)
             raise SetupError(f"bad engine_args: {error}; this engine takes {known}") from None
+        self.max_sequences = self._args.max_batch_size
         self._device = torch.device(self._args.device or _best_device(bool(settings.gpus)))
         transformers.logging.disable_progress_bar()
         self._model: Any = None
@@ -51,6 +53,9 @@ class TransformersEngine(Engine):
         self._waiting: deque[Row] = deque()
         self._rows: list[Row] = []
         self._batch: KvBatch | None = None
+
+    def unsupported(self) -> dict[str, str]:
+        return dict.fromkeys(("json_schema", "regex"), _NO_GRAMMARS)
 
     def load(self, model: Model, *, same_base: bool) -> None:
         self._waiting.extendleft(reversed(self._rows))
@@ -62,6 +67,10 @@ class TransformersEngine(Engine):
 
     def progress(self) -> dict[int, int]:
         return {row.sequence.id: len(row.sample.token_ids) for row in (*self._waiting, *self._rows)}
+
+    def unfinished(self, known: Mapping[int, int]) -> list[Sample]:
+        samples = (row.sample for row in (*self._waiting, *self._rows))
+        return [sample.after(known[sample.id]) for sample in samples if sample.id in known]
 
     def _load_base(self, model: Model) -> None:
         self._model = None  # never two copies in memory
@@ -88,10 +97,7 @@ class TransformersEngine(Engine):
     def add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             if sequence.sampling.json_schema is not None or sequence.sampling.regex is not None:
-                message = (
-                    "`json_schema` and `regex` need the vllm engine; this worker runs transformers"
-                )
-                raise RequestError(message, "unsupported")
+                raise RequestError(_NO_GRAMMARS, "unsupported")
             if sequence.score_from is None:
                 self._waiting.append(Row.of(sequence))
             else:
@@ -197,7 +203,7 @@ def _require_plain_attention(model: Any) -> None:
 
 
 def _context_length(config: Any, wanted: int | None) -> int:
-    config = config.get_text_config()
+    config, wanted = config.get_text_config(), None if wanted == -1 else wanted
     limit: int | None = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this, one long row rescales the whole batch

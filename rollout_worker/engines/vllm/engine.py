@@ -31,6 +31,7 @@ from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import MAX_TOP_LOGPROBS, suggest
 from rollout_worker.engines.base import Engine, Sample, Sequence
 from rollout_worker.engines.vllm.convert import read_output, sampling_params, stop_string_end
+from rollout_worker.engines.vllm.model_args import reloads_in_place, with_model_args
 from rollout_worker.model import Adapter, Model
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
 
@@ -74,14 +75,11 @@ class VllmEngine(Engine):
             return bool(same_base and lora and model.adapter.rank <= lora.max_lora_rank)
         if same_base or lora:  # a reload beneath LoRA layers is untested
             return same_base
-        # On CPU a reload leaves experts unpacked for kernels that read them as packed, and a
-        # compiled graph may hold on to the packed weights that it was traced with.
-        return not current_platform.is_cpu() or (config.enforce_eager and not config.is_moe)
+        return reloads_in_place(config)
 
     def load(self, model: Model, *, same_base: bool) -> None:
         if self._llm is None:
-            arguments = lora_args(model.adapter) | self._args
-            arguments |= {"model": model.folder, "tokenizer": model.tokenizer_folder}
+            arguments = with_model_args(lora_args(model.adapter) | self._args, model)
             if _reloads_directly(model, arguments):
                 os.environ.setdefault("VLLM_RELOAD_MODE", "direct")
             self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))

@@ -46,7 +46,8 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
         Meta(description="What to compute in. auto follows the config; vLLM halves float32."),
     ] = "auto"
     max_model_len: Annotated[
-        _Count | None, Meta(description="The most tokens in a prompt plus its sample.")
+        Annotated[int, Meta(ge=-1)] | None,
+        Meta(description="The most tokens in a prompt plus its sample. -1 is the most that fit."),
     ] = None
     engine_args: Annotated[
         dict[str, Any], Meta(description="Further arguments for the engine, as a JSON object.")
@@ -69,8 +70,12 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
         str | None, Meta(description="Where the engine keeps downloads and compiled kernels.")
     ] = None
     max_sequences: Annotated[
-        int, Meta(ge=1, description="Claim no more while this many sequences are unfinished.")
-    ] = 512
+        _Count | None,
+        Meta(
+            description="Claim no more while this many sequences are unfinished. "
+            "Default: twice what the engine runs at once, and at least 512."
+        ),
+    ] = None
     poll_s: Annotated[
         float, Meta(gt=0, le=60, description="The longest wait between looks at the queue.")
     ] = 0.1
@@ -117,6 +122,8 @@ def parse_settings(given: dict[str, Any]) -> WorkerSettings:
         settings = msgspec.convert(plain, WorkerSettings)
     except (msgspec.ValidationError, TypeError) as error:
         raise SetupError(f"bad worker setting: {error}") from None
+    if settings.max_model_len == 0:
+        raise SetupError("max_model_len is 0; give a length, or -1 for the most that fit")
     if settings.gpus and len(set(settings.gpus)) < settings.tp:
         raise SetupError(f"tp={settings.tp} needs that many GPUs, but gpus is {settings.gpus}")
     return settings
