@@ -4,7 +4,7 @@ ARGS ?=
 BIN := .venv/bin
 TEST_VLLM := .cache/vllm
 
-.PHONY: demo test bench check nfs-rig cluster-rig clean
+.PHONY: demo test bench check gpu-check model-table nfs-rig cluster-rig clean
 
 demo: .venv/installed
 	if command -v nvidia-smi >/dev/null; then $(BIN)/rollout-spool setup; fi
@@ -22,6 +22,20 @@ bench: .venv/installed nfs-rig
 	$(BIN)/rollout-spool setup --venv .cache/vllm-gpu
 	$(BIN)/python -m extras.benchmarks --python .cache/vllm-gpu/bin/python $(ARGS)
 endif
+
+# On a GPU this checks the official vLLM. Without one it runs what the CPU build can.
+ifeq ($(shell command -v nvidia-smi),)
+gpu-check: $(TEST_VLLM)/installed
+	$(BIN)/python -m extras.gpu_check --python $(TEST_VLLM)/bin/python $(ARGS)
+else
+gpu-check: .venv/installed
+	$(BIN)/rollout-spool setup --venv .cache/vllm-gpu
+	$(BIN)/python -m extras.gpu_check --python .cache/vllm-gpu/bin/python $(ARGS)
+endif
+
+# Every cell of docs/models.md. `make test` runs vLLM on the most used families only.
+model-table: $(TEST_VLLM)/installed
+	ALL_FAMILIES=1 $(BIN)/pytest tests/families $(ARGS)
 
 check: .venv/installed
 	$(BIN)/ruff check .

@@ -26,7 +26,7 @@ class AsyncRolloutClient:
         prompts: Sequence[Any],
         *,
         weights_dir: Path,
-        max_tokens: int,
+        max_tokens: int | Sequence[int],
         request_id: str | None = None,
         **options: Unpack[Options],
     ) -> str:
@@ -38,7 +38,7 @@ class AsyncRolloutClient:
         prompts: Sequence[Any],
         *,
         weights_dir: Path,
-        max_tokens: int,
+        max_tokens: int | Sequence[int],
         request_id: str | None = None,
         timeout: float | None = None,
         max_staleness: int | None = None,

@@ -28,6 +28,9 @@ class Options(TypedDict, total=False):
     min_p: float
     min_tokens: int
     repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: dict[int, float]
     top_logprobs: int
     return_kept_ids: bool
     json_schema: dict[str, Any] | None
@@ -44,6 +47,7 @@ class Options(TypedDict, total=False):
     priority: int
     deadline_s: float | None
     follow: bool
+    session: str | None
     weights_id: str | None
 
 
@@ -115,6 +119,9 @@ def split(whole: Request, request_id: str, count: int) -> dict[str, Request]:
             whole,
             prompts=whole.prompts[first : bounds[index + 1]],
             completions=whole.completions and whole.completions[first : bounds[index + 1]],
+            max_tokens=whole.max_tokens
+            if isinstance(whole.max_tokens, int)
+            else whole.max_tokens[first : bounds[index + 1]],
             seed=seed,
             part=Part(request_id, whole.first_prompt + first),
         )

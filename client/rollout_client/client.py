@@ -68,7 +68,7 @@ class RolloutClient:
         prompts: Sequence[Any],
         *,
         weights_dir: Path,
-        max_tokens: int,
+        max_tokens: int | Sequence[int],
         request_id: str | None = None,
         **options: Unpack[Options],
     ) -> str:
@@ -81,7 +81,7 @@ class RolloutClient:
         prompts: Sequence[Any],
         *,
         weights_dir: Path,
-        max_tokens: int,
+        max_tokens: int | Sequence[int],
         request_id: str | None = None,
         timeout: float | None = None,
         max_staleness: int | None = None,

@@ -20,12 +20,13 @@ def expand(
     request: Request, seeds: list[int], model: Model, context: int, ids: Iterator[int]
 ) -> Expansion:
     _check_ids("`stop_token_ids`", request.stop_token_ids, model)
+    _check_ids("`logit_bias`", list(request.logit_bias), model)
     stop_ids = frozenset(request.stop_token_ids) | (
         frozenset() if request.ignore_eos else model.eos_ids
     )
     find_stop = _stop_finder(request, model) if request.stop else None
     expansion = Expansion([], [], {})
-    for local in range(len(request.prompts)):
+    for local, limit in enumerate(request.token_limits):
         name = f"prompt {request.first_prompt + local}"
         expansion.prompts.append(prompt := _encode(request, local, name, model))
         given = request.completions[local] if request.completions else []
@@ -46,7 +47,7 @@ def expand(
             expansion.sequences[place] = Sequence(
                 id=next(ids),
                 prompt=prompt + given[sample] if given else prompt,
-                max_tokens=min(request.max_tokens, context - length),
+                max_tokens=min(limit, context - length),
                 stop_ids=stop_ids,
                 seed=seeds[place],
                 sampling=request,

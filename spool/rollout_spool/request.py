@@ -40,9 +40,11 @@ _TEMPLATE_CONTROLS = {
 _DRAWING_ONLY = (
     *("temperature", "top_p", "top_k", "min_p", "min_tokens", "repetition_penalty", "follow"),
     *("return_kept_ids", "json_schema", "regex", "stop", "stop_token_ids", "ignore_eos"),
+    *("presence_penalty", "frequency_penalty", "logit_bias"),
 )
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+_Length = Annotated[int, Meta(ge=1, lt=2**31)]
 Prompt = str | list[TokenId | dict[str, Any]]
 
 
@@ -63,6 +65,17 @@ class Sampling(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
     repetition_penalty: Annotated[
         float, Meta(gt=0, le=100, description="Above 1, discourages tokens seen so far.")
     ] = 1.0
+    presence_penalty: Annotated[
+        float,
+        Meta(ge=-2, le=2, description="Subtracted from the logit of each token drawn so far."),
+    ] = 0.0
+    frequency_penalty: Annotated[
+        float, Meta(ge=-2, le=2, description="The same, once for each time that it was drawn.")
+    ] = 0.0
+    logit_bias: Annotated[
+        dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]],
+        Meta(max_length=1024, description="Added to the logits of these token ids."),
+    ] = {}
     top_logprobs: Annotated[
         int, Meta(ge=0, le=MAX_TOP_LOGPROBS, description="Also return this many likeliest tokens.")
     ] = 0
@@ -99,7 +112,10 @@ class Request(Sampling, kw_only=True, frozen=True, forbid_unknown_fields=True):
     prompts: Annotated[
         list[Prompt], Meta(min_length=1, description="Each is text, token ids or chat messages.")
     ]
-    max_tokens: Annotated[int, Meta(ge=1, lt=2**31, description="The most tokens in a sample.")]
+    max_tokens: Annotated[
+        _Length | list[_Length],
+        Meta(description="The most tokens in a sample, or a list with one for each prompt."),
+    ]
     n_samples_per_prompt: Annotated[int, Meta(ge=1, description="Samples for each prompt.")] = 1
     seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**63 - 1)] | None,
@@ -140,6 +156,12 @@ class Request(Sampling, kw_only=True, frozen=True, forbid_unknown_fields=True):
     follow: Annotated[
         bool, Meta(description="Move on to newer published weights of the run, even mid-sample.")
     ] = False
+    session: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=256)] | None,
+        Meta(
+            description="Requests with one value go to one worker, which has their history cached."
+        ),
+    ] = None
     weights_id: Annotated[
         str | None, Meta(description="Serve only this state of the weights. The client sets it.")
     ] = None
@@ -150,6 +172,12 @@ class Request(Sampling, kw_only=True, frozen=True, forbid_unknown_fields=True):
     @property
     def sequences(self) -> int:
         return len(self.prompts) * self.n_samples_per_prompt
+
+    @property
+    def token_limits(self) -> list[int]:
+        """`max_tokens` for each prompt."""
+        limit = self.max_tokens
+        return limit if isinstance(limit, list) else [limit] * len(self.prompts)
 
     @property
     def first_prompt(self) -> int:
@@ -197,7 +225,7 @@ def validate(fields: Any) -> Request:
                 hint = suggest(_OTHER_APIS.get(name) or name, Request.__struct_fields__)
                 raise RequestError(f"unknown field {name[:80]!r}; {hint}")
     try:
-        request = msgspec.convert(fields, Request)
+        request = msgspec.convert(fields, Request, str_keys=True)
     except msgspec.ValidationError as error:
         raise RequestError(str(error)) from None
     if request.sequences > MAX_SEQUENCES:
@@ -235,7 +263,9 @@ def _check_prompt(index: int, prompt: Prompt) -> None:
 
 def _contradictions(r: Request) -> Iterator[str]:
     shaped = r.json_schema is not None or r.regex is not None
-    if r.min_tokens > r.max_tokens:
+    if len(r.token_limits) != len(r.prompts):
+        yield f"`max_tokens` has {len(r.token_limits)} values for {len(r.prompts)} prompts"
+    if r.min_tokens > min(r.token_limits):
         yield "`min_tokens` is more than `max_tokens`"
     if r.json_schema is not None and r.regex is not None:
         yield "give `json_schema` or `regex`, not both"
@@ -256,5 +286,6 @@ def _contradictions(r: Request) -> Iterator[str]:
                 yield f"`{name}` has no meaning with `completions`, which are scored raw"
         if [len(row) for row in r.completions] != [r.n_samples_per_prompt] * len(r.prompts):
             yield f"`completions` must have a row of {r.n_samples_per_prompt} for each prompt"
-        if any(len(ids) > r.max_tokens for row in r.completions for ids in row):
+        rows = zip(r.completions, r.token_limits, strict=True)
+        if any(len(ids) > limit for row, limit in rows for ids in row):
             yield "one of `completions` is longer than `max_tokens`"

@@ -38,7 +38,7 @@ class RequestSummary(msgspec.Struct, kw_only=True):
             weights_id=request.weights_id,
             prompts=len(request.prompts),
             samples=request.n_samples_per_prompt,
-            max_tokens=request.max_tokens,
+            max_tokens=max(request.token_limits),
             follow=request.follow,
             may_skip=request.skip_long_prompts,
         )

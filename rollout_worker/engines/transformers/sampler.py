@@ -73,9 +73,15 @@ def _sampling_logprobs(rows: list[Row], logits: torch.Tensor) -> torch.Tensor:
         options = row.sequence.sampling
         if len(row.sample.token_ids) < options.min_tokens:
             scores[[t for t in row.sequence.stop_ids if t < len(scores)]] = -math.inf
+        if bias := options.logit_bias:
+            scores[list(bias)] += scores.new_tensor(list(bias.values()))
         if (penalty := options.repetition_penalty) != 1:
             seen = scores[row.context]
             scores[row.context] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        if options.presence_penalty or options.frequency_penalty:
+            drawn = torch.tensor(row.sample.token_ids, dtype=torch.long, device=scores.device)
+            counts = drawn.bincount(minlength=len(scores))
+            scores -= options.frequency_penalty * counts + options.presence_penalty * (counts > 0)
         if options.temperature:  # a greedy row stays unscaled and unfiltered
             if options.temperature != 1:
                 scores /= options.temperature
