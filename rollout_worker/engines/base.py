@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from rollout_spool.errors import RolloutError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Sampling
 from rollout_spool.result import FinishReason
@@ -34,6 +35,7 @@ class Sample:
     finish_reason: FinishReason
     top: list[list[tuple[int, float]]] | None = None  # for each token, if asked for
     kept_ids: list[list[int]] | None = None
+    error: RolloutError | None = None  # fails its request alone, and the engine serves on
 
     def after(self, count: int) -> "Sample":
         """A copy without the first `count` tokens."""

@@ -166,7 +166,14 @@ class EngineRunner:
 
     def _step(self) -> list[m.Output]:
         self._steps += 1
-        return [self._output(sample) for sample in self._engine.step()]
+        outputs = []
+        for sample in self._engine.step():
+            if (running := self._running.get(sample.id)) and sample.error:
+                self._abort(running.run)
+                self._send(m.Rejected(running.run, m.Failure.of(sample.error, "engine_error")))
+            elif running:
+                outputs.append(self._output(sample))
+        return outputs
 
     def _output(self, sample: Sample) -> m.Output:
         running = self._running.pop(sample.id)
