@@ -117,5 +117,5 @@ def newest(folder: str) -> str:
     try:
         versions = versions_in(list_names(run_of(folder)))
     except OSError as error:
-        raise WeightsError(f"cannot list the run of {folder}: {error}") from None
+        raise WeightsError(f"cannot list the run of {folder}: {error}") from error
     return sibling(folder, versions[-1]) if versions else folder

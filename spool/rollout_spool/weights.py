@@ -87,8 +87,8 @@ def identify(location: str, root: str, *, as_base: bool = False) -> Weights:
     except OSError as error:
         if is_gone(error):
             message = f"{error.filename or location} does not exist; check `weights_dir`"
-            raise WeightsError(message, "weights_not_found") from None
-        raise WeightsError(f"cannot read the checkpoint folder {location}: {error}") from None
+            raise WeightsError(message, "weights_not_found") from error
+        raise WeightsError(f"cannot read the checkpoint folder {location}: {error}") from error
 
 
 def base_of(location: str, manifest: Manifest | None, root: str) -> str | None:
