@@ -23,6 +23,7 @@ class Sequence:
     sampling: Sampling
     score_from: int | None = None  # draw nothing: return `prompt[score_from:]` with raw logprobs
     find_stop: Callable[[list[int]], str | None] | None = None  # ask after each token drawn
+    resumed: int = 0  # this many of the prompt's last tokens are the sample's own; see `can_resume`
 
 
 @dataclass(slots=True)
@@ -98,11 +99,19 @@ class Engine(ABC):
     def abort(self, ids: list[int]) -> None:
         """Drop sequences. Unknown ids are ignored."""
 
+    def can_resume(self, sampling: Sampling) -> bool:
+        """Whether a sample with these options can go on from its tokens, as if unbroken.
+
+        It then comes as a sequence whose prompt ends in the `resumed` tokens, with `max_tokens` and
+        `min_tokens` reduced to match. It has its first seed, so the engine must draw the noise that
+        comes next, or else fresh noise: never that of the sample's first tokens again.
+        """
+        return False
+
     def unfinished(self, known: Mapping[int, int]) -> list[Sample]:
         """For each sequence in `known` that is unfinished, what it has drawn past that many tokens.
 
-        The worker saves these, so that another engine can go on from them. Their `finish_reason`
-        is ignored. A sequence that is left out is drawn again if this engine is lost.
+        It is asked only of those that it `can_resume`. Their `finish_reason` is ignored.
         """
         return []
 

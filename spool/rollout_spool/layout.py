@@ -32,6 +32,8 @@ class Spool:
             self.claimed = self.top / "claimed"
             self.settling = self.top / "settling"
             self.results = self.top / "results"
+            self.progress = self.top / "progress"
+            self.sessions = self.top / "sessions"
             self.refused = self.top / "refused"
             self.workers = self.top / "workers"
             self.trainers = self.top / "trainers"
