@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.launch.settings import WorkerSettings
+from rollout_spool.request import Sampling
 from rollout_worker.engines.base import Engine, Sample, Sequence
 from rollout_worker.engines.transformers import lora
 from rollout_worker.engines.transformers.kv_batch import KvBatch
@@ -56,6 +57,9 @@ class TransformersEngine(Engine):
 
     def unsupported(self) -> dict[str, str]:
         return dict.fromkeys(("json_schema", "regex"), _NO_GRAMMARS)
+
+    def can_resume(self, sampling: Sampling) -> bool:
+        return True
 
     def load(self, model: Model, *, same_base: bool) -> None:
         self._waiting.extendleft(reversed(self._rows))
