@@ -7,12 +7,15 @@ from typing import Any, cast
 import msgspec
 from transformers import AutoTokenizer
 
+from rollout_spool import chat
 from rollout_spool.errors import WeightsError
 from rollout_spool.request import Prompt
 from rollout_spool.weights import tokenizer_files
 
 
 class Tokenizer:
+    """`encode` and `decode` may run on two threads at once. Tokenizing releases the GIL."""
+
     def __init__(self, folder: str, trust_remote_code: bool) -> None:
         self._tokenizer: Any = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=trust_remote_code
@@ -31,10 +34,7 @@ class Tokenizer:
             return self._encode_text(prompt)
         if isinstance(prompt[0], int):
             return cast(list[int], prompt)
-        opens_turn = not template.get("continue_final_message")
-        text = self._tokenizer.apply_chat_template(
-            prompt, tokenize=False, **{"add_generation_prompt": opens_turn} | template
-        )
+        text = chat.render(self._tokenizer, cast(list[chat.Message], prompt), template)
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
     def _encode_text(self, text: str) -> list[int]:

@@ -1,0 +1,159 @@
+"""Chat messages to text, by the same rules in the client and the worker.
+
+A template that meets a form of message it was not written for seldom says so. It prints the
+Python list, or prints nothing. So each conversation is first rendered with a marker in place of
+each text, to find a form in which all of them arrive.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rollout_spool.errors import RequestError, describe
+
+Message = dict[str, Any]
+
+_MEDIA = re.compile("image|audio|video|file")
+_MARKER = re.compile(r"MESSAGE(\d+)ARRIVED")
+_DUMPED = "PARTWASDUMPED"  # shows only if the template prints a whole part, braces and all
+
+
+def render(tokenizer: Any, messages: Sequence[Message], template: Mapping[str, Any]) -> str:
+    """The text of `apply_chat_template`. Raises rather than leave a message out."""
+    refuse_media(messages)
+    arguments = {"add_generation_prompt": not template.get("continue_final_message"), **template}
+
+    def apply(chat: Sequence[Message]) -> str:
+        try:
+            return str(tokenizer.apply_chat_template(list(chat), tokenize=False, **arguments))
+        except Exception as error:  # a template is a program, and can raise anything
+            raise RequestError(
+                f"the chat template refuses these messages: {describe(error)}"
+            ) from error
+
+    chat = _best_form(apply, list(messages))
+    text = apply(chat)
+    for index, message in enumerate(chat):
+        # Content that is data, not text, cannot carry a marker.
+        if message["role"] != "assistant" and _texts(content := message.get("content")) is None:
+            rest = [part for part in content if _is_text(part)] if isinstance(content, list) else []
+            if (
+                apply([*chat[:index], message | {"content": rest or ""}, *chat[index + 1 :]])
+                == text
+            ):
+                raise _dropped(message)
+    return text
+
+
+def refuse_media(messages: Sequence[Message]) -> None:
+    for index, message in enumerate(messages):
+        content = message.get("content")
+        for part in content if isinstance(content, list) else [content]:
+            if isinstance(part, dict) and _MEDIA.search(kind := str(part.get("type", ""))):
+                raise RequestError(
+                    f"message {index} has a part of type {kind[:40]!r}, and only text is served",
+                    "unsupported",
+                )
+
+
+def as_string(content: Any) -> Any:
+    """Text parts as one string, a line apart as in vLLM's server. Other content stays as it is."""
+    return "\n".join(texts) if (texts := _texts(content)) is not None else content
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
+
+
+def _texts(content: Any) -> list[str] | None:
+    """The texts of some content, or None if there is more to it than text."""
+    if content is None or isinstance(content, str):
+        return [content or ""]
+    if isinstance(content, list) and all(map(_is_text, content)):
+        return [part["text"] for part in content]
+    return None
+
+
+def _best_form(apply: Callable[[Sequence[Message]], str], messages: list[Message]) -> list[Message]:
+    """The first form that loses nothing, or else only the words beside a tool call."""
+    tried: list[tuple[list[Message], list[Message]]] = []
+    refusals = []
+    for chat in _forms(messages):
+        marked, owners = _mark(chat)
+        try:
+            text = apply(marked)
+        except RequestError as refusal:
+            refusals.append(refusal)
+            continue
+        if _DUMPED not in text:
+            arrived = set(map(int, _MARKER.findall(text)))
+            if not (lost := [owner for i, owner in enumerate(owners) if i not in arrived]):
+                return chat
+            tried.append((chat, lost))
+    if not tried:
+        raise refusals[-1] if refusals else RequestError("the chat template cannot read text parts")
+    chat, lost = min(tried, key=lambda attempt: len(attempt[1]))
+    for message in lost:
+        if not message.get("tool_calls"):
+            raise _dropped(message)
+    return chat
+
+
+def _forms(messages: list[Message]) -> Iterator[list[Message]]:
+    """The messages as given, and then with their texts and tool arguments in other forms."""
+    seen: list[list[Message]] = []
+    for calls in (lambda message: message, _with_json_arguments):
+        for convert in (lambda content: content, _as_parts, as_string):
+            chat = messages
+            if seen:  # some templates also need every message to have content
+                chat = [calls(m | {"content": convert(_content(m))}) for m in messages]
+            if chat not in seen:
+                seen.append(chat)
+                yield chat
+
+
+def _content(message: Message) -> Any:
+    return "" if message.get("content") is None else message["content"]
+
+
+def _with_json_arguments(message: Message) -> Message:
+    def convert(call: Any) -> Any:
+        match call:
+            case {"function": {"arguments": dict(arguments)} as function}:
+                text = json.dumps(arguments, ensure_ascii=False)
+                return call | {"function": {**function, "arguments": text}}
+        return call
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(convert, calls))} if type(calls) is list else message
+
+
+def _mark(chat: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The chat with numbered markers for texts, and the message that each number belongs to."""
+    owners: list[Message] = []
+
+    def marker(message: Message) -> str:
+        owners.append(message)
+        return f"MESSAGE{len(owners) - 1}ARRIVED"
+
+    def mark(message: Message) -> Message:
+        content = message.get("content")
+        if isinstance(content, str) and (content or message["role"] == "tool"):
+            return message | {"content": marker(message)}
+        if isinstance(content, list) and _texts(content):
+            parts = [part | {"text": marker(message), "probe": _DUMPED} for part in content]
+            return message | {"content": parts}
+        return message
+
+    return list(map(mark, chat)), owners
+
+
+def _dropped(message: Message) -> RequestError:
+    return RequestError(
+        f"the chat template would leave out the content of a {message['role'][:40]!r} message"
+    )

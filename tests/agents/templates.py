@@ -1,0 +1,34 @@
+"""The real chat templates in TRL's wheel, each on a byte tokenizer that has its control tokens."""
+
+import functools
+import importlib.util
+import re
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+
+_BAR = "|\N{FULLWIDTH VERTICAL LINE}"
+_CONTROL = re.compile(
+    rf"<[{_BAR}][\w▁\"]+[{_BAR}]?>|<\w+\|>|\[/?[A-Z_]{{4,}}\]"
+    r"|</?(?:think|tool_call|tool_response|assistant|(?:start|end)_of_\w+)>"
+)
+
+
+def byte_tokenizer(chat_template):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    tokenizer.add_tokens(sorted(set(_CONTROL.findall(chat_template))), special_tokens=True)
+    tokenizer.chat_template = chat_template
+    return tokenizer
+
+
+@functools.cache
+def tokenizer_for(name):
+    return byte_tokenizer((FOLDER / f"{name}.jinja").read_text())
