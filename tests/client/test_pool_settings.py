@@ -9,6 +9,7 @@ import pytest
 from rollout_client import Pool, SetupError
 from rollout_client.pools.backend import Job
 from rollout_client.pools.pool import surplus
+from rollout_client.pools.restarts import RestartPolicy
 from tests.support import BIN
 
 
@@ -31,6 +32,8 @@ def run(*arguments):
         (["--gpus=0,1,2,3"], "--gpus=[2,3]"),
         (["--backend=slurm", "--size=2", "--after=7"], "--dependency=singleton,afterany:7"),
         (["--backend=slurm", "--size=2"], "#SBATCH --gpus-per-node=2"),
+        (["--backend=slurm", "--size=2"], "#SBATCH --cpus-per-task=8"),
+        (["--backend=ray", "--size=2"], "{'CPU': 8, 'GPU': 2}"),
         (["--backend=ray", "--size=2", "--cpus=3"], "{'CPU': 3, 'GPU': 2}"),
     ],
 )
@@ -127,6 +130,21 @@ def test_the_list_reports_pools_that_cannot_be_reached_until_they_are_forgotten(
     for name in "far", "torn":
         run("forget", name, "--spool", site.root)
     assert run("list", "--spool", site.root).stdout == "no pools\n"
+
+
+@pytest.mark.parametrize("option", [{"cpus_per_gpu": 12}, {"exclusive": True}])
+def test_slurm_is_asked_for_no_cpus_of_ours_beside_the_users_own(tmp_path, option):
+    (script,) = Pool(tmp_path, "gen").plan(backend="slurm", sbatch=option)
+    assert "cpus-per-task" not in script
+
+
+def test_restarts_back_off_up_to_a_limit_which_only_a_worker_that_served_long_resets():
+    policy = RestartPolicy(max_restarts=8)
+    pauses = [policy.pause_after(599, had_engine=True) for _ in range(8)]
+    assert pauses == [1, 2, 4, 8, 16, 32, 60, 60]
+    assert policy.pause_after(3600, had_engine=False) is None
+    assert policy.pause_after(600, had_engine=True) == 1
+    assert RestartPolicy(max_restarts=0).pause_after(600, had_engine=True) is None
 
 
 def test_the_surplus_is_what_lies_beyond_the_size_or_is_not_the_oldest_in_its_slot():

@@ -23,6 +23,13 @@ ip address add 10.77.0.1/24 dev lan
 ip link set lan up
 hostname localhost
 """
+_PENDING = """
+import sys
+from rollout_client.pools.pending import PendingWorkers
+from rollout_spool.layout import Spool
+print(PendingWorkers(Spool(sys.argv[1])).reason())
+assert "ray" not in sys.modules
+"""
 
 
 class Node(ExitStack):
@@ -84,6 +91,10 @@ class Node(ExitStack):
             if {"rollout_worker", f"--spool={site.root}"} <= set(process.info["cmdline"] or []):
                 found += [process, *process.children(recursive=True)]
         return found
+
+    def pending(self, site):
+        """What a wait on this node is told of workers to come. It must not join Ray to learn it."""
+        return self.run(sys.executable, "-c", _PENDING, site.root).stdout.strip()
 
     def _power_off(self):
         self._holder.kill()  # and with it the kernel ends all that runs here

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from rollout_client import EngineError, RolloutClient, spawn_worker
+from rollout_client import EngineError, Pool, RolloutClient, spawn_worker
 from tests.models import TOLERANCE, gap
+from tests.support import until
 
 
 def run_trainer(client, worker, folder):
@@ -51,6 +52,20 @@ def test_no_public_name_argument_flag_or_field_has_gone(first, today, tmp_path):
         if (added := set(now["demands"].get(name, ())) - set(required))
     }
     assert newly_required == {}
+
+
+def test_a_pool_that_it_launched_can_be_listed_grown_and_stopped(first, site, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(site.folder / "state"))
+    launched = first.run("launch_a_pool", site.root)
+    pool = Pool(site.root, "gen")
+    try:
+        assert [job.job_id for job in pool.status().jobs] == launched["jobs"]
+        assert len(pool.resize(2).jobs) == 2
+        until(lambda: len(site.spool.workers.names()) == 2)
+        assert site.generate().completions
+    finally:
+        pool.stop()
+    assert Pool.all(site.root) == []
 
 
 @pytest.mark.model

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,10 +9,11 @@ import psutil
 import pytest
 
 from rollout_client import Pool, SetupError
+from rollout_client.pools.pending import PendingWorkers
 from rollout_spool.heartbeat import read_status
 from tests import scripted
 from tests.cluster_rig.node import pool_command
-from tests.support import all_gone, family, until
+from tests.support import FakeClock, all_gone, family, until
 
 
 @pytest.fixture
@@ -18,10 +21,10 @@ def launch(site, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(site.folder / "state"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
 
-    def launch(name="gen", **settings):
+    def launch(name="gen", engine_args=None, **settings):
         pool = Pool(site.root, name)
         journal = {"journal": str(site.folder / "journal")}
-        pool.launch(engine=scripted.NAME, engine_args=journal, **settings)
+        pool.launch(engine=scripted.NAME, engine_args=journal | (engine_args or {}), **settings)
         return pool
 
     yield launch
@@ -109,6 +112,87 @@ def test_a_trainer_can_launch_a_pool_that_starts_after_the_trainer_itself(site, 
         assert job.children() == []
         trainer.communicate(b"\n")
     until(lambda: len(site.spool.workers.names()) == 2)
+
+
+def worker_of(job):
+    (worker,) = until(psutil.Process(job).children)
+    return worker
+
+
+def test_a_killed_worker_is_replaced_with_the_time_that_is_left_and_its_request_is_served(
+    site, launch
+):
+    (job,) = pids(pool := launch(size=1, time_limit_s=1000))
+    request_id = site.submit(site.gated)
+    site.until_running(site.gated)
+    worker_of(job).kill()
+    site.until_running(site.gated, times=2)
+    site.gate.touch()
+    assert site.collect(request_id).completions
+    assert (pids(pool), site.files("pools")) == ([job], ["pools/gen.json"])
+    assert 0 < float(worker_of(job).cmdline()[-1].removeprefix("--time-limit-s=")) < 999
+
+
+def test_a_pool_gives_up_on_workers_that_keep_failing_until_it_is_launched_again(site, launch):
+    (broken := site.folder / "broken").touch()
+    settings = {"size": 1, "max_restarts": 1, "engine_args": {"broken_while": str(broken)}}
+    pool = launch(**settings)
+    until(lambda: not pids(pool))
+    assert len(site.spool.workers.names()) == 2
+    assert PendingWorkers(site.spool).reason() is None
+    listing = subprocess.check_output(pool_command(site, "list")[:-1], text=True)
+    assert "0  failed   worker " in listing
+    assert "the GPU has fallen off the bus (failure 2 in a row)" in listing
+    broken.unlink()
+    launch(**settings)
+    until(lambda: site.journal("start"))
+    assert site.generate().completions
+    assert pool.status().gave_up == {}
+
+
+def test_a_job_that_backs_off_says_why_and_stops_when_told(site, launch):
+    pool = launch(size=1, max_restarts=100, engine_args={"on_start": "raise"})
+    until(lambda: "scripted failure" in (PendingWorkers(site.spool).reason() or ""))
+    pool.stop()
+    assert site.files("pools") == []
+
+
+def test_a_worker_that_ends_by_its_own_settings_is_not_replaced(site, launch):
+    pool = launch(size=1, idle_exit_s=0.1)
+    until(lambda: not pids(pool))
+    assert (len(site.spool.workers.names()), pool.status().gave_up) == (1, {})
+
+
+def test_a_worker_is_not_replaced_once_its_spool_has_been_deleted(site, launch):
+    (job,) = pids(launch(size=1))
+    until(lambda: site.journal("start"))
+    processes = family(job)
+    site.root.rename(moved := site.folder / "moved")
+    processes[1].kill()
+    until(lambda: all_gone(processes))
+    assert not site.root.exists()
+    shutil.move(moved, site.root)
+
+
+def test_a_running_job_counts_as_a_worker_to_come_only_for_a_while(site, launch):
+    (job,) = pids(launch(size=1, lease_s=1))
+    until(lambda: site.journal("start"))
+    pending = PendingWorkers(site.spool, clock := FakeClock())
+    until(lambda: PendingWorkers(site.spool).reason() is None)  # its worker is here already
+    (worker := worker_of(job)).suspend()
+    try:
+        assert "has no live worker yet" in until(pending.reason)
+        clock.now += 121
+        assert pending.reason() is None
+    finally:
+        worker.resume()
+
+
+def test_a_pool_that_starts_after_this_process_is_not_waited_for(site, launch):
+    launch("never", no_gpu=True, after=os.getpid())
+    assert PendingWorkers(site.spool).reason() is None
+    launch("later", no_gpu=True, after=os.getppid())
+    assert f"later is waiting for process {os.getppid()}" in PendingWorkers(site.spool).reason()
 
 
 def test_a_running_pool_refuses_other_settings(launch):

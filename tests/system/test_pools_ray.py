@@ -42,9 +42,11 @@ def drive(ray, site, *flags):
 def test_a_pool_serves_and_a_killed_driver_leaves_no_worker_and_loses_no_request(ray, site):
     driver = drive(ray, site)
     until(lambda: site.journal("start"))
+    ray.workers(site)[0].kill()
+    until(lambda: len(site.journal("start")) == 2)  # its replacement
     assert site.generate().logprobs == [[[-1.0] * 3]]
     assert len(ray.pool(site, "resize", "gen", 2)["jobs"]) == 2  # from another process
-    until(lambda: len(site.journal("start")) == 2)
+    until(lambda: len(site.journal("start")) == 3)  # with the CPUs that there are
     assert {start["env"]["CUDA_VISIBLE_DEVICES"] for start in site.journal("start")} == {"0", "1"}
     request_id = site.submit(site.gated)
     site.until_running(site.gated)
@@ -81,6 +83,7 @@ def test_a_pool_waits_for_a_given_job_and_stopping_it_hands_work_back(ray, site)
     driver = drive(ray, site, f"--after={job}", "--drain-s=1000", "--size=3")  # 2 GPUs
     driver.stdout.readline()
     assert {job["detail"] for job in ray.pool(site, "list")[0]["jobs"]} == {f"for job {job}"}
+    assert ray.pending(site).endswith(f"of pool gen is waiting for job {job}")
     trainer.stdin.close()
     request_id = site.submit(site.gated)
     site.until_running(site.gated)

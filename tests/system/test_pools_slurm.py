@@ -69,6 +69,17 @@ def test_a_pool_serves_and_loses_nothing_when_a_job_is_cancelled_mid_request(slu
     assert site.files() == []
 
 
+def test_a_job_has_four_cpus_and_replaces_a_killed_worker_without_queueing_again(slurm, site):
+    (job,) = launch(slurm, site)
+    request_id = site.submit(site.gated)
+    site.until_running(site.gated)
+    slurm.workers(site)[0].kill()
+    site.until_running(site.gated, times=2)
+    site.gate.touch()
+    assert site.collect(request_id).completions
+    assert slurm.run("squeue", "-ho%i %T %C").stdout.split() == [job, "RUNNING", "4"]
+
+
 def test_a_launcher_killed_right_after_sbatch_leaves_no_duplicate(slurm, site):
     env = with_sbatch(site, slurm, '/usr/bin/sbatch "$@"; kill -9 $PPID')
     crashed = slurm.run(*pool_command(site, *launching(site, "--size=2")), env=env, check=False)
@@ -119,6 +130,7 @@ def test_a_pool_starts_after_a_given_job_and_can_grow_once_that_is_over(slurm, s
     trainer = sbatch(slurm, "--gpus=1")
     launch(slurm, site, f"--after={trainer}")
     until(lambda: slurm.pool(site, "list")[0]["jobs"][0]["detail"] == "(Dependency)")
+    assert slurm.pending(site).endswith("of pool gen is waiting (Dependency)")
     slurm.run("scancel", trainer)
     until(lambda: site.journal("start"))
     launch(slurm, site, "--size=2", "--after=999999")  # as for a job that Slurm has forgotten

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from rollout_client.ops.text import one_line
 from rollout_client.pools.pool import Pool, PoolStatus
 from rollout_client.pools.spec import PoolSettings
 from rollout_client.reporting import Json, SpoolOption, reporting
@@ -123,7 +124,9 @@ def _show(status: PoolStatus, as_json: bool) -> None:
 def _describe(status: PoolStatus) -> str:
     running = sum(job.state == "running" for job in status.jobs)
     lines = [f"{status.name} ({status.backend}): {running} of {status.size} running"]
-    lines += [f"  {j.slot:>3}  {j.state:<7}  {j.job_id}  {j.detail}".rstrip() for j in status.jobs]
+    rows = [(job.slot, job.state, f"{job.job_id}  {one_line(job.detail)}") for job in status.jobs]
+    rows += [(slot, "failed", one_line(cause)) for slot, cause in status.gave_up.items()]
+    lines += [f"  {slot:>3}  {state:<7}  {detail}".rstrip() for slot, state, detail in sorted(rows)]
     if len(status.jobs) < status.size:
         lines.append(f"  some workers have ended; see the spool's logs/ and {status.logs}")
     return "\n".join(lines)

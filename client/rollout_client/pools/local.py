@@ -67,7 +67,10 @@ class LocalBackend(Backend):
             slot = self.pool.slot_of("".join(words[4:5]))
             # Between fork and exec, a job's child has the job's arguments. It leads no session.
             if slot is not None and os.getsid(process.pid) == process.pid:
-                return Job(slot, str(process.pid), "running" if process.children() else "waiting")
+                if process.children():
+                    return Job(slot, str(process.pid), "running")
+                _, delayed, pid = "".join(words[5:6]).partition("--after-pid=")
+                return Job(slot, str(process.pid), "waiting", delayed and f"for process {pid}")
         return None
 
     def _command(self, spec: PoolSpec, slot: int) -> list[str]:
@@ -81,7 +84,7 @@ class LocalBackend(Backend):
                 )
             gpus = groups[slot]
         after = [f"--after-pid={spec.pool.after}"] if spec.pool.after else []
-        flags = spec.worker_flags(self.pool.spool, gpus)
+        flags = spec.runner_flags(self.pool.spool, gpus)
         return [*runner.COMMAND, self.pool.job_name(slot), *after, *flags]
 
 

@@ -11,6 +11,7 @@ import msgspec
 from rollout_client.pools import records
 from rollout_client.pools.backend import Backend, Job, open_backend
 from rollout_client.pools.identity import Identity
+from rollout_client.pools.restarts import Failure
 from rollout_client.pools.spec import PoolSpec, parse_spec
 from rollout_spool.errors import CollectTimeoutError, SetupError
 from rollout_spool.layout import Spool
@@ -24,6 +25,7 @@ class PoolStatus(msgspec.Struct, frozen=True):
     size: int  # as last asked for; there are fewer jobs once workers have exited
     jobs: list[Job]
     logs: str  # the folder with the jobs' own output
+    gave_up: dict[int, str] = {}  # the slots whose workers kept failing, each with the last cause
 
 
 class Pool:
@@ -94,8 +96,15 @@ class Pool:
     def status(self) -> PoolStatus:
         record = self._record()
         jobs = sorted(self._backend(record).jobs(), key=lambda job: job.slot)
-        notice = record.notice
-        return PoolStatus(self.name, notice.backend, notice.size, jobs, str(self._id.folder))
+        notice, failures = record.notice, records.failures(self._id)
+        jobs = [_explained(job, failures.pop(job.slot, None)) for job in jobs]
+        gave_up = {
+            slot: f"{failure.cause} (failure {failure.in_a_row} in a row)"
+            for slot, failure in sorted(failures.items())
+            if failure.gave_up and slot < notice.size
+        }
+        logs = str(self._id.folder)
+        return PoolStatus(self.name, notice.backend, notice.size, jobs, logs, gave_up)
 
     def hold(self) -> None:
         """If the workers would end with this process, as on Ray, wait for as long as any lives."""
@@ -158,6 +167,13 @@ class Pool:
                 )
             time.sleep(backend.poll_s)
         return jobs
+
+
+def _explained(job: Job, failure: Failure | None) -> Job:
+    """To its scheduler, a job that waits to replace its worker is still running."""
+    if failure is None or failure.gave_up or job.state == "ending":
+        return job
+    return Job(job.slot, job.job_id, "waiting", f"to start another worker, as {failure.cause}")
 
 
 def surplus(jobs: list[Job], size: int) -> list[Job]:

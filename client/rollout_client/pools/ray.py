@@ -2,6 +2,7 @@
 
 import getpass
 import logging
+import math
 import os
 import shlex
 import socket
@@ -18,6 +19,8 @@ from rollout_client.pools.ray_actors import PoolActor, job_has_ended
 from rollout_client.pools.spec import PoolSpec
 from rollout_spool.errors import SetupError
 
+log = logging.getLogger(__name__)
+
 _owned: dict[str, Any] = {}  # Ray ends an actor when its owner drops the handle
 
 
@@ -29,9 +32,9 @@ class RayBackend(Backend):
         return self.pool.tag in _owned
 
     def describe(self, spec: PoolSpec, slot: int) -> str:
-        command = shlex.join(["rollout-worker", *spec.worker_flags(self.pool.spool)])
+        command = shlex.join(spec.runner_flags(self.pool.spool))
         after = f", after job {spec.pool.after}" if spec.pool.after else ""
-        return f"in a placement group of {_bundle(spec)}{after}: {command}"
+        return f"in a placement group of {_bundle(spec)}{after}, a worker with: {command}"
 
     def jobs(self) -> list[Job]:
         return self._ask("jobs") or []
@@ -40,15 +43,19 @@ class RayBackend(Backend):
         after = spec.pool.after
         if after and job_has_ended(after) is None:
             raise SetupError(f"`after` is {after}, but Ray knows no such job")
-        if self._keeper() is None:
+        if self._pool_actor() is None:
             # Beside the driver, so that the loss of another node does not take the whole pool.
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), True)
-            keeper = ray.remote(PoolActor).options(
+            actor = ray.remote(PoolActor).options(
                 name=self.pool.tag, namespace=_namespace(), num_cpus=0, scheduling_strategy=here
             )
             with suppress(ValueError):  # a racing launcher has taken the name
-                _owned[self.pool.tag] = keeper.remote()
-        self._ask("start", slot, spec.worker_flags(self.pool.spool), _bundle(spec), after)
+                _owned[self.pool.tag] = actor.remote(self.pool)
+        bundle = _bundle(spec)
+        if spec.pool.cpus is None and (share := _cpu_share(spec)) < bundle["CPU"]:
+            log.warning("Ray has only %d CPUs for each worker, which may slow them", share)
+            bundle["CPU"] = share
+        self._ask("start", slot, spec.runner_flags(self.pool.spool), bundle, after)
         if not any(job.slot == slot for job in self.jobs()):
             raise SetupError(
                 "Ray did not keep the worker; every node needs rollout-spool installed",
@@ -58,17 +65,17 @@ class RayBackend(Backend):
     def end(self, job: Job, *, drain: bool) -> None:
         self._ask("end", job.slot, drain)
 
-    def _keeper(self) -> Any:
+    def _pool_actor(self) -> Any:
         _connect()
         with suppress(ValueError):
             return ray.get_actor(self.pool.tag, _namespace())
         return None
 
     def _ask(self, method: str, *arguments: object) -> Any:
-        """None if the pool has no keeper, because its driver has ended."""
-        if (keeper := self._keeper()) is not None:
+        """None if the pool has no actor, because its driver has ended."""
+        if (actor := self._pool_actor()) is not None:
             with suppress(RayActorError):
-                return ray.get(getattr(keeper, method).remote(*arguments))
+                return ray.get(getattr(actor, method).remote(*arguments))
         return None
 
 
@@ -78,7 +85,18 @@ def _namespace() -> str:
 
 def _bundle(spec: PoolSpec) -> dict[str, float]:
     gpus = spec.gpus_per_worker
-    return {"CPU": spec.pool.cpus or 1} | ({"GPU": gpus} if gpus else {})
+    return {"CPU": spec.cpus_per_worker} | ({"GPU": gpus} if gpus else {})
+
+
+def _cpu_share(spec: PoolSpec) -> float:
+    """The most CPUs that each worker can take without leaving another waiting for ever."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if gpus := spec.gpus_per_worker:
+        shares = [n.get("CPU", 0) * gpus // n["GPU"] for n in nodes if n.get("GPU", 0) >= gpus]
+    else:
+        cpus = [node["CPU"] for node in nodes if node.get("CPU")]
+        shares = [*cpus, sum(cpus) // (spec.pool.size or 1)] if cpus else []
+    return max(1.0, min(shares, default=math.inf))  # an autoscaler may have no such node yet
 
 
 def _connect() -> None:

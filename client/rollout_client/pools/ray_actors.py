@@ -11,6 +11,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rollout_client.pools.backend import Job
+from rollout_client.pools.identity import Identity
 from rollout_client.pools.runner import DRAIN, STOP, Runner
 
 _POLL_S = 0.2
@@ -33,12 +34,12 @@ class WorkerActor(Runner):
 
 @dataclass
 class _Slot:
-    flags: list[str]
+    arguments: list[str]
     bundle: dict[str, float]
     after: str | None
     order: int | None = None
     group: PlacementGroup | None = None
-    seat: Any = None
+    actor: Any = None
     placed: Any = None
     finished: Any = None
 
@@ -50,7 +51,8 @@ class PoolActor:
     slots however many launchers race, and workers added from elsewhere belong to the first driver.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, pool: Identity) -> None:
+        self._pool = pool
         self._slots: dict[int, _Slot] = {}
         self._lock = threading.Lock()
         threading.Thread(target=self._tend, daemon=True).start()
@@ -58,8 +60,9 @@ class PoolActor:
     def start(
         self, number: int, flags: list[str], bundle: dict[str, float], after: str | None
     ) -> None:
+        arguments = [self._pool.job_name(number), *flags]
         with self._lock:
-            self._slots.setdefault(number, _Slot(flags, bundle, after))
+            self._slots.setdefault(number, _Slot(arguments, bundle, after))
 
     def end(self, number: int, drain: bool) -> None:
         with self._lock:
@@ -85,14 +88,14 @@ def _advance(slot: _Slot) -> bool:
     """Take the slot's next step. Returns whether it lives on."""
     if _is_ready(slot.finished) or (slot.order and not _is_ready(slot.placed)):
         if slot.group:
-            ray.kill(slot.seat)
+            ray.kill(slot.actor)
             remove_placement_group(slot.group)
         return False
     if slot.order:
-        slot.seat.order.remote(slot.order)
+        slot.actor.order.remote(slot.order)
     elif slot.group is None and (slot.after is None or job_has_ended(slot.after) is not False):
         slot.group = placement_group([slot.bundle])
-        slot.seat = (
+        slot.actor = (
             ray.remote(WorkerActor)
             .options(
                 num_cpus=slot.bundle["CPU"],
@@ -102,9 +105,9 @@ def _advance(slot: _Slot) -> bool:
                 max_restarts=-1,  # on another node, if this one is lost
                 max_task_retries=-1,
             )
-            .remote()
+            .remote(slot.arguments)
         )
-        slot.placed, slot.finished = slot.seat.ping.remote(), slot.seat.run.remote(slot.flags)
+        slot.placed, slot.finished = slot.actor.ping.remote(), slot.actor.run.remote()
     return True
 
 

@@ -10,6 +10,7 @@ import tempfile
 
 import msgspec
 
+from rollout_client.pools import restarts
 from rollout_client.pools.identity import NAME, Identity, private_folder
 from rollout_client.pools.spec import BackendName, PoolSpec
 from rollout_spool.errors import SetupError
@@ -26,7 +27,8 @@ class Notice(msgspec.Struct, frozen=True):
 
 class Record(msgspec.Struct, frozen=True):
     notice: Notice
-    spec: PoolSpec | None  # None if this user has only the spool's word for the pool
+    # None if this user has only the spool's word for the pool. On disk it has its first name.
+    spec: PoolSpec | None = msgspec.field(name="recipe")
 
 
 def names(spool: Spool) -> list[str]:
@@ -61,7 +63,21 @@ def write(pool: Identity, spec: PoolSpec) -> None:
     spool.put(spool.pools, spool.file_name(pool.name), msgspec.json.encode(notice))
 
 
+def failures(pool: Identity) -> dict[int, restarts.Failure]:
+    """The slots that have no worker since their last one failed."""
+    spool = Spool(pool.spool, create=False)
+    return {
+        slot: failure
+        for name in restarts.failed_jobs(spool)
+        if (slot := pool.slot_of(name)) is not None
+        and (failure := restarts.read_failure(spool, name))
+    }
+
+
 def remove(pool: Identity) -> None:
     spool = Spool(pool.spool, create=False)
+    for name in restarts.failed_jobs(spool):
+        if pool.slot_of(name) is not None:
+            restarts.write_failure(spool, name, None)
     spool.pools.remove(spool.file_name(pool.name))
     (pool.folder / _PRIVATE).unlink(missing_ok=True)

@@ -1,10 +1,11 @@
-"""The program that a pool's job runs: a parent to one worker, which ends when the parent does.
+"""The program that a pool's job runs: a parent to one worker, which it replaces if that fails.
 
 SIGTERM hands work back now, SIGUSR1 drains, and SIGUSR2 drains and then requeues the Slurm job.
-The worker makes up its own id, so a job that is run again never reuses one.
+Each worker gets a new id, so a job that is run again never reuses one.
 """
 
 import argparse
+import math
 import os
 import signal
 import subprocess
@@ -12,26 +13,62 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import psutil
 
+from rollout_client.deadline import Deadline
+from rollout_client.pools.restarts import MAX_RESTARTS, Failure, RestartPolicy, write_failure
 from rollout_client.spawn import worker_environment
+from rollout_spool.errors import SetupError, printable
+from rollout_spool.heartbeat import read_status
+from rollout_spool.launch.settings import new_worker_id
+from rollout_spool.layout import Spool
+
+T = TypeVar("T")
 
 STOP, DRAIN, REQUEUE = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 COMMAND = [sys.executable, "-P", "-m", "rollout_client.pools.runner"]
 _POLL_S = 0.1
+_SPOOL_ANSWER_S = 5.0
 
 
 class Runner:
-    def __init__(self) -> None:
+    """`arguments` are the job's name, the runner's own flags, and the worker's."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        parser.add_argument("job_name")  # what a local pool finds this process by
+        parser.add_argument("--spool", required=True)
+        parser.add_argument("--after-pid", type=int)
+        parser.add_argument("--max-restarts", type=int, default=MAX_RESTARTS)
+        parser.add_argument("--time-limit-s", type=float, default=0.0)
+        self._given, self._flags = parser.parse_known_args(arguments)
+        self.job_name: str = self._given.job_name
         self.orders: set[int] = set()  # add to it from any thread, or a signal handler
 
-    def run(self, flags: list[str], may_start: Callable[[], bool] = lambda: True) -> int:
-        """Run a worker to its end. The status is 0 if it ended because it was told to."""
-        while not self.orders and not may_start():
-            time.sleep(_POLL_S)
-        if self.orders:
-            return 0
+    def run(self) -> int:
+        """Run workers until one ends without failing, or too many have failed in a row.
+
+        The status is 0 if the job ended because it was told to.
+        """
+        self._note(None)
+        if self._given.after_pid:
+            self._wait_until(_has_ended(self._given.after_pid))
+        policy = RestartPolicy(self._given.max_restarts)
+        limit_at = time.monotonic() + (self._given.time_limit_s or math.inf)  # for all its workers
+        while not self.orders and (began := time.monotonic()) < limit_at:
+            worker_id = new_worker_id()
+            status = self._run_worker(worker_id, limit_at - began)
+            if status == 0 or self.orders:
+                break
+            if not self._back_off(policy, worker_id, status, time.monotonic() - began):
+                return status
+        return 0
+
+    def _run_worker(self, worker_id: str, time_left_s: float) -> int:
+        flags = [f"--spool={self._given.spool}", f"--worker-id={worker_id}", *self._flags]
+        flags += [f"--time-limit-s={time_left_s}"] if time_left_s < math.inf else []
         # The worker inherits this thread's mask, in which Ray blocks SIGINT.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
         worker = subprocess.Popen(
@@ -40,14 +77,49 @@ class Runner:
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ray kills an actor's process group, with no time to hand back
         )
-        while worker.poll() is None and not self.orders:
-            time.sleep(_POLL_S)
+        self._wait_until(lambda: worker.poll() is not None)
         worker.terminate()
         while worker.poll() is None and STOP not in self.orders:
             time.sleep(_POLL_S)
         worker.send_signal(signal.SIGINT)  # a second signal ends the draining
-        status = worker.wait()
-        return 0 if self.orders else status
+        return worker.wait()
+
+    def _back_off(
+        self, policy: RestartPolicy, worker_id: str, status: int, lasted_s: float
+    ) -> bool:
+        """Report a worker's failure, and wait. Returns whether to start another."""
+        last = self._in_spool(lambda spool: read_status(spool, worker_id))
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        cause = f"worker {worker_id} {how}"
+        if last and last.state == "failed" and last.cause:
+            cause += f": {last.cause}"
+        pause_s = policy.pause_after(lasted_s, had_engine=bool(last and last.engine))
+        self._note(Failure(cause, policy.failures, gave_up=pause_s is None))
+        next_step = "giving up" if pause_s is None else f"starting another in {pause_s:g} s"
+        print(printable(f"{cause}; {next_step}"), file=sys.stderr, flush=True)
+        if pause_s is None:
+            return False
+        resume_at = time.monotonic() + pause_s
+        self._wait_until(lambda: time.monotonic() >= resume_at)
+        self._note(None)
+        # A new worker would bring back a spool that its owner has deleted.
+        with suppress(TimeoutError):
+            return Deadline(_SPOOL_ANSWER_S).run(lambda: os.path.isdir(self._given.spool))
+        return True
+
+    def _wait_until(self, is_done: Callable[[], bool]) -> None:
+        while not self.orders and not is_done():
+            time.sleep(_POLL_S)
+
+    def _note(self, failure: Failure | None) -> None:
+        self._in_spool(lambda spool: write_failure(spool, self.job_name, failure))
+
+    def _in_spool(self, call: Callable[[Spool], T]) -> T | None:
+        """A full or hung spool may be why the worker failed, and must not hold up a stop."""
+        with suppress(OSError, SetupError):  # a TimeoutError too
+            deadline = Deadline(_SPOOL_ANSWER_S)
+            return deadline.run(lambda: call(Spool(self._given.spool, create=False)))
+        return None
 
 
 def _has_ended(pid: int) -> Callable[[], bool]:
@@ -74,17 +146,12 @@ def _has_ended(pid: int) -> Callable[[], bool]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("job_name")  # what a local pool finds this process by
-    parser.add_argument("--after-pid", type=int)
-    given, flags = parser.parse_known_args()
-    runner = Runner()
+    runner = Runner(sys.argv[1:])
     for signum in STOP, DRAIN, REQUEUE:
         signal.signal(signum, lambda received, _: runner.orders.add(received))
-    may_start = _has_ended(given.after_pid) if given.after_pid else lambda: True
-    status = runner.run(flags, may_start)
+    status = runner.run()
     # A local pool that was launched from inside a Slurm job must not requeue that job.
-    if runner.orders == {REQUEUE} and os.environ.get("SLURM_JOB_NAME") == given.job_name:
+    if runner.orders == {REQUEUE} and os.environ.get("SLURM_JOB_NAME") == runner.job_name:
         status = subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]]).returncode
     sys.exit(status)
 

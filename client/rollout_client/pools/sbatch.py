@@ -59,7 +59,7 @@ def submit(pool: Identity, spec: PoolSpec, slot: int) -> None:
 
 def _command(pool: Identity, spec: PoolSpec, slot: int) -> str:
     """With `exec` the runner is the batch process, the one that Slurm can signal alone."""
-    words = [*runner.COMMAND, pool.job_name(slot), *spec.worker_flags(pool.spool)]
+    words = [*runner.COMMAND, pool.job_name(slot), *spec.runner_flags(pool.spool)]
     return f"exec {shlex.join(words)}"
 
 
@@ -77,12 +77,13 @@ def _parameters(pool: Identity, spec: PoolSpec, slot: int) -> dict[str, Any]:
         raise SetupError(f"Slurm cannot write logs to {str(pool.folder)!r}; set XDG_STATE_HOME")
     options = _checked(settings.sbatch)
     names_gpus = "gpu" in str(options.get("gres")) or any(n.startswith("gpus") for n in options)
+    names_cpus = any(name.startswith(("cpus-per-", "exclusive")) for name in options)
     return {
         "job_name": pool.job_name(slot),
         # Of the jobs with one name, `singleton` lets one run: the guard against a racing launcher.
         "dependency": "singleton" + (f",afterany:{settings.after}" if settings.after else ""),
         "time": settings.time_min,
-        "cpus_per_task": settings.cpus,
+        "cpus_per_task": settings.cpus if names_cpus else spec.cpus_per_worker,
         "gpus_per_node": None if names_gpus else spec.gpus_per_worker or None,
         "wckey": None,
         "stderr_to_stdout": True,

@@ -7,12 +7,17 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from rollout_client.pools.restarts import MAX_RESTARTS
 from rollout_spool.errors import SetupError
 from rollout_spool.launch.flags import write_flags
 from rollout_spool.launch.settings import WorkerSettings, parse_settings
 from rollout_spool.request import suggest
 
 BackendName = Literal["local", "slurm", "ray"]
+
+# Beside the process that drives each GPU run the supervisor, the engine's scheduler and the thread
+# that reads the next weights. Both schedulers would give a worker one CPU for them all.
+_CPUS_PER_GPU = 4
 
 _JOB_IDS = {
     "local": ("a process id", r"[1-9][0-9]{0,8}"),
@@ -34,8 +39,11 @@ class PoolSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True
     no_gpu: Annotated[bool, Meta(description="Give workers no GPU, and not `tp` each.")] = False
     cpus: Annotated[
         Annotated[int, Meta(ge=1)] | None,
-        Meta(description="Slurm and Ray: the CPUs to reserve for each worker."),
+        Meta(description="Slurm and Ray: the CPUs for each worker. Default: 4 for each GPU."),
     ] = None
+    max_restarts: Annotated[
+        int, Meta(ge=0, description="Replace a worker that fails this many times in a row.")
+    ] = MAX_RESTARTS
     time_min: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         Meta(description="Slurm: a job's time limit in minutes. Default: the partition's."),
@@ -54,6 +62,10 @@ class PoolSpec(msgspec.Struct, frozen=True):
     def gpus_per_worker(self) -> int:
         return 0 if self.pool.no_gpu else self.worker.tp
 
+    @property
+    def cpus_per_worker(self) -> int:
+        return self.pool.cpus or _CPUS_PER_GPU * max(1, self.gpus_per_worker)
+
     def with_size(self, size: int) -> "PoolSpec":
         return PoolSpec(_parse_pool(msgspec.to_builtins(self.pool) | {"size": size}), self.worker)
 
@@ -63,10 +75,11 @@ class PoolSpec(msgspec.Struct, frozen=True):
         )
         return (ours, self.worker) == (theirs, other.worker)
 
-    def worker_flags(self, spool: str, gpus: list[int] | None = None) -> list[str]:
-        """A worker's arguments. With `gpus` None, it takes all that the scheduler shows it."""
+    def runner_flags(self, spool: str, gpus: list[int] | None = None) -> list[str]:
+        """A job's arguments. With `gpus` None, its worker takes all that the scheduler shows it."""
         settings = msgspec.structs.replace(self.worker, gpus=[] if self.pool.no_gpu else gpus)
-        return [f"--spool={spool}", *write_flags(settings)]
+        own = write_flags(PoolSettings(max_restarts=self.pool.max_restarts))
+        return [f"--spool={spool}", *own, *write_flags(settings)]
 
 
 def parse_spec(given: dict[str, Any]) -> PoolSpec:
