@@ -20,9 +20,19 @@ def site(tmp_path):
         yield site
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "hub: downloads from the Hugging Face Hub")
+    config.addinivalue_line("markers", "v2: a contract test that also runs on vLLM's V2 runner")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """In a parallel run, tests that share a worker or a rig go to one process, in order."""
+def pytest_collection_modifyitems(config, items):
+    def engine(item):
+        return item.callspec.params["engine"] if "contract" in item.path.parts else None
+
+    unmarked = [i for i in items if engine(i) == "vllm-v2" and not i.get_closest_marker("v2")]
+    config.hook.pytest_deselected(items=unmarked)
+    items[:] = [item for item in items if item not in unmarked]
+    # In a parallel run, tests that share a worker or a rig go to one process, in order.
     for item in items:
-        shared = item.callspec.params["engine"] if "contract" in item.path.parts else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(shared))
+        item.add_marker(pytest.mark.xdist_group(engine(item) or item.path.stem))

@@ -9,11 +9,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from rollout_client import spawn_worker
-from tests.support import SMOLLM, VLLM_PYTHON, missing
+from tests.support import REPO, SMOLLM, VLLM_PYTHON, missing
 
 TOKENIZER_SIZE = 49_152
 CONTEXT = 512
 TOLERANCE = 1e-3
+VLLM_ON_GPU = any(
+    "+cpu" not in path.name
+    for path in VLLM_PYTHON.parent.parent.glob("lib/*/site-packages/vllm-*.dist-info")
+)
 # Long enough to fill blocks of vLLM's prefix cache.
 LONG_PROMPT = torch.randint(
     100, 40_000, (300,), generator=torch.Generator().manual_seed(0)
@@ -43,9 +47,9 @@ def tiny(seed, model_type="qwen3", **overrides):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **config | overrides))
 
 
-def fixed_odds(probabilities):
+def fixed_odds(probabilities, **overrides):
     """A model whose next token has these probabilities, whatever came before."""
-    model = tiny(0)
+    model = tiny(0, **overrides)
     with torch.no_grad():
         for layer in model.model.layers:
             layer.self_attn.o_proj.weight.zero_()
@@ -98,10 +102,20 @@ def gap(result, model, transform=lambda logits: logits):
 
 
 def real_worker(spool, engine, env=None, subclass=None, **settings):
+    """`vllm-v2` is vLLM's V2 runner with async scheduling: what plain `vllm` is on a GPU."""
+    if engine == "vllm-v2":
+        engine = "vllm"
+        if not VLLM_ON_GPU:
+            subclass = "tests.worker.interpreted_v2:VllmEngine"
+            env = {"PYTHONPATH": str(REPO)} | (env or {})
     if engine == "vllm":
         if not VLLM_PYTHON.exists():
             missing("the vLLM venv is not built; run make test")
-        env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_HOST_IP": "127.0.0.1"} | (env or {})
+        env = {
+            "VLLM_CPU_KVCACHE_SPACE": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "TRITON_F32_DEFAULT": "ieee",  # on a GPU it would round float32 products to 10 bits
+        } | (env or {})
         settings = {"python": VLLM_PYTHON, "gpu_mem_util": 0.2} | settings
     return spawn_worker(
         spool, engine=subclass or engine, env=env, **{"dtype": "float32"} | settings

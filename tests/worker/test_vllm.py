@@ -7,6 +7,7 @@ import pytest
 
 from rollout_client import RolloutClient, WorkerError
 from tests import models
+from tests import small_models as small
 from tests.support import REPO, VLLM_PYTHON, all_gone, family, until
 from tests.worker.contract.test_checkpoints import assert_a_b_a_is_exact
 
@@ -15,9 +16,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.model]
 
 def test_tensor_parallel_2_under_torchrun_in_an_awkward_place(tmp_path, monkeypatch):
     """Several hazards at once, since each start of vLLM takes a minute."""
-    a, b = (
-        models.save(models.tiny(s, tie_word_embeddings=True), tmp_path / str(s)) for s in (1, 2)
-    )
+    a, b = (small.save(small.tiny(s, tie_word_embeddings=True), tmp_path / str(s)) for s in (1, 2))
     long_tmp = tmp_path / ("t" * 150)
     long_tmp.mkdir()
     for name in ("dl", "json", "vllm"):
@@ -33,7 +32,8 @@ def test_tensor_parallel_2_under_torchrun_in_an_awkward_place(tmp_path, monkeypa
     def generate(*prompts, **fields):
         return client.generate(list(prompts), max_tokens=8, **fields)
 
-    with models.real_worker(tmp_path / "spool", "vllm", env, tp=2) as worker:
+    settings = {"tp": 2, "engine_args": {"distributed_executor_backend": "mp"}}
+    with models.real_worker(tmp_path / "spool", "vllm", env, **settings) as worker:
         assert_a_b_a_is_exact(generate, a, b)
         processes = family(worker.pid)
         assert sum("Worker" in " ".join(p.cmdline()) for p in processes) == 2
@@ -52,7 +52,9 @@ def test_a_vllm_that_fails_at_import_gives_its_real_cause(tmp_path):
         models.real_worker(tmp_path / "spool", "vllm", {"PYTHONPATH": str(tmp_path)})
 
 
-def test_vllm_has_all_that_the_engine_reaches_for():
-    command = [VLLM_PYTHON, "-m", "tests.worker.vllm_surface"]
+def test_vllm_has_all_that_the_engine_reaches_for_and_no_setting_that_is_unreviewed():
+    both = "from tests.worker import vllm_settings as a, vllm_surface as b; a.main(); b.main()"
     env = os.environ | {"PYTHONPATH": f"{REPO}:{REPO}/spool"}
-    assert "has all" in subprocess.check_output(command, env=env, text=True)
+    output = subprocess.check_output([VLLM_PYTHON, "-c", both], env=env, text=True)
+    assert "are all reviewed" in output
+    assert "has all" in output

@@ -2,7 +2,9 @@ import pytest
 
 from rollout_client import RolloutClient, WeightsError
 from tests import models
-from tests.models import TOLERANCE, gap, tokenizer
+from tests import small_models as small
+from tests.models import TOLERANCE, gap
+from tests.small_models import tokenizer
 from tests.support import REPO
 
 pytestmark = pytest.mark.model
@@ -11,7 +13,7 @@ pytestmark = pytest.mark.model
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
 def test_the_witness_catches_a_stale_head_and_a_restart_cures_it(tmp_path, engine):
     client = RolloutClient(tmp_path)
-    a, b = (models.tiny(seed, tie_word_embeddings=True) for seed in (1, 2))
+    a, b = (small.tiny(seed, tie_word_embeddings=True) for seed in (1, 2))
 
     def generate(model, **options):
         weights = client.publish(model, tokenizer(), **options)
@@ -27,7 +29,7 @@ def test_the_witness_catches_a_stale_head_and_a_restart_cures_it(tmp_path, engin
 
 
 def test_a_gap_that_survives_one_restart_is_an_error(tmp_path):
-    client, model = RolloutClient(tmp_path), models.tiny(1)
+    client, model = RolloutClient(tmp_path), small.tiny(1)
     model.model.norm.register_forward_hook(lambda module, inputs, output: 2 * output)  # unsaved
     weights = client.publish(model, tokenizer())
     with (

@@ -10,7 +10,7 @@ import inspect
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Sampling
 from rollout_worker.engines.base import Sequence
-from rollout_worker.engines.vllm import convert, engine, worker_extension
+from rollout_worker.engines.vllm import arguments, convert, engine, kept_ids, worker_extension
 from rollout_worker.model import Adapter
 
 
@@ -19,23 +19,43 @@ def check(owner, *fields, **calls):
     for name in fields:
         declared = hasattr(owner, name) or name in getattr(owner, "__annotations__", ())
         assert declared or f"self.{name}" in source, f"{owner.__name__} has no {name}"
-    for name, arguments in calls.items():
-        inspect.signature(getattr(owner, name)).bind_partial(**dict.fromkeys(arguments))
+    for name, parameters in calls.items():
+        inspect.signature(getattr(owner, name)).bind_partial(**dict.fromkeys(parameters))
+
+
+def check_kept_ids():
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.output_processor import RequestState
+    from vllm.v1.outputs import SamplingMaskLists
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu.sample.output import SamplerOutput, SamplingMaskTensors
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+    check(GPUModelRunner, "sampler", "max_num_reqs")
+    check(Sampler, "return_sampling_mask")
+    inspect.signature(Sampler.add_request).bind("self", "req_idx", "sampling_params")
+    inspect.signature(Sampler.__call__).bind("self", "logits", "input_batch")
+    check(SamplerOutput, "sampling_mask_tensors")
+    check(Scheduler, "return_sampling_mask")
+    check(RequestState, "sampling_mask_chunks")
+    assert "counts" in SamplingMaskTensors._fields
+    assert "token_ids" in SamplingMaskLists._fields
 
 
 def main():
-    from vllm.config import LoRAConfig, ModelConfig, VllmConfig
+    from vllm import EngineArgs
+    from vllm.config import CacheConfig, LoRAConfig, ModelConfig, VllmConfig
     from vllm.logprobs import FlatLogprobs
     from vllm.outputs import CompletionOutput, RequestOutput
     from vllm.v1.engine.core_client import InprocClient
     from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+    from vllm.v1.engine.logprobs import LogprobsProcessor
     from vllm.v1.engine.output_processor import OutputProcessor, RequestState
     from vllm.v1.worker.gpu_worker import Worker
 
-    arguments = engine.lora_args(Adapter("", 4, 1)) | engine.engine_args(WorkerSettings())
-    assert set(arguments) | {"tokenizer", "enable_sleep_mode"} <= set(
-        engine.EngineArgs.__annotations__
-    )
+    given = arguments.lora_args(Adapter("", 4, 1)) | arguments.engine_args(WorkerSettings())
+    assert set(given) | {"tokenizer", "enable_sleep_mode"} <= set(EngineArgs.__annotations__)
+    check(EngineArgs, create_engine_config=["usage_context"])
     for sampling, score_from in (
         (Sampling(regex="a"), None),
         (Sampling(json_schema={}), None),
@@ -45,29 +65,34 @@ def main():
     engine.LoRARequest("policy", 1, "/adapter")
     check(
         engine.LLMEngine,
-        *("model_config", "vllm_config", "output_processor", "engine_core", "from_engine_args"),
+        *("model_config", "vllm_config", "output_processor", "engine_core"),
         *("step", "abort_request", "add_lora", "remove_lora", "wake_up"),
+        from_vllm_config=["usage_context", "disable_log_stats"],
         add_request=["lora_request"],
         collective_rpc=["args", "timeout"],
         reset_prefix_cache=["reset_running_requests", "reset_connector"],
         sleep=["level"],
     )
-    check(ModelConfig, "dtype", "max_model_len", "enforce_eager", "is_moe")
-    check(VllmConfig, "lora_config")
+    check(ModelConfig, "dtype", "max_model_len", "enforce_eager", "is_moe", "is_hybrid")
+    check(ModelConfig, "served_model_name", "registry", "get_num_layers", "get_and_verify_max_len")
+    check(CacheConfig, "num_gpu_blocks", "num_gpu_blocks_override", "kv_cache_memory_bytes")
+    check(VllmConfig, "lora_config", "compute_hash")
     check(LoRAConfig, "max_lora_rank")
     check(InprocClient, "shutdown")
     check(OutputProcessor, "request_states")
-    check(RequestState, "external_req_id", "detokenizer")
-    check(IncrementalDetokenizer, "num_output_tokens")
-    check(RequestOutput, "request_id", "finished", "outputs", "prompt_logprobs")
-    check(CompletionOutput, "token_ids", "logprobs", "finish_reason")
-    if "return_sampling_mask" in engine.EngineArgs.__annotations__:
-        check(CompletionOutput, "sampling_mask")
-    check(FlatLogprobs, "start_indices", "token_ids", "logprobs")
-    check(Worker, "get_model", "check_health", reload_weights=["weights_path"])
+    check(RequestState, "detokenizer", "logprobs_processor")
+    check(IncrementalDetokenizer, "output_token_ids")
+    check(LogprobsProcessor, "logprobs", "prompt_logprobs")
+    check(RequestOutput, "request_id", "outputs")
+    check(CompletionOutput, "finish_reason")
+    check(FlatLogprobs, "start_indices", "end_indices", "token_ids", "logprobs")
+    check(Worker, "get_model", "device", "model_runner", reload_weights=["weights_path"])
+    if engine.VllmEngine.version.startswith(kept_ids._RELEASES):
+        check_kept_ids()
     check(worker_extension.LogitsProcessorWithLoRA, "base_layer")
     check(worker_extension.UnquantizedEmbeddingMethod, "process_weights_after_loading")
     print(f"vLLM {engine.VllmEngine.version} has all that the engine uses")
 
 
-main()
+if __name__ == "__main__":
+    main()

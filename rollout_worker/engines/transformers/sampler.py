@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.functional import pad
 
 from rollout_spool.request import Sampling
@@ -18,6 +19,7 @@ class Row:
     sequence: Sequence
     sample: Sample
     stream: np.random.Generator | None  # None if it is greedy
+    to_skip: int = 0  # the draws that an earlier engine made from this stream
 
     @classmethod
     def of(cls, sequence: Sequence) -> "Row":
@@ -26,12 +28,18 @@ class Row:
         sample.top = [] if options.top_logprobs else None
         sample.kept_ids = [] if options.return_kept_ids else None
         stream = np.random.default_rng(sequence.seed) if options.temperature else None
-        return cls(sequence, sample, stream)
+        return cls(sequence, sample, stream, sequence.resumed)
 
     @property
     def context(self) -> list[int]:
         drawn = self.sample.token_ids
         return self.sequence.prompt + drawn if drawn else self.sequence.prompt
+
+    @property
+    def drawn(self) -> list[int]:
+        """The whole sample so far, with the tokens that it was resumed from."""
+        prompt = self.sequence.prompt
+        return prompt[len(prompt) - self.sequence.resumed :] + self.sample.token_ids
 
 
 def advance(rows: list[Row], logits: torch.Tensor, *, raw: bool) -> list[bool]:
@@ -40,6 +48,10 @@ def advance(rows: list[Row], logits: torch.Tensor, *, raw: bool) -> list[bool]:
     reported = logits.log_softmax(1) if raw else None
     logprobs = _sampling_logprobs(rows, logits)
     reported = logprobs if reported is None else reported
+    for row in rows:
+        while row.stream and row.to_skip:
+            _noise(row.stream, logprobs.shape[1])
+            row.to_skip -= 1
     tokens = draw(logprobs, [row.stream for row in rows])
     chosen = reported.gather(1, tokens[:, None])[:, 0].tolist()
     ended = []
@@ -79,7 +91,7 @@ def _sampling_logprobs(rows: list[Row], logits: torch.Tensor) -> torch.Tensor:
             seen = scores[row.context]
             scores[row.context] = torch.where(seen > 0, seen / penalty, seen * penalty)
         if options.presence_penalty or options.frequency_penalty:
-            drawn = torch.tensor(row.sample.token_ids, dtype=torch.long, device=scores.device)
+            drawn = torch.tensor(row.drawn, dtype=torch.long, device=scores.device)
             counts = drawn.bincount(minlength=len(scores))
             scores -= options.frequency_penalty * counts + options.presence_penalty * (counts > 0)
         if options.temperature:  # a greedy row stays unscaled and unfiltered
@@ -108,11 +120,11 @@ def draw(logprobs: torch.Tensor, streams: list[np.random.Generator | None]) -> t
     Drawing a block of tokens and then one within it takes 2 sqrt(V) random numbers, not V.
     """
     count, vocabulary = logprobs.shape
-    side = math.isqrt(vocabulary - 1) + 1
+    side = _block_size(vocabulary)
     noise = np.zeros((count, 2, side), np.float32)
     for row, stream in enumerate(streams):
         if stream:
-            noise[row] = stream.gumbel(size=(2, side))
+            noise[row] = _noise(stream, vocabulary)
     gumbel = torch.from_numpy(noise).to(logprobs.device)
     blocks = pad(logprobs, (0, side * side - vocabulary), value=-math.inf).view(count, side, side)
     block = (blocks.logsumexp(2) + gumbel[:, 0]).argmax(1)
@@ -121,3 +133,12 @@ def draw(logprobs: torch.Tensor, streams: list[np.random.Generator | None]) -> t
     if greedy := [row for row, stream in enumerate(streams) if stream is None]:
         tokens[greedy] = logprobs[greedy].argmax(1)
     return tokens
+
+
+def _block_size(vocabulary: int) -> int:
+    return math.isqrt(vocabulary - 1) + 1
+
+
+def _noise(stream: np.random.Generator, vocabulary: int) -> NDArray[np.float64]:
+    """All that one draw takes from a stream."""
+    return stream.gumbel(size=(2, _block_size(vocabulary)))

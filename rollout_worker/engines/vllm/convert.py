@@ -1,4 +1,4 @@
-"""Our sequences as vLLM's sampling parameters, and its outputs as our samples."""
+"""Our sequences as vLLM's sampling parameters, and its record of a request as our samples."""
 
 import math
 from typing import Any
@@ -6,18 +6,20 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
+from rollout_spool.errors import EngineError, RequestError, RolloutError
+from rollout_spool.result import FinishReason
 from rollout_worker.engines.base import Sample, Sequence
+
+RETURN_KEPT_IDS = "return_kept_ids"  # the key in `extra_args` that `kept_ids.py` looks for
 
 
 def sampling_params(sequence: Sequence) -> Any:
     options = sequence.sampling
-    # Stop strings are found by our rule, for which we must see each token as it comes.
-    kind = RequestOutputKind.CUMULATIVE if sequence.find_stop else RequestOutputKind.FINAL_ONLY
     common = {
         "ignore_eos": True,  # vLLM's own EOS ids are those of the first checkpoint it saw
         "flat_logprobs": True,
         "detokenize": False,
-        "output_kind": kind,
+        "output_kind": RequestOutputKind.FINAL_ONLY,
         "skip_clone": True,
     }
     if sequence.score_from is not None:
@@ -41,42 +43,71 @@ def sampling_params(sequence: Sequence) -> Any:
         stop_token_ids=sorted(sequence.stop_ids),
         structured_outputs=grammar,
         logprobs=options.top_logprobs,
+        extra_args={RETURN_KEPT_IDS: True} if options.return_kept_ids else None,
         **common,
     )
 
 
-def stop_string_end(output: Any, sequence: Sequence, checked: int) -> int | None:
-    """How many tokens the sample has, if one after the first `checked` completed a stop string."""
-    token_ids = output.outputs[0].token_ids
-    for end in range(checked + 1, len(token_ids) + 1) if sequence.find_stop else ():
-        if sequence.find_stop and sequence.find_stop(list(token_ids[:end])):
-            return end
-    return None
+class RunningSequence:
+    """A sequence, and what vLLM has drawn for it so far.
 
+    This reads the `RequestState` in vLLM's output processor, which is private. The public way to
+    watch a request builds an output object for each token, and can't be turned on halfway.
+    """
 
-def read_output(output: Any, sequence: Sequence, stopped_at: int | None) -> Sample:
-    completion = output.outputs[0]
-    reason: Any = "stop" if stopped_at else completion.finish_reason
-    if reason not in ("stop", "length"):
-        raise RuntimeError(f"vLLM ended a sequence with {reason!r}")
-    if sequence.score_from is None:
-        token_ids, flat = list(completion.token_ids[:stopped_at]), completion.logprobs
-    else:
-        token_ids, flat = sequence.prompt[sequence.score_from :], output.prompt_logprobs
-    starts = flat.start_indices[sequence.score_from : stopped_at]
-    # Each position lists its own token, then the likeliest in order.
-    if [flat.token_ids[start] for start in starts] != token_ids:
-        raise RuntimeError("vLLM's logprobs do not line up with its tokens")
-    sample = Sample(sequence.id, token_ids, [flat.logprobs[start] for start in starts], reason)
-    if top := sequence.sampling.top_logprobs:
-        sample.top = [
-            [
-                (flat.token_ids[at], flat.logprobs[at])
-                for at in range(start + 1, start + 1 + top)
-                if flat.logprobs[at] > -math.inf
+    def __init__(self, sequence: Sequence, llm: Any, request_id: str) -> None:
+        self.sequence = sequence
+        self._state = llm.output_processor.request_states[request_id]
+        self.token_ids: list[int] = self._state.detokenizer.output_token_ids  # vLLM appends to it
+        self._searched = 0
+
+    def completed_stop_string(self) -> bool:
+        """Call after each step, which draws at most one token."""
+        searched, self._searched = self._searched, len(self.token_ids)
+        if self._searched > searched + 1:
+            raise RuntimeError("vLLM drew several tokens for one sequence in one step")
+        find_stop = self.sequence.find_stop
+        return bool(self._searched > searched and find_stop and find_stop(self.token_ids))
+
+    def finished(self, reason: Any) -> Sample:
+        if reason in ("stop", "length"):
+            return self.sample(reason)
+        options = self.sequence.sampling
+        error: RolloutError = EngineError(f"vLLM ended a sample with {reason!r}")
+        if options.json_schema is not None or options.regex is not None:
+            name = "json_schema" if options.regex is None else "regex"
+            error = RequestError(
+                f"vLLM could not compile this `{name}`, or found no token that fits it; "
+                "the worker's log has vLLM's message"
+            )
+        return Sample(self.sequence.id, [], [], "stop", error=error)
+
+    def sample(self, reason: FinishReason = "length", start: int = 0) -> Sample:
+        """The tokens from `start` on, at a cost that depends on them alone."""
+        sequence, logprobs = self.sequence, self._state.logprobs_processor
+        if sequence.score_from is None:
+            token_ids, flat = self.token_ids[start:], logprobs.logprobs
+        else:
+            start += sequence.score_from
+            token_ids, flat = sequence.prompt[start:], logprobs.prompt_logprobs
+        positions = flat.start_indices[start:]
+        # Each position lists its own token, then the likeliest in order.
+        if [flat.token_ids[at] for at in positions] != token_ids:
+            raise RuntimeError("vLLM's logprobs do not line up with its tokens")
+        sample = Sample(sequence.id, token_ids, [flat.logprobs[at] for at in positions], reason)
+        if top := sequence.sampling.top_logprobs:
+            ends = flat.end_indices[start:]
+            sample.top = [
+                [
+                    (flat.token_ids[at], flat.logprobs[at])
+                    for at in range(first + 1, min(first + 1 + top, end))
+                    if flat.logprobs[at] > -math.inf
+                ]
+                for first, end in zip(positions, ends, strict=True)
             ]
-            for start in starts
-        ]
-    if sequence.sampling.return_kept_ids:
-        sample.kept_ids = completion.sampling_mask.token_ids[:stopped_at]
-    return sample
+        if sequence.sampling.return_kept_ids:
+            masks = self._state.sampling_mask_chunks  # one for each token
+            if len(masks) != len(self.token_ids):
+                raise RuntimeError("vLLM's kept ids do not line up with its tokens")
+            sample.kept_ids = [mask.token_ids.tolist() for mask in masks[start:]]
+        return sample

@@ -1,15 +1,21 @@
 """vLLM, driven one step at a time through an engine core in this process."""
 
 import dataclasses
+import hashlib
 import os
 import re
 import sys
-from typing import Any, get_args
+from collections.abc import Mapping
+from typing import Any
 
 from rollout_spool.launch.environment import scratch_folder
 
 # A core in its own process runs ahead of `step`, so a swap would race it. It also starts slower.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+# Seeded requests never use FlashInfer's sampler, but vLLM would warm it up, which needs nvcc.
+os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+# vLLM is only given folders, and must read the one that a result names.
+os.environ.pop("VLLM_MODEL_REDIRECT_PATH", None)
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 # This process has threads, which a fork for tensor parallelism would not survive.
 os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -20,25 +26,25 @@ os.environ.setdefault(
 )
 
 import vllm
-from vllm import EngineArgs, LLMEngine
-from vllm.config.lora import MaxLoRARanks
+from vllm import LLMEngine
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
 
 from rollout_spool.errors import RequestError, SetupError
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.request import MAX_TOP_LOGPROBS, suggest
+from rollout_spool.request import Sampling
 from rollout_worker.engines.base import Engine, Sample, Sequence
-from rollout_worker.engines.vllm.convert import read_output, sampling_params, stop_string_end
+from rollout_worker.engines.vllm import kept_ids
+from rollout_worker.engines.vllm.arguments import engine_args, lora_args
+from rollout_worker.engines.vllm.config import build_config, describe_config, uses_v2_runner
+from rollout_worker.engines.vllm.convert import RunningSequence, sampling_params
 from rollout_worker.engines.vllm.model_args import reloads_in_place, with_model_args
 from rollout_worker.model import Adapter, Model
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
 
 _RUN, _CHECKED = ("0.26", "0.32"), ("0.35",)
-
-# Arguments that would make vLLM compute with other weights than those a result names.
-_FORBIDDEN_ARGS = {"model", "tokenizer", "hf_config_path", "model_weights", "load_format"}
 
 
 class VllmEngine(Engine):
@@ -62,14 +68,24 @@ class VllmEngine(Engine):
         self._llm: Any = None
         self._lora: Any = None
         self._vocabulary_id = ""
-        self._checked: dict[int, int] = {}  # tokens searched for stop strings, by sequence
-        self._sequences: dict[int, Sequence] = {}
+        self._is_v2 = False
+        self._no_kept_ids = kept_ids.why_unavailable()
+        self._running: dict[int, RunningSequence] = {}
+        self._with_stop_strings: dict[int, RunningSequence] = {}
+
+    def unsupported(self) -> dict[str, str]:
+        return {"return_kept_ids": self._no_kept_ids} if self._no_kept_ids else {}
+
+    def can_resume(self, sampling: Sampling) -> bool:
+        # A grammar and these penalties would take the tokens drawn so far for part of the prompt.
+        shaped = sampling.json_schema is not None or sampling.regex is not None
+        return not (shaped or sampling.presence_penalty or sampling.frequency_penalty)
 
     def can_swap_to(self, model: Model, *, same_base: bool) -> bool:
         config, lora = self._llm.model_config, self._llm.vllm_config.lora_config
         if model.vocabulary_id != self._vocabulary_id:  # grammars are compiled against the first
             return False
-        if self._sequences and bool(model.adapter) != bool(self._lora):
+        if self._running and bool(model.adapter) != bool(self._lora):
             return False  # each sequence is bound to having an adapter, or to having none
         if model.adapter:
             return bool(same_base and lora and model.adapter.rank <= lora.max_lora_rank)
@@ -79,14 +95,7 @@ class VllmEngine(Engine):
 
     def load(self, model: Model, *, same_base: bool) -> None:
         if self._llm is None:
-            arguments = with_model_args(lora_args(model.adapter) | self._args, model)
-            if _reloads_directly(model, arguments):
-                os.environ.setdefault("VLLM_RELOAD_MODE", "direct")
-            self._llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
-            self._llm.collective_rpc("unwrap_head")
-            self._vocabulary_id = model.vocabulary_id
-            self.dtype = str(self._llm.model_config.dtype).removeprefix("torch.")
-            self.max_model_len = self._llm.model_config.max_model_len
+            self._start(model)
         elif not same_base:
             self._llm.collective_rpc("swap_weights", args=(model.folder,))
         # The prefix cache survives a reload, with keys and values from the old weights. So do
@@ -94,6 +103,24 @@ class VllmEngine(Engine):
         if not self._llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise RuntimeError("vLLM would not clear its prefix cache")
         self._set_adapter(model.adapter)
+
+    def _start(self, model: Model) -> None:
+        arguments = with_model_args(lora_args(model.adapter) | self._args, model)
+        if _reloads_directly(model, arguments):
+            os.environ.setdefault("VLLM_RELOAD_MODE", "direct")
+        config = build_config(arguments, model)
+        self._llm = LLMEngine.from_vllm_config(
+            config, UsageContext.LLM_CLASS, disable_log_stats=arguments["disable_log_stats"]
+        )
+        self._llm.collective_rpc("unwrap_head")
+        self._is_v2 = uses_v2_runner(config)
+        if not self._no_kept_ids and not (self._is_v2 and kept_ids.enable(self._llm)):
+            self._no_kept_ids = "vLLM cannot give `return_kept_ids` for this model"
+        self._vocabulary_id = model.vocabulary_id
+        self.dtype = str(config.model_config.dtype).removeprefix("torch.")
+        self.max_model_len = config.model_config.max_model_len
+        self.max_sequences = config.scheduler_config.max_num_seqs
+        print(describe_config(config), file=sys.stderr)
 
     def _set_adapter(self, adapter: Adapter | None) -> None:
         if self._lora:
@@ -104,44 +131,47 @@ class VllmEngine(Engine):
             raise RuntimeError("vLLM would not load the adapter")
 
     def progress(self) -> dict[int, int]:
-        states = self._llm.output_processor.request_states.values()  # no public call has this
-        return {int(s.external_req_id): s.detokenizer.num_output_tokens() for s in states}
+        return {key: len(running.token_ids) for key, running in self._running.items()}
+
+    def unfinished(self, known: Mapping[int, int]) -> list[Sample]:
+        return [
+            running.sample(start=count)
+            for key, count in known.items()
+            if (running := self._running.get(key)) and running.sequence.score_from is None
+        ]
 
     def add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            if sequence.sampling.return_kept_ids and not self._args.get("return_sampling_mask"):
-                raise RequestError(
-                    "on vLLM, `return_kept_ids` needs a GPU, `top_k`, and a worker with "
-                    "return_sampling_mask in its engine_args",
-                    "unsupported",
-                )
+            if sequence.sampling.return_kept_ids and self._no_kept_ids:
+                raise RequestError(self._no_kept_ids, "unsupported")
+            if sequence.resumed and not self._is_v2:
+                sequence = _reseeded(sequence)
             prompt = {"type": "token", "prompt_token_ids": sequence.prompt}
             try:
-                params = sampling_params(sequence)
-                self._llm.add_request(str(sequence.id), prompt, params, lora_request=self._lora)
+                request_id = self._llm.add_request(
+                    str(sequence.id), prompt, sampling_params(sequence), lora_request=self._lora
+                )
             except (ValueError, VLLMValidationError) as error:
                 raise RequestError(f"vLLM refuses these options: {error}") from error
-            self._sequences[sequence.id] = sequence
+            running = self._running[sequence.id] = RunningSequence(sequence, self._llm, request_id)
+            if sequence.find_stop:
+                self._with_stop_strings[sequence.id] = running
 
     def step(self) -> list[Sample]:
-        samples = []
-        for output in self._llm.step():
-            sequence = self._sequences[int(output.request_id)]
-            stopped_at = stop_string_end(output, sequence, self._checked.pop(sequence.id, 0))
-            if output.finished or stopped_at:
-                samples.append(read_output(output, sequence, stopped_at))
-                del self._sequences[sequence.id]
-                if not output.finished:
-                    self.abort([sequence.id])
-            else:
-                self._checked[sequence.id] = len(output.outputs[0].token_ids)
+        ended = {int(out.request_id): out.outputs[0].finish_reason for out in self._llm.step()}
+        for key, running in self._with_stop_strings.items():
+            if running.completed_stop_string() and ended.get(key) in (None, "length"):
+                ended[key] = "stop"
+        samples = [self._running[key].finished(reason) for key, reason in ended.items()]
+        if ended:
+            self.abort(list(ended))  # vLLM is still running those that a stop string ended
         return samples
 
     def abort(self, ids: list[int]) -> None:
-        self._llm.abort_request([str(sequence_id) for sequence_id in ids])
-        for sequence_id in ids:
-            self._sequences.pop(sequence_id, None)
-            self._checked.pop(sequence_id, None)
+        self._llm.abort_request([str(key) for key in ids])
+        for key in ids:
+            self._running.pop(key, None)
+            self._with_stop_strings.pop(key, None)
 
     def sleep(self) -> bool:
         in_place = bool(
@@ -156,44 +186,20 @@ class VllmEngine(Engine):
 
     def health(self) -> None:
         if self._llm is not None:
-            self._llm.collective_rpc("check_health", timeout=60)
+            self._llm.collective_rpc("check_device", timeout=60)
 
     def close(self) -> None:
         if self._llm is not None:
             self._llm.engine_core.shutdown()
 
 
-def engine_args(settings: WorkerSettings) -> dict[str, Any]:
-    fixed: dict[str, Any] = {
-        "tensor_parallel_size": settings.tp,
-        "gpu_memory_utilization": settings.gpu_mem_util,
-        "dtype": settings.dtype,
-        "max_model_len": settings.max_model_len,
-        "trust_remote_code": settings.trust_remote_code,
-        "logprobs_mode": "raw_logprobs" if settings.logprobs == "raw" else "processed_logprobs",
-        "max_logprobs": MAX_TOP_LOGPROBS,
-        "generation_config": "vllm",
-        "worker_extension_cls": "rollout_worker.engines.vllm.worker_extension.Extension",
-    }
-    known = {field.name for field in dataclasses.fields(EngineArgs)}
-    for name in settings.engine_args:
-        if name in fixed or name in _FORBIDDEN_ARGS:
-            raise SetupError(f"engine_args cannot set {name!r}: the worker sets it")
-        if name not in known:
-            raise SetupError(f"vLLM has no engine argument {name!r}; {suggest(name, known)}")
-    defaults = {"disable_log_stats": True, "use_tqdm_on_load": False}
-    if current_platform.is_cpu():
-        # Compiling takes minutes there. And a seeded sequence whose prefill is cut in two crashes
-        # the backend, which tries to rewind a generator as only CUDA's can be.
-        defaults |= {"enforce_eager": True, "enable_chunked_prefill": False}
-    return defaults | settings.engine_args | fixed
+def _reseeded(sequence: Sequence) -> Sequence:
+    """The V1 runner restarts a seed's noise, and would reuse what drew the first tokens.
 
-
-def lora_args(adapter: Adapter | None) -> dict[str, Any]:
-    if adapter is None:
-        return {}
-    fitting = [rank for rank in get_args(MaxLoRARanks) if rank >= max(adapter.rank, 8)]
-    return {"enable_lora": True, "max_lora_rank": min(fitting, default=adapter.rank)}
+    The V2 runner keys its noise on the position, so a resumed sample goes on unchanged there.
+    """
+    digest = hashlib.sha256(f"{sequence.seed} {sequence.resumed}".encode()).digest()
+    return dataclasses.replace(sequence, seed=int.from_bytes(digest[:7]))
 
 
 def _reloads_directly(model: Model, arguments: dict[str, Any]) -> bool:

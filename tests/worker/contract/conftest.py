@@ -8,6 +8,9 @@ from rollout_client import RolloutClient
 from rollout_spool.heartbeat import read_status
 from rollout_spool.layout import Spool
 from tests import models
+from tests import small_models as small
+
+CPU_ONLY = pytest.mark.skipif(models.VLLM_ON_GPU, reason="on a GPU, `vllm` is the V2 runner")
 
 
 @pytest.fixture(
@@ -15,6 +18,8 @@ from tests import models
     params=[
         pytest.param("transformers", marks=pytest.mark.model),
         pytest.param("vllm", marks=[pytest.mark.model, pytest.mark.vllm]),
+        # Each step is slow under Triton's interpreter, so this runs the tests marked `v2` alone.
+        pytest.param("vllm-v2", marks=[pytest.mark.model, pytest.mark.vllm, CPU_ONLY]),
     ],
 )
 def engine(request):
@@ -28,8 +33,20 @@ def spool(engine, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def worker(engine, spool):
-    with models.real_worker(spool, engine) as worker:
+    args = {"enable_sleep_mode": True} if engine == "vllm" and models.VLLM_ON_GPU else {}
+    with models.real_worker(spool, engine, engine_args=args) as worker:
         yield worker
+
+
+@pytest.fixture(scope="package")
+def on_v1(engine):
+    """Whether this is vLLM as it runs on a CPU: the V1 runner, without async scheduling."""
+    return engine == "vllm" and not models.VLLM_ON_GPU
+
+
+@pytest.fixture(scope="package")
+def vllm_on_cpu(engine):
+    return engine != "transformers" and not models.VLLM_ON_GPU
 
 
 @pytest.fixture(scope="package")
@@ -39,12 +56,12 @@ def client(spool, worker):
 
 @pytest.fixture(scope="package")
 def a(tmp_path_factory):
-    return models.save(models.tiny(1), tmp_path_factory.mktemp("a"))
+    return small.save(small.tiny(1), tmp_path_factory.mktemp("a"))
 
 
 @pytest.fixture(scope="package")
 def b(tmp_path_factory):
-    return models.save(models.tiny(2), tmp_path_factory.mktemp("b"))
+    return small.save(small.tiny(2), tmp_path_factory.mktemp("b"))
 
 
 @pytest.fixture

@@ -6,7 +6,9 @@ import torch
 
 from rollout_client import WeightsError
 from tests import models
-from tests.models import LONG_PROMPT, TOLERANCE, gap
+from tests import small_models as small
+from tests.models import TOLERANCE, gap
+from tests.small_models import LONG_PROMPT
 
 
 def pid(result):
@@ -25,13 +27,14 @@ def assert_a_b_a_is_exact(generate, a, b, engine_processes=1):
     assert len(set(map(pid, results))) == engine_processes
 
 
+@pytest.mark.v2
 def test_a_b_a_with_an_untied_head(generate, a, b):
     assert_a_b_a_is_exact(generate, a, b)
 
 
 def test_shards_load_in_place(generate, tmp_path):
-    model = models.tiny(3)
-    models.save(model, tmp_path, max_shard_size="10MB")
+    model = small.tiny(3)
+    small.save(model, tmp_path, max_shard_size="500KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
     before, result = generate(), generate(weights_dir=tmp_path)
     assert gap(result, model) < TOLERANCE
@@ -57,7 +60,7 @@ def test_a_running_request_is_deaf_to_its_checkpoint_being_overwritten(
     client, generate, copy, a, b
 ):
     generate(weights_dir=copy)
-    running = client.submit(["x"] * 4, weights_dir=copy, max_tokens=150, seed=0)
+    running = client.submit(["x"] * 4, weights_dir=copy, max_tokens=150, ignore_eos=True)
     generate(weights_dir=copy, max_tokens=1)  # claimed later, so by now the first is running
     with open(copy / "model.safetensors", "r+b") as file:
         file.write((a / "model.safetensors").read_bytes())
@@ -79,7 +82,7 @@ def drop_tensor(folder):
 
 
 def cut_off(folder):
-    os.truncate(folder / "model.safetensors", 10_000_000)
+    os.truncate(folder / "model.safetensors", 1_000_000)
 
 
 def widen_embedding(folder):
@@ -121,7 +124,7 @@ def demand_remote_code(folder):
     [
         (drop_tensor, "lacks the tensor model.layers.1.mlp.up_proj.weight"),
         (cut_off, "model.safetensors is cut off"),
-        (widen_embedding, r"embed_tokens.weight has shape \[49218, 128\].*\[49216, 128\]"),
+        (widen_embedding, r"embed_tokens.weight has shape \[386, 128\].*\[384, 128\]"),
         (add_prefix, "prefix '_orig_mod.'"),
         (add_layer, "model.layers.2.mlp.up_proj.weight, unknown"),
         (claim_a_tied_head, "lm_head.weight differs"),
@@ -156,6 +159,7 @@ def test_a_config_spelled_by_transformers_4_means_the_same(generate, copy, b):
     assert pid(result) == pid(before)
 
 
+@pytest.mark.hub
 def test_an_unknown_hub_id_keeps_the_engine(generate):
     before = generate()
     with pytest.raises(WeightsError, match="is no folder, and fetching it") as caught:

@@ -9,28 +9,31 @@ from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, Top
 
 from rollout_client import Episode, RequestError, mismatch, to_tensors
 from tests import models
-from tests.models import LONG_PROMPT, TOLERANCE, gap, tokenizer
+from tests import small_models as small
+from tests.models import TOLERANCE, gap
+from tests.small_models import EOS, LONG_PROMPT, tokenizer
+from tests.worker.contract.test_checkpoints import pid
 
-A, B, EOS = *(tokenizer().encode(text)[0] for text in (" cat", " dog")), 2
+[A], [B] = map(tokenizer().encode, (" cat", " dog"))
 
 
 @pytest.fixture(scope="module")
 def pets(tmp_path_factory):
     """Says " cat" half the time, " dog" 0.3 of it, and otherwise ends."""
-    return models.save(
-        models.fixed_odds({A: 0.5, B: 0.3, EOS: 0.2}), tmp_path_factory.mktemp("pets")
-    )
+    return small.save(small.fixed_odds({A: 0.5, B: 0.3, EOS: 0.2}), tmp_path_factory.mktemp("pets"))
 
 
 @pytest.mark.parametrize(
     ("option", "warper"),
     [({"top_k": 5}, TopKLogitsWarper(5)), ({"min_p": 0.4}, MinPLogitsWarper(0.4))],
 )
+@pytest.mark.v2
 def test_filters_renormalise_as_transformers_own_do(generate, a, option, warper):
     result = generate(temperature=0.8, n_samples_per_prompt=3, seed=0, **option)
     assert gap(result, a, lambda logits: warper(None, logits / 0.8)) < TOLERANCE
 
 
+@pytest.mark.v2
 def test_the_repetition_penalty_covers_prompt_and_sample(generate, pets):
     options = {"repetition_penalty": 1.7, "ignore_eos": True, "seed": 0}
     result = generate([A], weights_dir=pets, max_tokens=12, **options)
@@ -43,6 +46,7 @@ def test_the_repetition_penalty_covers_prompt_and_sample(generate, pets):
     assert gap(result, pets, penalised) < TOLERANCE < gap(result, pets)
 
 
+@pytest.mark.v2
 def test_min_tokens_forbids_eos_and_the_logprobs_say_so(generate, pets):
     result = generate(weights_dir=pets, min_tokens=6, max_tokens=60, n_samples_per_prompt=6, seed=0)
     for ids, logprobs in zip(result.completions[0], result.logprobs[0], strict=True):
@@ -61,6 +65,7 @@ def test_each_sample_says_why_it_stopped(generate, pets):
     assert EOS in endless.completions[0][0][:-1]
 
 
+@pytest.mark.v2
 def test_a_stop_string_two_tokens_long_keeps_its_tokens_and_their_logprobs(generate, pets):
     options = {"weights_dir": pets, "max_tokens": 200, "n_samples_per_prompt": 6, "seed": 0}
     result = generate(stop=["never", "dog d"], ignore_eos=True, **options)
@@ -72,6 +77,15 @@ def test_a_stop_string_two_tokens_long_keeps_its_tokens_and_their_logprobs(gener
     assert gap(result, pets) < TOLERANCE
 
 
+@pytest.mark.v2
+def test_a_stop_string_counts_on_the_last_token_and_not_within_min_tokens(generate, pets):
+    options = {"weights_dir": pets, "temperature": 0, "stop": [" cat cat"]}
+    last = generate(max_tokens=2, **options)
+    assert (last.completions, last.finish_reasons) == ([[[A, A]]], [["stop"]])
+    assert generate(min_tokens=3, **options).completions == [[[A] * 4]]
+
+
+@pytest.mark.v2
 def test_top_logprobs_are_the_likeliest_of_what_was_kept(generate, a):
     result = generate(top_logprobs=4, temperature=0.5, seed=0)
     logits = models.logits_of(models.load(a), result.prompt_token_ids[0], result.completions[0][0])
@@ -82,24 +96,7 @@ def test_top_logprobs_are_the_likeliest_of_what_was_kept(generate, a):
     assert {len(top) for top in generate(top_logprobs=4, top_k=2).top_logprobs[0][0]} == {2}
 
 
-def test_the_kept_set_lets_a_trainer_renormalise_or_is_refused(engine, generate, a):
-    options = {"top_k": 20, "top_p": 0.7, "return_kept_ids": True, "seed": 0}
-    if engine == "vllm":
-        with pytest.raises(RequestError, match="needs a GPU") as caught:
-            generate(**options)
-        assert caught.value.code == "unsupported"
-        return
-    result = generate(**options)
-
-    def within_kept(logits):
-        narrowed = torch.full_like(logits, -math.inf)
-        for position, kept in enumerate(result.kept_token_ids[0][0]):
-            narrowed[position, kept] = logits[position, kept]
-        return narrowed
-
-    assert gap(result, a, within_kept) < TOLERANCE
-
-
+@pytest.mark.v2
 def test_output_follows_a_grammar_or_is_refused(engine, generate):
     if engine == "transformers":
         with pytest.raises(RequestError, match="need the vllm engine") as caught:
@@ -114,6 +111,18 @@ def test_output_follows_a_grammar_or_is_refused(engine, generate):
     assert json.loads(generate(json_schema=schema, max_tokens=40).texts[0][0]) in schema["enum"]
     with pytest.raises(RequestError, match="vLLM refuses"):
         generate(regex="(")
+
+
+@pytest.mark.v2
+def test_a_grammar_that_does_not_compile_fails_its_request_alone(client, generate, a):
+    before = generate(max_tokens=1)
+    other = client.submit(["fine"], weights_dir=a, max_tokens=12, ignore_eos=True)
+    with pytest.raises(RequestError, match="`json_schema`"):
+        generate(json_schema={"$ref": "#"}, n_samples_per_prompt=2)
+    result = client.collect(other)
+    assert gap(result, a) < TOLERANCE
+    assert (pid(result), result.provenance[0].attempt) == (pid(before), 1)
+    assert pid(generate(max_tokens=1)) == pid(before)
 
 
 def test_tools_and_template_arguments_reach_the_chat_template(generate, copy):
@@ -134,6 +143,7 @@ def test_long_prompts_can_be_skipped_text_left_out_and_metadata_echoed(generate,
     assert generate([7] * 600, **options).completions == [[]]
 
 
+@pytest.mark.v2
 def test_scoring_gives_another_models_logprobs_in_the_shape_of_a_rollout(client, generate, b):
     drawn = generate(LONG_PROMPT, "short", n_samples_per_prompt=2)
     for _ in range(2):  # the second time, with the prompts in the prefix cache
@@ -150,10 +160,10 @@ def test_scoring_gives_another_models_logprobs_in_the_shape_of_a_rollout(client,
 def test_an_episode_of_several_turns_lines_up_with_the_trainers_forward_pass(generate, a):
     episodes = [Episode(), Episode()]
     for turns, episode in enumerate(episodes, 2):
-        episode.add_sample(generate([{"role": "user", "content": "Go"}]))
+        episode.add_sample(generate([{"role": "user", "content": "Go"}], ignore_eos=True))
         for _ in range(turns - 1):
             episode.add_messages(tokenizer(), [{"role": "user", "content": "More"}])
-            episode.add_sample(generate(episode.token_ids))
+            episode.add_sample(generate(episode.token_ids, ignore_eos=True))
     batch = to_tensors(episodes)
     logits = models.load(a)(batch.input_ids, attention_mask=batch.attention_mask).logits[:, :-1]
     own = logits.log_softmax(2).gather(2, batch.input_ids[:, 1:, None])[..., 0]

@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests import models
-from tests.models import LONG_PROMPT, TOLERANCE, gap, tokenizer
+from tests import small_models as small
+from tests.models import TOLERANCE, gap
+from tests.small_models import LONG_PROMPT, tokenizer
 from tests.support import until
 
 
@@ -21,7 +23,7 @@ def in_bfloat16(model):
 
 
 def test_twenty_optimizer_steps_through_deltas_arrive_bit_for_bit(client, generate):
-    model = models.tiny(4)
+    model = small.tiny(4)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     kinds, pids = [], set()
     for _ in range(21):
@@ -36,7 +38,7 @@ def test_twenty_optimizer_steps_through_deltas_arrive_bit_for_bit(client, genera
         model(ids, labels=ids).loss.backward()
         optimizer.step()
     assert kinds == ["full"] + ["delta"] * 20
-    assert gap(result, in_bfloat16(models.tiny(4))) > 5 * TOLERANCE
+    assert gap(result, in_bfloat16(small.tiny(4))) > 5 * TOLERANCE
     [pid] = pids
     [mirror] = Path(psutil.Process(pid).environ()["ROLLOUT_ENGINE_SCRATCH"]).glob(
         "mirror-*/model.safetensors"
@@ -45,41 +47,50 @@ def test_twenty_optimizer_steps_through_deltas_arrive_bit_for_bit(client, genera
     torch.testing.assert_close(load_file(mirror), trained, rtol=0, atol=0)
 
 
-def assert_spans_match_their_versions(client, status, trainers, publish):
-    """Publish beneath running samples, once they have made some steps."""
-    first = publish(trainers[0])
-    options = {"weights_dir": first, "n_samples_per_prompt": 2, "ignore_eos": True}
-    client.generate(["warm"], max_tokens=1, **options)
-    until(lambda: status().state == "idle")
-    steps = status().steps
-    request_id = client.submit(["a", LONG_PROMPT[:140]], max_tokens=370, follow=True, **options)
-    until(lambda: status().steps > steps + 3)
-    publish(trainers[1])
-    result = client.collect(request_id)
+def swap_in_flight(engine, client, status, trainers, publish):
+    """Publish beneath running samples. If they end too soon for that, try with more of them."""
+    length = 40 if engine == "vllm-v2" else 370
+    for count in 2, 16, 128, 1024:
+        first = publish(trainers[0])
+        options = {"weights_dir": first, "ignore_eos": True}
+        client.generate(["warm"], max_tokens=1, **options)
+        until(lambda: status().state == "idle")
+        steps = status().steps
+        options |= {"max_tokens": length, "n_samples_per_prompt": count, "follow": True}
+        request_id = client.submit(["a", LONG_PROMPT[:140]], **options)
+        until(lambda steps=steps: status().steps > steps + 3)
+        publish(trainers[1])
+        result = client.collect(request_id)
+        if any(len(spans) == 2 for row in result.weight_spans for spans in row):
+            return first.version, result
+    raise AssertionError("no sample was running at the swap")
+
+
+def assert_spans_match_their_versions(engine, client, status, trainers, publish, within=TOLERANCE):
+    version, result = swap_in_flight(engine, client, status, trainers, publish)
     assert result.provenance[0].attempt == 1
-    for row, sample in itertools.product(range(2), range(2)):
+    for row, sample in itertools.product(range(2), range(len(result.completions[0]))):
         prompt, ids = result.prompt_token_ids[row], result.completions[row][sample]
         for span in result.weight_spans[row][sample]:
-            trainer, part = (
-                trainers[span.weights_version - first.version],
-                slice(span.start, span.end),
-            )
+            trainer, part = trainers[span.weights_version - version], slice(span.start, span.end)
             logits = models.logits_of(trainer, prompt + ids[: span.start], ids[part])
             true = logits.log_softmax(1)[range(len(logits)), ids[part]]
-            assert result.logprobs[row][sample][part] == pytest.approx(true.tolist(), abs=TOLERANCE)
-    assert max(len(spans) for row in result.weight_spans for spans in row) == 2
+            assert result.logprobs[row][sample][part] == pytest.approx(true.tolist(), abs=within)
 
 
-def test_each_span_of_a_sample_in_flight_matches_its_own_version(client, status):
+@pytest.mark.v2
+def test_each_span_of_a_sample_in_flight_matches_its_own_version(engine, client, status):
     def publish(model):
         return client.publish(model, tokenizer(), run="flight")
 
-    assert_spans_match_their_versions(client, status, [models.tiny(5), models.tiny(6)], publish)
+    trainers = [small.tiny(5), small.tiny(6)]
+    assert_spans_match_their_versions(engine, client, status, trainers, publish)
 
 
+@pytest.mark.v2
 def test_the_witness_gap_is_on_the_result(client, generate):
-    exact = client.publish(models.tiny(5), tokenizer(), run="witness")
-    rounded = client.publish(models.tiny(5), tokenizer(), run="witness", dtype="bfloat16")
+    exact = client.publish(small.tiny(5), tokenizer(), run="witness")
+    rounded = client.publish(small.tiny(5), tokenizer(), run="witness", dtype="bfloat16")
     assert (
         0
         <= generate(weights_dir=exact).witness_gap
@@ -90,7 +101,8 @@ def test_the_witness_gap_is_on_the_result(client, generate):
 
 
 def test_fifty_swaps_leave_memory_and_descriptors_flat(client, generate):
-    pair = [client.publish(models.tiny(seed), tokenizer(), run="flat") for seed in (5, 6)]
+    large = [small.tiny(seed, vocab_size=32_768) for seed in (5, 6)]  # so that a leak shows
+    pair = [client.publish(model, tokenizer(), run="flat") for model in large]
 
     def after_swaps(count):
         usage = []

@@ -1,0 +1,55 @@
+"""The arguments that vLLM is started with, and those that a user may not give."""
+
+import dataclasses
+import os
+from typing import Any, get_args
+
+from vllm import EngineArgs
+from vllm.config.lora import MaxLoRARanks
+from vllm.platforms import current_platform
+from vllm.triton_utils import HAS_TRITON
+
+from rollout_spool.errors import SetupError
+from rollout_spool.launch.settings import WorkerSettings
+from rollout_spool.request import MAX_TOP_LOGPROBS, suggest
+from rollout_worker.engines.vllm import refused
+from rollout_worker.model import Adapter
+
+
+def engine_args(settings: WorkerSettings) -> dict[str, Any]:
+    fixed: dict[str, Any] = {
+        "tensor_parallel_size": settings.tp,
+        "gpu_memory_utilization": settings.gpu_mem_util,
+        "dtype": settings.dtype,
+        "max_model_len": settings.max_model_len,
+        "trust_remote_code": settings.trust_remote_code,
+        "logprobs_mode": "raw_logprobs" if settings.logprobs == "raw" else "processed_logprobs",
+        "max_logprobs": MAX_TOP_LOGPROBS,
+        "generation_config": "vllm",
+        "worker_extension_cls": "rollout_worker.engines.vllm.worker_calls.WorkerCalls",
+    }
+    known = {field.name for field in dataclasses.fields(EngineArgs)}
+    for name in settings.engine_args:
+        if name in fixed or name in refused.SET_FROM_THE_WEIGHTS:
+            raise SetupError(f"engine_args cannot set {name!r}: the worker sets it")
+        if name not in known:
+            raise SetupError(f"vLLM has no engine argument {name!r}; {suggest(name, known)}")
+    refused.check_arguments(settings.engine_args, lambda name: getattr(EngineArgs, name, None))
+    refused.check_environment(os.environ)
+    defaults = {"disable_log_stats": True, "use_tqdm_on_load": False}
+    if current_platform.is_cpu():
+        defaults["enforce_eager"] = True  # compiling takes minutes there
+        if not HAS_TRITON:
+            # A seeded sequence whose prefill is cut in two crashes the V1 runner, which tries to
+            # rewind a generator as only CUDA's can be.
+            defaults["enable_chunked_prefill"] = False
+    arguments = defaults | settings.engine_args | fixed
+    arguments.pop("return_sampling_mask", None)  # each request asks for itself; see kept_ids.py
+    return arguments
+
+
+def lora_args(adapter: Adapter | None) -> dict[str, Any]:
+    if adapter is None:
+        return {}
+    fitting = [rank for rank in get_args(MaxLoRARanks) if rank >= max(adapter.rank, 8)]
+    return {"enable_lora": True, "max_lora_rank": min(fitting, default=adapter.rank)}

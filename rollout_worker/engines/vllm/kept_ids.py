@@ -1,0 +1,63 @@
+"""Kept ids for the sequences that ask for them, at no cost to the others.
+
+vLLM's `return_sampling_mask` holds for a whole engine. It refuses greedy requests and those with no
+`top_k`, since it would send back the whole vocabulary for each of their tokens. So that argument
+stays off, and the mask is turned on step by step in the V2 runner's sampler. The sampler and the
+scheduler are private to vLLM, hence the bound on its version.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import vllm
+from vllm import envs
+from vllm.triton_utils import HAS_TRITON
+
+from rollout_worker.engines.vllm.convert import RETURN_KEPT_IDS
+
+_RELEASES = ("0.32.", "0.33.", "0.34.", "0.35.")
+
+
+def why_unavailable() -> str | None:
+    if not vllm.__version__.startswith(_RELEASES):
+        return f"`return_kept_ids` needs vLLM 0.32 to 0.35, and this worker has {vllm.__version__}"
+    if not HAS_TRITON or getattr(envs, "VLLM_USE_V2_MODEL_RUNNER", None) is False:
+        return (
+            "`return_kept_ids` needs vLLM's V2 model runner, which is its default on a GPU, or the "
+            "transformers engine; this worker has the V1 runner"
+        )
+    return None
+
+
+def enable(llm: Any) -> bool:
+    """False if the model has a sampler of its own."""
+    if not all(llm.collective_rpc("mask_on_request")):
+        return False
+    llm.engine_core.engine_core.scheduler.return_sampling_mask = True  # pass on any that come
+    return True
+
+
+def mask_on_request(model_runner: Any) -> bool:
+    """In each of vLLM's workers."""
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+    class MaskOnRequest(Sampler):  # type: ignore[misc]
+        def add_request(self, req_idx: int, sampling_params: Any) -> None:
+            super().add_request(req_idx, sampling_params)
+            asked[req_idx] = RETURN_KEPT_IDS in (sampling_params.extra_args or ())
+
+        def __call__(self, logits: torch.Tensor, input_batch: Any) -> Any:
+            rows = asked[input_batch.idx_mapping_np]
+            self.return_sampling_mask = bool(rows.any())
+            output = super().__call__(logits, input_batch)
+            if self.return_sampling_mask and not rows.all():
+                counts = output.sampling_mask_tensors.counts
+                counts *= torch.from_numpy(rows).to(counts.device, non_blocking=True)
+            return output
+
+    if type(model_runner.sampler) is not Sampler:
+        return False
+    asked = np.zeros(model_runner.max_num_reqs, dtype=bool)
+    model_runner.sampler.__class__ = MaskOnRequest
+    return True
