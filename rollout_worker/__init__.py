@@ -1,6 +1,23 @@
 """The worker daemon. The names exported here are for writing an engine of your own."""
 
+from rollout_spool.errors import RequestError, SetupError, WeightsError
+from rollout_spool.launch.settings import WorkerSettings
+from rollout_spool.request import Prompt, Sampling
+from rollout_spool.result import FinishReason
 from rollout_worker.engines.base import Engine, Sample, Sequence
 from rollout_worker.model import Adapter, Model
 
-__all__ = ["Adapter", "Engine", "Model", "Sample", "Sequence"]
+__all__ = [
+    "Adapter",
+    "Engine",
+    "FinishReason",
+    "Model",
+    "Prompt",
+    "RequestError",
+    "Sample",
+    "Sampling",
+    "Sequence",
+    "SetupError",
+    "WeightsError",
+    "WorkerSettings",
+]

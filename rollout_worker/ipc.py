@@ -12,8 +12,10 @@ import rollout_spool
 from rollout_spool.errors import RolloutError, describe, error_for, traceback_tail
 from rollout_spool.result import FinishReason, Span
 from rollout_spool.weights import Weights
+from rollout_worker.faults import Fault, fault_of
 
 PACKAGES = [Path(rollout_spool.__file__).parent, Path(__file__).parent]
+PROBE_ID = -1  # the attempt id of the witness's sequence
 
 
 def code_digest() -> str:
@@ -29,6 +31,7 @@ class Failure(msgspec.Struct):
     code: str
     message: str
     detail: str | None
+    fault: Fault = Fault.UNSURE  # if it came of loading weights
 
     @classmethod
     def of(cls, error: BaseException, code: str) -> "Failure":
@@ -39,7 +42,7 @@ class Failure(msgspec.Struct):
             text.encode(errors="backslashreplace").decode()
             for text in (describe(error), traceback_tail(error))
         )
-        return cls(code, message, detail)
+        return cls(code, message, detail, fault_of(error))
 
     def error(self) -> RolloutError:
         return error_for(self.code, self.message, self.detail)
@@ -62,13 +65,20 @@ class Prefetch(_Message):
 
 
 class Add(_Message):
-    run: int  # names this attempt at the request
+    attempt_id: int
     request: bytes  # as JSON, since MessagePack cannot hold every number that JSON can
-    seeds: list[int]  # one for each sequence, prompt by prompt
+    seeds: dict[int, int]  # of the samples still to draw, by their place in the request
+    drawn: dict[int, list[int]]  # the tokens that some of those have already
+
+
+class Stop(_Message):
+    """Send what the attempt has drawn, drop it, and answer `Stopped`."""
+
+    attempt_id: int
 
 
 class Abort(_Message):
-    run: int
+    attempt_id: int
 
 
 class Sleep(_Message):
@@ -79,7 +89,7 @@ class Wake(_Message):
     pass
 
 
-Command = Load | Prefetch | Add | Abort | Sleep | Wake
+Command = Load | Prefetch | Add | Stop | Abort | Sleep | Wake
 
 
 class Ready(_Message):
@@ -109,32 +119,49 @@ class NeedsRestart(_Message):
 
 
 class Accepted(_Message):
-    run: int
+    attempt_id: int
     prompt_token_ids: list[list[int]]
     skipped: list[int]
+    resumable: bool  # whether its unfinished samples will be sent too
 
 
 class Rejected(_Message):
-    run: int
+    attempt_id: int
     failure: Failure
 
 
+class Stopped(_Message):
+    attempt_id: int
+
+
 class Output(msgspec.Struct, array_like=True):
-    run: int
+    """A sample's tokens from `start` on. With a `finish_reason`, they are its last."""
+
+    attempt_id: int
     index: int
+    start: int
     token_ids: list[int]
     logprobs: list[float]
-    finish_reason: FinishReason
-    stop_reason: int | str | None
-    top: list[list[tuple[int, float]]] | None
-    kept_ids: list[list[int]] | None
-    spans: list[Span] | None
-    text: str | None  # the sender fills this in, unless it is None
+    top: list[list[tuple[int, float]]] | None = None
+    kept_ids: list[list[int]] | None = None
+    spans: list[Span] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    text: str | list[int] | None = None  # all of its ids, until the event writer has decoded them
+
+
+class Work(msgspec.Struct, array_like=True):
+    """What the engine did in a short while."""
+
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    sequence_seconds: float = 0.0  # each step's time, multiplied by the sequences that it held
 
 
 class Stepped(_Message):
-    steps: int
     outputs: list[Output]
+    work: Work | None = None
 
 
 class Died(_Message):
@@ -160,6 +187,7 @@ Event = (
     | NeedsRestart
     | Accepted
     | Rejected
+    | Stopped
     | Stepped
     | Died
 )

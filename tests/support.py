@@ -81,10 +81,10 @@ class Site(ExitStack):
         self._journal = folder / "journal"
         self._journal.touch()
 
-    def worker(self, engine_args=None, env=None, **settings):
+    def worker(self, engine_args=None, env=None, engine=scripted.NAME, **settings):
         worker = spawn_worker(
             self.root,
-            engine=scripted.NAME,
+            engine=engine,
             engine_args={"journal": str(self._journal), **(engine_args or {})},
             env={"PYTHONPATH": str(REPO), **(env or {})},
             **settings,

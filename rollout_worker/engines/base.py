@@ -59,7 +59,10 @@ class Engine(ABC):
         self.settings = settings
 
     def inspect(self, folder: str, adapter_folder: str | None) -> Model:
-        """Check a checkpoint, and raise if it is unfit. Runs beside `step`, on another thread."""
+        """Check a checkpoint, and raise if it is unfit. Runs beside `step`, on another thread.
+
+        `adapter_folder` is a private copy, which this may rewrite.
+        """
         from rollout_worker.runner.checkpoints.inspect import inspect_checkpoint
 
         return inspect_checkpoint(folder, adapter_folder, self.settings)

@@ -13,16 +13,17 @@ import msgspec
 
 from rollout_spool.errors import SetupError
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_worker import ipc as m
-from rollout_worker import provenance
+from rollout_worker import ipc, provenance
 from rollout_worker.engines.choose import create_engine
+from rollout_worker.faults import Fault
+from rollout_worker.runner import scratch
 from rollout_worker.runner.event_writer import EventWriter
 from rollout_worker.runner.loop import CommandQueue, EngineRunner
 
 
 def _read_commands(pipe: BinaryIO, commands: CommandQueue) -> None:
     try:
-        for command in m.receive(pipe, m.Command):
+        for command in ipc.receive(pipe, ipc.Command):
             commands.put(command)
     finally:
         commands.put(None)
@@ -39,14 +40,14 @@ def main(command_fd: int, event_fd: int, code_digest: str) -> None:
     events = EventWriter(os.fdopen(event_fd, "wb"))
     commands: CommandQueue = queue.SimpleQueue()
     try:
-        if m.code_digest() != code_digest:
+        if ipc.code_digest() != code_digest:
             raise SetupError("rollout-spool changed on disk under this worker; restart the worker")
         pipe = os.fdopen(command_fd, "rb")
         settings = msgspec.json.decode(pipe.readline(), type=WorkerSettings)
         threading.Thread(target=_read_commands, args=(pipe, commands), daemon=True).start()
         engine, reason = create_engine(settings)
         events.send(
-            m.Ready(
+            ipc.Ready(
                 engine.name, engine.version, reason, provenance.engine_stack(), engine.unsupported()
             )
         )
@@ -54,7 +55,11 @@ def main(command_fd: int, event_fd: int, code_digest: str) -> None:
         engine.close()
     except BaseException as error:
         traceback.print_exc()
-        events.send(m.Died(m.Failure.of(error, "engine_error")))
+        failure = ipc.Failure.of(error, "engine_error")
+        if scratch.was_cleaned():
+            failure.message = f"its temporary folder was cleaned, and then: {failure.message}"
+            failure.fault = Fault.WORKER
+        events.send(ipc.Died(failure))
         events.flush()
         os._exit(1)
     os._exit(0)

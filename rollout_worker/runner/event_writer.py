@@ -1,4 +1,4 @@
-"""The engine process's voice: turns samples into text and writes to the pipe, off its loop."""
+"""Decodes samples' text and writes events to the pipe, on a thread apart from the engine's."""
 
 import os
 import queue
@@ -6,17 +6,17 @@ import threading
 import traceback
 from typing import BinaryIO
 
-from rollout_worker import ipc as m
+from rollout_worker import ipc
 from rollout_worker.model import Model
 
 
 class EventWriter:
     def __init__(self, pipe: BinaryIO) -> None:
         self._pipe = pipe
-        self._queue: queue.Queue[tuple[m.Event, Model | None]] = queue.Queue()
-        threading.Thread(target=self._run, name="sender", daemon=True).start()
+        self._queue: queue.Queue[tuple[ipc.Event, Model | None]] = queue.Queue()
+        threading.Thread(target=self._run, name="events", daemon=True).start()
 
-    def send(self, event: m.Event, model: Model | None = None) -> None:
+    def send(self, event: ipc.Event, model: Model | None = None) -> None:
         self._queue.put((event, model))
 
     def flush(self) -> None:
@@ -26,11 +26,11 @@ class EventWriter:
         try:
             while True:
                 event, model = self._queue.get()
-                if model and isinstance(event, m.Stepped):
+                if model and isinstance(event, ipc.Stepped):
                     for output in event.outputs:
-                        if output.text is not None:
-                            output.text = model.decode(output.token_ids, False)
-                m.send(self._pipe, event)
+                        if isinstance(output.text, list):
+                            output.text = model.decode(output.text, False)
+                ipc.send(self._pipe, event)
                 self._queue.task_done()
         except BaseException:
             traceback.print_exc()

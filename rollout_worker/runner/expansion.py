@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from rollout_spool.errors import RequestError, describe
 from rollout_spool.request import Request
 from rollout_worker.engines.base import Sequence
@@ -11,21 +13,27 @@ from rollout_worker.model import Model
 
 @dataclass
 class Expansion:
+    request: Request
     prompts: list[list[int]]
     skipped: list[int]  # prompts that are too long
     sequences: dict[int, Sequence]  # by their place in the request
 
 
 def expand(
-    request: Request, seeds: list[int], model: Model, context: int, ids: Iterator[int]
+    request: Request,
+    seeds: dict[int, int],
+    drawn: dict[int, list[int]],
+    model: Model,
+    context: int,
+    ids: Iterator[int],
 ) -> Expansion:
+    """A sequence for each place in `seeds`. Those in `drawn` go on from these tokens."""
     _check_ids("`stop_token_ids`", request.stop_token_ids, model)
     _check_ids("`logit_bias`", list(request.logit_bias), model)
     stop_ids = frozenset(request.stop_token_ids) | (
         frozenset() if request.ignore_eos else model.eos_ids
     )
-    find_stop = _stop_finder(request, model) if request.stop else None
-    expansion = Expansion([], [], {})
+    expansion = Expansion(request, [], [], {})
     for local, limit in enumerate(request.token_limits):
         name = f"prompt {request.first_prompt + local}"
         expansion.prompts.append(prompt := _encode(request, local, name, model))
@@ -42,17 +50,26 @@ def expand(
                 f"context of {context} must hold it and at least one more",
                 "prompt_too_long",
             )
+        limit = min(limit, context - length)
         for sample in range(request.n_samples_per_prompt):
-            place = local * request.n_samples_per_prompt + sample
+            if (place := local * request.n_samples_per_prompt + sample) not in seeds:
+                continue
+            earlier, sampling = drawn.get(place, []), request
+            if len(earlier) >= limit:  # they were drawn in a longer context than ours
+                earlier = []
+            if earlier and request.min_tokens:
+                sampling = replace(request, min_tokens=max(0, request.min_tokens - len(earlier)))
+            tail = given[sample] if given else earlier
             expansion.sequences[place] = Sequence(
                 id=next(ids),
-                prompt=prompt + given[sample] if given else prompt,
-                max_tokens=min(limit, context - length),
+                prompt=prompt + tail if tail else prompt,
+                max_tokens=limit - len(earlier),
                 stop_ids=stop_ids,
                 seed=seeds[place],
-                sampling=request,
+                sampling=sampling,
                 score_from=len(prompt) if given else None,
-                find_stop=find_stop,
+                find_stop=_stop_finder(request, model, earlier) if request.stop else None,
+                resumed=len(earlier),
             )
     return expansion
 
@@ -62,7 +79,8 @@ def _encode(request: Request, local: int, name: str, model: Model) -> list[int]:
     try:
         token_ids = model.encode(request.prompts[local], template)
     except Exception as error:
-        raise RequestError(f"cannot tokenize {name}: {describe(error)}") from error
+        code = error.code if isinstance(error, RequestError) else None
+        raise RequestError(f"cannot tokenize {name}: {describe(error)}", code) from error
     if not token_ids:
         raise RequestError(f"{name} has no tokens")
     _check_ids(name, token_ids, model)
@@ -76,15 +94,17 @@ def _check_ids(name: str, token_ids: list[int], model: Model) -> None:
         )
 
 
-def _stop_finder(request: Request, model: Model) -> Callable[[list[int]], str | None]:
+def _stop_finder(
+    request: Request, model: Model, earlier: list[int]
+) -> Callable[[list[int]], str | None]:
     # A token is at least a byte. The few more let the window's first tokens decode as they would
     # in the whole text.
     window = max(len(stop.encode()) for stop in request.stop) + 4
 
     def find_stop(token_ids: list[int]) -> str | None:
-        if len(token_ids) <= request.min_tokens:
+        if len(earlier) + len(token_ids) <= request.min_tokens:
             return None
-        tail = token_ids[-window:]
+        tail = (earlier[-window:] + token_ids[-window:])[-window:]
         text = model.decode(tail, True)
         for stop in request.stop:
             if stop in text and text.count(stop) > model.decode(tail[:-1], True).count(stop):

@@ -1,39 +1,31 @@
-"""The engine process: obeys the supervisor's commands, and steps the engine between them."""
+"""The engine process's loop: obeys the supervisor's commands, and steps the engine between them."""
 
 import itertools
 import queue
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import msgspec
 
 from rollout_spool.errors import WeightsError
 from rollout_spool.request import Request
-from rollout_spool.result import Span
-from rollout_worker import ipc as m
-from rollout_worker.engines.base import Engine, Sample, Sequence
-from rollout_worker.runner import witness
+from rollout_worker import ipc
+from rollout_worker.engines.base import Engine
+from rollout_worker.runner import scratch, witness
+from rollout_worker.runner.batch import Batch
 from rollout_worker.runner.checkpoints.prepare import Prepared, Preparer
-from rollout_worker.runner.expansion import expand
+from rollout_worker.runner.expansion import Expansion, expand
 
-_PROBE_RUN = -1
 _HEALTH_EVERY_S = 2.0
-_REPORT_EVERY_S = 0.1
+_WORK_EVERY_S = 0.1
 _OUTPUTS_IN_A_MESSAGE = 64  # so that decoding one never holds up the supervisor's heartbeat
+_INLINE_BYTES = 16_384  # a larger request is tokenized on another thread, and delays nobody
 
-
-@dataclass(slots=True)
-class _Running:
-    run: int
-    index: int
-    sequence: Sequence
-    wants_text: bool
-    spans: list[Span] | None  # those that have ended, if it follows its run
-
-
-CommandQueue = queue.SimpleQueue[m.Command | Future[Prepared] | None]
+# Besides commands it carries what other threads leave for the loop to do, and None to end it.
+CommandQueue = queue.SimpleQueue[ipc.Command | Callable[[], None] | None]
 
 
 class EngineRunner:
@@ -42,15 +34,17 @@ class EngineRunner:
         self._commands = commands
         self._send = send
         self._preparer = Preparer(engine.inspect, engine.settings)
+        self._tokenizers = ThreadPoolExecutor(4, "tokenizer")
+        self._tokenizing: set[int] = set()  # attempt ids
+        self._batch = Batch(engine)
         self._loaded: Prepared | None = None
         self._ids = itertools.count()
-        self._running: dict[int, _Running] = {}  # by sequence id
-        self._steps = 0
-        self._reported_at = self._load_began_at = 0.0
+        self._tokens_every_s = min(1.0, engine.settings.progress_every_s / 5)
+        self._work_sent_at = self._tokens_sent_at = 0.0
 
     def serve(self) -> None:
         while True:
-            if self._running and self._commands.empty():
+            if self._batch and self._commands.empty():
                 self._report(self._step())
                 continue
             try:
@@ -59,150 +53,131 @@ class EngineRunner:
                 self._engine.health()
                 continue
             match command:
-                case m.Load():  # the engine steps on until they are ready
-                    self._load_began_at = time.monotonic()
-                    self._preparer.prepare(command.weights).add_done_callback(self._commands.put)
-                case Future():
-                    self._load(command)
-                case m.Prefetch():
+                case ipc.Load():  # the engine steps on until they are ready
+                    load = partial(self._load, time.monotonic())
+                    self._when_done(self._preparer.prepare(command.weights), load)
+                case ipc.Prefetch():
                     self._preparer.prefetch(command.weights)
-                case m.Add():
+                case ipc.Add():
                     self._add(command)
-                case m.Abort():
-                    self._abort(command.run)
-                case m.Sleep():
-                    self._send(m.Slept(self._engine.sleep()))
-                case m.Wake():
+                case ipc.Stop():
+                    self._send_outputs(self._batch.unfinished(command.attempt_id))
+                    self._abort(command.attempt_id)
+                    self._send(ipc.Stopped(command.attempt_id))
+                case ipc.Abort():
+                    self._abort(command.attempt_id)
+                case ipc.Sleep():
+                    self._send(ipc.Slept(self._engine.sleep()))
+                case ipc.Wake():
                     self._engine.wake()
-                    self._send(m.Woke())
+                    self._send(ipc.Woke())
                 case None:
                     return
+                case _:
+                    command()
 
-    def _load(self, preparation: Future[Prepared]) -> None:
+    def _when_done(self, future: Future[Any], then: Callable[[Future[Any]], None]) -> None:
+        future.add_done_callback(lambda _: self._commands.put(partial(then, future)))
+
+    def _load(self, began_at: float, preparation: Future[Prepared]) -> None:
+        if scratch.was_cleaned():
+            self._send(ipc.NeedsRestart("its temporary folder has been cleaned"))
+            return
         try:
             new = preparation.result()
         except WeightsError as error:
-            self._send(m.LoadRefused(m.Failure.of(error, "weights_invalid")))
+            self._send(ipc.LoadRefused(ipc.Failure.of(error, "weights_invalid")))
             return
         old, engine = self._loaded, self._engine
         same_base = old is not None and old.base_id == new.base_id
         if old and old.model.signature != new.model.signature:
-            before, after = old.model.signature_parts, new.model.signature_parts
-            keys = sorted({key for key, _ in before.items() ^ after.items()})
-            self._send(
-                m.NeedsRestart(f"the new checkpoint differs in {', '.join(keys) or 'its config'}")
-            )
+            changed = old.model.signature_parts.items() ^ new.model.signature_parts.items()
+            keys = ", ".join(sorted({key for key, _ in changed})) or "its config"
+            self._send(ipc.NeedsRestart(f"the new checkpoint differs in {keys}"))
             return
         if old and not engine.can_swap_to(new.model, same_base=same_base):
-            self._send(m.NeedsRestart("the engine cannot make this swap in place"))
+            self._send(ipc.NeedsRestart("the engine cannot make this swap in place"))
             return
-        if self._running:
-            for sequence_id, count in engine.progress().items():
-                self._end_span(self._running[sequence_id], count)
+        self._batch.end_spans()
         try:  # any error from here on ends the process, which may hold a mixture
             engine.load(new.model, same_base=same_base)
         finally:
             new.check_unchanged()
         self._loaded = new
+        self._batch.weights_id, self._batch.weights_version = new.weights_id, new.version
         self._preparer.release_all_but(new.model)
-        gap, held_back = self._hear_witness(new)
-        self._send(
-            m.Loaded(
-                new.weights_id,
-                engine.dtype,
-                time.monotonic() - self._load_began_at,
-                gap,
-                engine.max_sequences,
-            )
-        )
+        gap, held_back = self._check_witness(new)
+        seconds = time.monotonic() - began_at
+        self._send(ipc.Loaded(new.weights_id, engine.dtype, seconds, gap, engine.max_sequences))
         self._report(held_back)
 
-    def _hear_witness(self, loaded: Prepared) -> tuple[float | None, list[m.Output]]:
+    def _check_witness(self, loaded: Prepared) -> tuple[float | None, list[ipc.Output]]:
         """The gap, and the samples that finished meanwhile, which must wait for the verdict."""
         if loaded.witness is None:
             return None, []
         probe = witness.probe(next(self._ids), loaded.witness, self._engine)
-        self._running[probe.id] = _Running(_PROBE_RUN, 0, probe, False, None)
-        self._engine.add([probe])
-        outputs = []
-        while probe.id in self._running:
+        self._batch.add(ipc.PROBE_ID, None, {0: probe})
+        outputs: list[ipc.Output] = []
+        while not (heard := [output for output in outputs if output.attempt_id == ipc.PROBE_ID]):
             outputs += self._step()
-        [heard] = [output for output in outputs if output.run == _PROBE_RUN]
-        outputs.remove(heard)
-        return witness.judge(loaded.witness, heard.logprobs, self._engine), outputs
+        outputs.remove(heard[0])
+        return witness.judge(loaded.witness, heard[0].logprobs, self._engine), outputs
 
-    def _end_span(self, running: _Running, end: int) -> None:
+    def _add(self, command: ipc.Add) -> None:
         assert self._loaded
-        if (spans := running.spans) is not None and end > (start := spans[-1].end if spans else 0):
-            assert self._loaded.version is not None
-            spans.append(Span(start, end, self._loaded.version, self._loaded.weights_id))
+        model, engine = self._loaded.model, self._engine
 
-    def _add(self, command: m.Add) -> None:
-        assert self._loaded
-        request = msgspec.json.decode(command.request, type=Request)
-        try:
-            context = self._engine.max_model_len
-            work = expand(request, command.seeds, self._loaded.model, context, self._ids)
-            for index, sequence in work.sequences.items():
-                self._running[sequence.id] = _Running(
-                    command.run,
-                    index,
-                    sequence,
-                    request.return_text,
-                    [] if request.follow else None,
-                )
-            self._engine.add(list(work.sequences.values()))
-        except Exception as error:
-            self._abort(command.run)
-            self._send(m.Rejected(command.run, m.Failure.of(error, "engine_error")))
+        def tokenize() -> Expansion:
+            request = msgspec.json.decode(command.request, type=Request)
+            drawn = command.drawn if command.drawn and engine.can_resume(request) else {}
+            return expand(request, command.seeds, drawn, model, engine.max_model_len, self._ids)
+
+        def start(future: Future[Expansion]) -> None:
+            if command.attempt_id in self._tokenizing:  # else it was aborted meanwhile
+                self._tokenizing.remove(command.attempt_id)
+                self._start(command.attempt_id, future.result)
+
+        if len(command.request) <= _INLINE_BYTES:
+            self._start(command.attempt_id, tokenize)
         else:
-            self._send(m.Accepted(command.run, work.prompts, work.skipped))
+            self._tokenizing.add(command.attempt_id)
+            self._when_done(self._tokenizers.submit(tokenize), start)
 
-    def _abort(self, run: int) -> None:
-        if ids := [key for key, running in self._running.items() if running.run == run]:
-            self._engine.abort(ids)
-            for key in ids:
-                del self._running[key]
+    def _start(self, attempt_id: int, tokenized: Callable[[], Expansion]) -> None:
+        try:
+            work = tokenized()
+            resumable = self._batch.add(attempt_id, work.request, work.sequences)
+        except Exception as error:
+            if scratch.was_cleaned():  # no fault of the request's
+                raise
+            self._batch.abort(attempt_id)
+            self._send(ipc.Rejected(attempt_id, ipc.Failure.of(error, "engine_error")))
+        else:
+            self._send(ipc.Accepted(attempt_id, work.prompts, work.skipped, resumable))
 
-    def _step(self) -> list[m.Output]:
-        self._steps += 1
-        outputs = []
-        for sample in self._engine.step():
-            if (running := self._running.get(sample.id)) and sample.error:
-                self._abort(running.run)
-                self._send(m.Rejected(running.run, m.Failure.of(sample.error, "engine_error")))
-            elif running:
-                outputs.append(self._output(sample))
+    def _abort(self, attempt_id: int) -> None:
+        self._tokenizing.discard(attempt_id)
+        self._batch.abort(attempt_id)
+
+    def _step(self) -> list[ipc.Output]:
+        outputs, errors = self._batch.step()
+        for attempt_id, error in errors.items():
+            if attempt_id == ipc.PROBE_ID:
+                raise error
+            self._send(ipc.Rejected(attempt_id, ipc.Failure.of(error, "engine_error")))
         return outputs
 
-    def _output(self, sample: Sample) -> m.Output:
-        running = self._running.pop(sample.id)
-        self._end_span(running, len(sample.token_ids))
-        sequence, last = running.sequence, sample.token_ids[-1]
-        stop_reason: int | str | None = None
-        if sample.finish_reason == "stop":
-            stop_reason = last
-            if last not in sequence.stop_ids and sequence.find_stop:
-                stop_reason = sequence.find_stop(sample.token_ids)
-        return m.Output(
-            run=running.run,
-            index=running.index,
-            token_ids=sample.token_ids,
-            logprobs=sample.logprobs,
-            finish_reason=sample.finish_reason,
-            stop_reason=stop_reason,
-            top=sample.top,
-            kept_ids=sample.kept_ids,
-            spans=running.spans,
-            text="" if running.wants_text else None,
-        )
+    def _report(self, outputs: list[ipc.Output]) -> None:
+        now, work = time.monotonic(), None
+        if now - self._tokens_sent_at > self._tokens_every_s:
+            self._tokens_sent_at = now
+            outputs += self._batch.unfinished()
+        if not self._batch or now - self._work_sent_at > _WORK_EVERY_S:
+            self._work_sent_at, work = now, self._batch.take_work()
+        self._send_outputs(outputs, work)
 
-    def _report(self, outputs: list[m.Output]) -> None:
-        assert self._loaded
-        now = time.monotonic()
-        if outputs or now - self._reported_at > _REPORT_EVERY_S:
-            for start in range(0, len(outputs) or 1, _OUTPUTS_IN_A_MESSAGE):
-                chunk = outputs[start : start + _OUTPUTS_IN_A_MESSAGE]
-                self._send(m.Stepped(self._steps, chunk), self._loaded.model)
-                self._steps = 0
-            self._reported_at = now
+    def _send_outputs(self, outputs: list[ipc.Output], work: ipc.Work | None = None) -> None:
+        for start in range(0, len(outputs) or bool(work), _OUTPUTS_IN_A_MESSAGE):
+            assert self._loaded
+            chunk = outputs[start : start + _OUTPUTS_IN_A_MESSAGE]
+            self._send(ipc.Stepped(chunk, None if start else work), self._loaded.model)

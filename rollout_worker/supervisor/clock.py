@@ -5,6 +5,11 @@ from collections import deque
 from collections.abc import Callable
 
 
+def backoff_s(failures_before: int) -> float:
+    """No wait after a first failure, then ever longer, up to a minute."""
+    return min(0.25 * (2.0 ** min(failures_before, 10) - 1), 60.0)
+
+
 class AwakeClock:
     """Stands still while its reader does, so that a freeze is never blamed on the engine."""
 

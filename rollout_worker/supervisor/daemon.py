@@ -15,11 +15,12 @@ from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.layout import Spool
 from rollout_spool.trainers import wait_for_end_of_trainer
 from rollout_worker.supervisor.logs import logging_to
-from rollout_worker.supervisor.loop import Supervisor
+from rollout_worker.supervisor.loop import LAST_TOKENS_S, Supervisor
 
 log = logging.getLogger(__name__)
 
-_EXIT_GRACE_S = 3.0  # after its time is up, a supervisor still here is stuck on a hung mount
+# After its time is up, a supervisor that is still here is stuck on a hung mount.
+_EXIT_GRACE_S = LAST_TOKENS_S + 3.0
 
 
 class _Lifeline:

@@ -1,8 +1,8 @@
-"""Sees claimed jobs through the engine, and decides what each engine failure means for them."""
+"""Owns the jobs: sees them through the engine, and decides what each failure means for them."""
 
 import itertools
 import logging
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 
 import msgspec
@@ -11,118 +11,210 @@ from rollout_spool import weights
 from rollout_spool.errors import EngineError, RolloutError, WeightsError
 from rollout_spool.result import Provenance
 from rollout_spool.weights import Weights
-from rollout_worker import ipc as m
+from rollout_worker import ipc
+from rollout_worker.faults import Fault
 from rollout_worker.supervisor import scheduler
-from rollout_worker.supervisor.engine_manager import EngineManager
-from rollout_worker.supervisor.job import Job
+from rollout_worker.supervisor.clock import backoff_s
+from rollout_worker.supervisor.engine_manager import (
+    Crashed,
+    EngineEvent,
+    EngineManager,
+    LoadFailed,
+    Phase,
+    Restarted,
+    StartFailed,
+    WeightsLoaded,
+)
+from rollout_worker.supervisor.job import Job, JobState
+from rollout_worker.supervisor.load_backoff import LoadBackoff
 from rollout_worker.supervisor.result_writer import ResultWriter
 
 log = logging.getLogger(__name__)
 
-_BENCH_S = 120.0  # how long a worker that failed a load leaves the queue to those that have not
+CRASHES_ALLOWED = 3
+PASSING_TRIES = 6  # with the back-off between them, about 14 s
+# A request whose workers keep being lost before it makes progress first runs alone, so that no
+# other shares the blame, and in the end fails.
+LOSSES_BEFORE_RUNNING_ALONE = 3
+LOSSES_ALONE_ALLOWED = 5
 _CHANGES_ALLOWED = 3
 
 
 class Dispatcher:
-    """Touches no file. A job that it drops from `jobs` unanswered is handed back by the caller."""
+    """Touches no file itself: all that it has to say goes through the result writer."""
 
     def __init__(
         self,
         engine: EngineManager,
-        outbox: ResultWriter,
+        results: ResultWriter,
+        backoff: LoadBackoff,
         source: Provenance,
-        peer_may_load: Callable[[str], bool],
         clock: Callable[[], float],
     ) -> None:
         self._engine = engine
-        self._outbox = outbox
+        self._results = results
+        self._backoff = backoff
         self._source = source
-        self._peer_may_load = peer_may_load
         self._clock = clock
-        self._runs = itertools.count()
-        self._running: dict[int, Job] = {}
-        self._load_failures: Counter[str] = Counter()
-        self._benched_until = 0.0
+        self._attempt_ids = itertools.count()
+        self._in_engine: dict[int, Job] = {}  # by attempt id
+        self._load_failures: Counter[str] = Counter()  # by weights id
+        self._load_at = 0.0
+        self._suspects: set[Job] = set()
         self.jobs: list[Job] = []  # in the order they were claimed
-        self.unloadable: deque[str] = deque(maxlen=16)
-        self.start_failure: m.Failure | None = None
-        self.steps = self.tokens = self.loads = 0
 
     @property
-    def benched(self) -> bool:
-        return self._clock() < self._benched_until and self._peer_may_load(self.unloadable[-1])
+    def working(self) -> bool:
+        return bool(self._in_engine)
 
-    def drop(self, job: Job) -> None:
-        self.jobs.remove(job)
-        if job.run is not None:
-            del self._running[job.run]
-            if job.sequences_left:
-                self._engine.send(m.Abort(job.run))
+    @property
+    def has_suspect(self) -> bool:
+        """It holds a request that may take down its host, so it should claim no other."""
+        return bool(self._suspects)
+
+    def add(self, job: Job) -> None:
+        self.jobs.append(job)
+        self._enter(job, JobState.FINDING_WEIGHTS)
+        if job.saved.losses_alone >= LOSSES_ALONE_ALLOWED:
+            message = (
+                f"{job.saved.losses_without_progress} workers in a row were lost while they held "
+                f"this request, the last {job.saved.losses_alone} with no other running, and it "
+                "made no progress; it may be taking down their hosts"
+            )
+            self.fail(job, EngineError(message, "engine_crashed"))
+        elif job.saved.losses_without_progress >= LOSSES_BEFORE_RUNNING_ALONE:
+            job.max_concurrent_jobs = 1
+            self._suspects.add(job)
+
+    def set_weights(self, job: Job, found: Weights) -> None:
+        """Those that it names or, for a follower, the newest of their run."""
+        job.weights = found
+        if job.state is JobState.FINDING_WEIGHTS:
+            self._enter(job, JobState.READY)
 
     def fail(self, job: Job, error: RolloutError) -> None:
         self.drop(job)
-        self._outbox.fail(job.place, job.digest, error)
+        self._results.fail(job.file, job.digest, error)
+
+    def drop(self, job: Job) -> None:
+        """Forget a job, and leave its claim as it is."""
+        self.jobs.remove(job)
+        self._suspects.discard(job)
+        if job.in_engine:
+            del self._in_engine[job.attempt_id]
+            if job.sequences_left:
+                self._engine.send(ipc.Abort(job.attempt_id))
+
+    def hand_back(self, job: Job, *, to: str | None = None) -> None:
+        """Give a job to the queue, or to one worker, with every token that the engine has drawn."""
+        job.next_worker = to
+        if job.state is JobState.RUNNING:
+            self._enter(job, JobState.STOPPING)
+            self._engine.send(ipc.Stop(job.attempt_id))
+        elif job.state is not JobState.STOPPING:
+            self._release(job)
+
+    def abandon(self) -> None:
+        """Hand back every job with the tokens that have arrived, without waiting for the engine."""
+        for job in list(self.jobs):
+            job.next_worker = None
+            self._release(job)
+
+    def save_progress(self, older_than_s: float) -> None:
+        now = self._clock()
+        for job in self.jobs:
+            if job.unsaved and now - job.saved_at >= older_than_s:
+                job.saved_at = now
+                if self._results.save(job) and job in self._suspects:
+                    self._suspects.remove(job)
+                    job.max_concurrent_jobs = float("inf")
 
     def dispatch(self) -> None:
         engine = self._engine
-        if engine.phase != "ready":
+        if engine.phase is not Phase.READY:
             return
         plan = scheduler.plan(self.jobs, engine.weights)
         for job in plan.start:
-            assert engine.loaded
-            stamp, found = job.request.weights_id, engine.loaded.weights_id
-            # A Hub model's id is not known until it is loaded.
-            if job.weights and job.weights.on_hub and stamp not in (None, found):
-                self.fail(job, weights.changed_error(job.location, stamp, found))
-                continue
-            run = next(self._runs)
-            self._running[run] = job
-            engine.send(m.Add(run, msgspec.json.encode(job.request), job.begin(run, self._clock())))
-        if plan.load:
-            if engine.tainted:  # it is about to be replaced
+            self._start(job)
+        if (wanting := plan.load_for) and not plan.start and self._clock() >= self._load_at:
+            assert wanting.weights
+            if wanting in self._suspects:
+                self._results.mark_alone(wanting)
+            engine.load(wanting.weights)
+
+    def handle(self, event: EngineEvent) -> None:
+        match event:
+            case WeightsLoaded():
+                self._load_failures.clear()
+                for job in self._waiting_for(event.weights):
+                    job.load_seconds = event.seconds
+                    self._backoff.loaded(job.weights_key)
+            case ipc.Accepted() if job := self._in_engine.get(event.attempt_id):
+                job.accept(event)
+                self._answer_if_done(job)
+            case ipc.Stepped():
+                for output in event.outputs:
+                    self._take(output)
+            case ipc.Rejected() if job := self._in_engine.get(event.attempt_id):
+                self.fail(job, event.failure.error())
+            case ipc.Stopped() if job := self._in_engine.get(event.attempt_id):
+                self._release(job)
+            case Restarted():
                 self._interrupt()
-            engine.load(plan.load)
+            case Crashed():
+                self._crashed(event.failure)
+            case LoadFailed():
+                self._load_failed(event)
+            case StartFailed():
+                self.abandon()
 
-    def _interrupt(self) -> None:
-        for job in self._running.values():
-            job.interrupt()
-        self._running.clear()
+    def weights_failed(self, jobs: list[Job], failure: ipc.Failure, *, in_engine: bool) -> None:
+        """Their weights could not be found or loaded, and trying again here will not help."""
+        if failure.fault is Fault.WORKER:
+            self._backoff.own_trouble({job.weights_key for job in jobs}, failure.message)
+        for job in jobs:
+            key, weights_id = job.weights_key, job.weights and job.weights.weights_id
+            if failure.fault is Fault.WORKER:
+                self.hand_back(job)
+            elif failure.fault is not Fault.WEIGHTS and self._backoff.leave_to_peers(
+                key, weights_id, whole_queue=in_engine
+            ):
+                log.warning(
+                    "leaving a request to other workers: %s", failure.message, extra=job.tag
+                )
+                self.hand_back(job)
+            else:
+                self.fail(job, failure.error())
 
-    def listen(self) -> None:
-        for event in self._engine.events(working=bool(self._running)):
-            match event:
-                case m.Ready():
-                    self.start_failure = None
-                case m.Loaded():
-                    self._loaded(event)
-                case m.LoadRefused():
-                    self._refuse_load(event.failure)
-                case m.NeedsRestart():
-                    self._interrupt()
-                case m.Accepted() if job := self._running.get(event.run):
-                    job.prompt_token_ids, job.skipped = event.prompt_token_ids, event.skipped
-                    self._answer_if_done(job)
-                case m.Rejected() if job := self._running.get(event.run):
-                    self.fail(job, event.failure.error())
-                case m.Stepped():
-                    self.steps += event.steps
-                    for output in event.outputs:
-                        self._take(output)
-                case m.Died():
-                    self._died(event.failure)
+    def _enter(self, job: Job, state: JobState) -> None:
+        job.state, job.since = state, self._clock()
 
-    def _waiting_for(self, wanted: Weights | None) -> list[Job]:
+    def _start(self, job: Job) -> None:
+        assert self._engine.loaded and job.weights
+        stamp, found = job.request.weights_id, self._engine.loaded.weights_id
+        if job.weights.on_hub and stamp not in (None, found):  # known only once they are loaded
+            self.fail(job, weights.changed_error(job.location, stamp, found))
+            return
+        if job in self._suspects:
+            self._results.mark_alone(job)
+        convention = self._engine.settings.logprobs
+        self._engine.send(job.begin(next(self._attempt_ids), found, convention, self._clock()))
+        self._enter(job, JobState.RUNNING)
+        self._in_engine[job.attempt_id] = job
+
+    def _release(self, job: Job) -> None:
+        if not self._results.save(job) and job.next_worker:  # a move is not worth its tokens
+            self._in_engine.pop(job.attempt_id, None)
+            self._enter(job, JobState.READY if job.weights else JobState.FINDING_WEIGHTS)
+        else:
+            self.drop(job)
+            self._results.hand_back(job.file, job.next_worker)
+
+    def _waiting_for(self, wanted: Weights) -> list[Job]:
         return [job for job in self.jobs if job.can_use(wanted)]
 
-    def _loaded(self, event: m.Loaded) -> None:
-        self.loads += 1
-        self._load_failures.clear()
-        for job in self._waiting_for(self._engine.loading):
-            job.load_seconds = event.seconds
-
-    def _take(self, output: m.Output) -> None:
-        self.tokens += len(output.token_ids)
-        if (job := self._running.get(output.run)) is None:
+    def _take(self, output: ipc.Output) -> None:
+        if (job := self._in_engine.get(output.attempt_id)) is None:
             return
         try:
             job.take(output)
@@ -133,77 +225,78 @@ class Dispatcher:
             self._answer_if_done(job)
 
     def _answer_if_done(self, job: Job) -> None:
-        if not job.sequences_left:
-            info, loaded = self._engine.info, self._engine.loaded
-            assert info and loaded
-            source = msgspec.structs.replace(
-                self._source,
-                engine=info.engine,
-                engine_version=info.version,
-                engine_pid=self._engine.pid,
-                dtype=loaded.dtype,
-            )
-            self.drop(job)
-            used = self._engine.weights if job.request.follow else job.weights
-            result = job.result(loaded, used.version if used else None, source, self._clock())
-            result.logprob_convention = (
-                "raw" if job.request.completions else self._engine.convention
-            )
-            self._outbox.answer(job.place, result)
-            self._engine.served()
+        if job.sequences_left:
+            return
+        engine = self._engine
+        used = engine.weights if job.request.follow else job.weights
+        assert engine.info and engine.loaded and used
+        source = msgspec.structs.replace(
+            self._source,
+            engine=engine.info.engine,
+            engine_version=engine.info.version,
+            engine_pid=engine.pid,
+            dtype=engine.loaded.dtype,
+        )
+        self.drop(job)
+        self._results.answer(
+            job.file, job.result(engine.loaded, used.version, source, self._clock())
+        )
+        engine.served()
 
-    def _refuse_load(self, failure: m.Failure) -> None:
-        for job in self._waiting_for(self._engine.loading):
-            job.weights_changes += 1
-            if (
-                failure.code == "weights_changed"
-                and job.run is None
-                and job.weights_changes <= _CHANGES_ALLOWED
-            ):
-                job.weights = None  # look again: without a stamp, it takes what is there
+    def _interrupt(self) -> list[Job]:
+        """The engine is gone. Returns the jobs that it was running, which keep their tokens."""
+        interrupted = []
+        for job in list(self._in_engine.values()):
+            if job.state is JobState.STOPPING:
+                self._release(job)
             else:
-                self.fail(job, failure.error())
+                self._enter(job, JobState.READY)
+                interrupted.append(job)
+        self._in_engine.clear()
+        return interrupted
 
-    def _died(self, failure: m.Failure) -> None:
-        if self._engine.phase == "loading":
+    def _crashed(self, failure: ipc.Failure) -> None:
+        """Retry in smaller batches, until the request that crashes the engine is found alone."""
+        count = len(self._in_engine)
+        suspects = self._interrupt()
+        for job in suspects if failure.fault is not Fault.WORKER else ():
+            job.max_concurrent_jobs = max(1, count // 4)
+            job.crashes_alone = 0 if job.advanced else job.crashes_alone + (count == 1)
+            if job.crashes_alone >= CRASHES_ALLOWED:
+                message = (
+                    f"the engine failed on this request {job.crashes_alone} times with no other "
+                    f"running; last, {failure.message}"
+                )
+                self.fail(job, EngineError(message, "engine_crashed", detail=failure.detail))
+
+    def _load_failed(self, event: LoadFailed) -> None:
+        if event.engine_lost:
             self._interrupt()
-        self._running.clear()
-        if self._engine.phase == "starting":
-            self.start_failure = failure
-            self.jobs.clear()
-        elif self._engine.phase == "loading":
-            self._died_loading(failure)
-        elif culprit := scheduler.after_crash(self.jobs):
-            message = (
-                f"the engine failed on this request {culprit.crashes_alone} times with no other "
-                f"running; last, {failure.message}"
-            )
-            self.fail(culprit, EngineError(message, "engine_crashed", detail=failure.detail))
-
-    def _died_loading(self, failure: m.Failure) -> None:
-        wanted = self._engine.loading
-        assert wanted
-        mismatch = failure.code == "witness_mismatch"
-        if failure.code in WeightsError.codes and not mismatch:
-            self._refuse_load(failure)
-            return
-        if failure.code == "engine_crashed":
-            tries = scheduler.CRASHES_ALLOWED
+        failure, weights_id = event.failure, event.weights.weights_id
+        jobs, mismatch = self._waiting_for(event.weights), failure.code == "witness_mismatch"
+        in_engine = event.engine_lost and (mismatch or failure.code not in WeightsError.codes)
+        if failure.fault is Fault.WORKER:
+            tries = 1
+        elif failure.fault is Fault.PASSING:
+            tries = PASSING_TRIES
+        elif failure.code == "engine_crashed":
+            tries = CRASHES_ALLOWED
         else:  # a swap may fail where a fresh engine would not
-            tries = 2 if mismatch or self._engine.weights else 1
-        self._load_failures[wanted.weights_id] += 1
-        if self._load_failures[wanted.weights_id] < tries:
+            tries = 2 if in_engine and (mismatch or event.was_swap) else 1
+        self._load_failures[weights_id] += 1
+        if (failures := self._load_failures[weights_id]) < tries:
+            self._load_at = self._clock() + backoff_s(failures) * (failure.fault is Fault.PASSING)
             return
-        del self._load_failures[wanted.weights_id]
-        # The fault may be this worker's, such as a GPU in use. Only the last one to fail says so.
-        self.unloadable.append(wanted.weights_id)
-        self._benched_until = self._clock() + _BENCH_S
-        benched = self.benched
-        for job in self._waiting_for(wanted):
-            if benched:
-                log.warning("leaving request %r to other workers", job.place.request_id)
-                self.drop(job)
-            else:
-                message = f"the engine cannot load {wanted.location}: {failure.message}"
-                code = failure.code if mismatch else "load_failed"
-                self.fail(job, WeightsError(message, code, detail=failure.detail))
+        del self._load_failures[weights_id]
+        if in_engine and failure.fault is not Fault.WORKER:  # such as a GPU in use: peers try too
+            message = f"the engine cannot load {event.weights.location}: {failure.message}"
+            failure = ipc.Failure(
+                failure.code if mismatch else "load_failed", message, failure.detail
+            )
+        for job in list(jobs) if failure.code == "weights_changed" else ():
+            job.weights_changes += 1
+            if not job.in_engine and job.weights_changes <= _CHANGES_ALLOWED:
+                jobs.remove(job)  # look again: without a stamp, it takes what is there
+                job.weights = None
+                self._enter(job, JobState.FINDING_WEIGHTS)
+        self.weights_failed(jobs, failure, in_engine=in_engine)

@@ -16,7 +16,7 @@ import msgspec
 
 from rollout_spool.launch.environment import SCRATCH_VARIABLE, engine_environment, engine_python
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_worker import ipc as m
+from rollout_worker import ipc
 
 log = logging.getLogger("engine")
 
@@ -34,7 +34,10 @@ class EngineLauncher:
         self.settings = settings
         self.python = engine_python(settings)
         self.env = engine_environment(settings, self.python, os.environ)
-        self.code_digest = m.code_digest()
+        self.code_digest = ipc.code_digest()
+
+    def launch(self, emit: Callable[["EngineHandle", ipc.Event], None]) -> "EngineHandle":
+        return EngineHandle(self, emit)
 
     def make_scratch(self) -> tuple[str, dict[str, str]]:
         """A private temporary folder, and the environment that uses it."""
@@ -48,7 +51,7 @@ class EngineLauncher:
         # venv needs no rollout-spool, and cannot hold another version.
         code = os.path.join(scratch, "code")
         os.mkdir(code)
-        for package in m.PACKAGES:
+        for package in ipc.PACKAGES:
             os.symlink(package, os.path.join(code, package.name))
         path = os.pathsep.join(filter(None, [code, self.env.get("PYTHONPATH")]))
         # TMPDIR itself must outlast the engine: torch keeps compiled kernels there for the next.
@@ -60,10 +63,10 @@ class EngineHandle:
     """`emit` gets each event on another thread. The last is always `Died`."""
 
     def __init__(
-        self, launcher: EngineLauncher, emit: Callable[["EngineHandle", m.Event], None]
+        self, launcher: EngineLauncher, emit: Callable[["EngineHandle", ipc.Event], None]
     ) -> None:
         self._emit = emit
-        self._commands: queue.SimpleQueue[m.Command | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[ipc.Command | None] = queue.SimpleQueue()
         self._output: deque[str] = deque(maxlen=40)
         scratch, env = launcher.make_scratch()
         self._guard = subprocess.Popen(
@@ -101,7 +104,7 @@ class EngineHandle:
         self._thread(self._write, commands, launcher.settings)
         self._thread(self._watch, self._thread(self._read, events))
 
-    def send(self, command: m.Command) -> None:
+    def send(self, command: ipc.Command) -> None:
         self._commands.put(command)
 
     def dump_stacks(self) -> None:
@@ -137,11 +140,11 @@ class EngineHandle:
             pipe.write(msgspec.json.encode(settings) + b"\n")
             pipe.flush()
             while (command := self._commands.get()) is not None:
-                m.send(pipe, command)
+                ipc.send(pipe, command)
 
     def _read(self, pipe: BinaryIO) -> None:
         with pipe:
-            for event in m.receive(pipe, m.Event):
+            for event in ipc.receive(pipe, ipc.Event):
                 self._emit(self, event)
 
     def _log_output(self) -> None:
@@ -159,5 +162,5 @@ class EngineHandle:
         how = f"exited with status {status}"
         if status < 0:
             how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-        failure = m.Failure("engine_crashed", f"the engine {how}", self.output_tail())
-        self._emit(self, m.Died(failure))
+        failure = ipc.Failure("engine_crashed", f"the engine {how}", self.output_tail())
+        self._emit(self, ipc.Died(failure))

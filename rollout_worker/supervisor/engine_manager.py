@@ -3,159 +3,212 @@
 import logging
 import queue
 from collections.abc import Callable, Iterator
-from typing import Literal
+from dataclasses import dataclass
+from enum import Enum, auto
 
 from rollout_spool.errors import describe
 from rollout_spool.weights import Weights
-from rollout_worker import ipc as m
+from rollout_worker import ipc
+from rollout_worker.supervisor.clock import backoff_s
 from rollout_worker.supervisor.engine_handle import EngineHandle, EngineLauncher
 
 log = logging.getLogger(__name__)
 
 _DUMP_S = 0.5
-_LONGEST_BACK_OFF_S = 60.0
 
-Phase = Literal["down", "starting", "loading", "ready", "dozing", "asleep", "waking"]
+
+class Phase(Enum):
+    DOWN = auto()
+    STARTING = auto()
+    LOADING = auto()
+    READY = auto()
+    FALLING_ASLEEP = auto()
+    ASLEEP = auto()
+    WAKING = auto()
+
+
+@dataclass(frozen=True)
+class StartFailed:
+    failure: ipc.Failure
+
+
+@dataclass(frozen=True)
+class WeightsLoaded:
+    weights: Weights
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LoadFailed:
+    weights: Weights
+    failure: ipc.Failure
+    engine_lost: bool = False
+    was_swap: bool = False
+
+
+@dataclass(frozen=True)
+class Restarted:
+    """On purpose. The sequences that the engine held are gone."""
+
+
+@dataclass(frozen=True)
+class Crashed:
+    failure: ipc.Failure
+
+
+_OfJobs = ipc.Accepted | ipc.Rejected | ipc.Stopped | ipc.Stepped
+EngineEvent = StartFailed | WeightsLoaded | LoadFailed | Restarted | Crashed | _OfJobs
 
 
 class EngineManager:
     def __init__(
         self, launcher: EngineLauncher, clock: Callable[[], float], wake: Callable[[], None]
     ) -> None:
-        self._settings = launcher.settings
+        self.settings = launcher.settings
         self._clock = clock
         self._wake = wake
         self._launcher = launcher
-        self._events: queue.SimpleQueue[tuple[EngineHandle, m.Event]] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[tuple[EngineHandle, ipc.Event]] = queue.SimpleQueue()
         self._process: EngineHandle | None = None
         self._start_at = self._heard_at = clock()
         self._dumped_at: float | None = None
         self._deaths_in_a_row = 0
-        self.convention = self._settings.logprobs
-        self.starts = 0
-        self.phase: Phase = "down"
-        self.info: m.Ready | None = None  # of the latest engine that started
-        self.loading: Weights | None = None
+        self._loading: Weights | None = None
+        self.starts = self.loads = 0
+        self.phase = Phase.DOWN
+        self.info: ipc.Ready | None = None  # of the latest engine that started
+        self.start_failure: ipc.Failure | None = None  # until one starts
         self.weights: Weights | None = None
-        self.loaded: m.Loaded | None = None
+        self.loaded: ipc.Loaded | None = None
         self.tainted = False  # its memory may hold NaNs, which other weights must not meet
 
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
-    def send(self, command: m.Command) -> None:
+    def send(self, command: ipc.Command) -> None:
         if self._process:
             self._process.send(command)
 
     def load(self, weights: Weights) -> None:
-        if self.tainted:
-            self._restart("the last weights gave logprobs that were not finite")
-            return
-        log.info("loading %s (%s)", weights.location, weights.weights_id)
-        self.phase, self.loading, self._heard_at = "loading", weights, self._clock()
-        self.send(m.Load(weights))
+        self._enter(Phase.LOADING)
+        self._loading = weights
+        if self.tainted and self._process:
+            reason = "the last weights gave logprobs that were not finite"
+            self._emit(self._process, ipc.NeedsRestart(reason))
+        else:
+            log.info("loading %s (%s)", weights.location, weights.weights_id)
+            self.send(ipc.Load(weights))
 
     def sleep(self) -> None:
-        self.phase, self._heard_at = "dozing", self._clock()
-        self.send(m.Sleep())
+        self._enter(Phase.FALLING_ASLEEP)
+        self.send(ipc.Sleep())
 
     def wake(self) -> None:
-        self.phase, self._heard_at = "waking" if self._process else "down", self._clock()
-        self.send(m.Wake())
+        self._enter(Phase.WAKING if self._process else Phase.DOWN)
+        self.send(ipc.Wake())
 
     def dump_stacks(self) -> None:
-        if self._process and self.phase != "starting":  # by now it has a handler
+        if self._process and self.phase is not Phase.STARTING:  # by now it has a handler
             self._process.dump_stacks()
 
     def served(self) -> None:
         self._deaths_in_a_row = 0
 
-    def events(self, *, working: bool) -> Iterator[m.Event]:
-        """What has happened. While the caller handles an event, `phase` is still as it was."""
-        if self.phase == "down" and self._clock() >= self._start_at:
-            yield from self._start()
-        for _ in range(self._events.qsize()):
-            process, event = self._events.get()
-            if process is self._process:
-                if self.phase != "loading" or not isinstance(event, m.Stepped):
-                    self._heard_at, self._dumped_at = self._clock(), None
-                yield event
-                self._note(event)
-        if self.phase == "asleep" or (self.phase == "ready" and not working):
-            self._heard_at = self._clock()
-        elif self._process and (stalled := self._stalled()):
-            yield stalled
-            self._note(stalled)
-
     def stop(self, patience_s: float = 0.0) -> None:
         if self._process:
             self._process.stop(patience_s)
-        self.phase, self.tainted = "down", False
-        self._process = self.loading = self.weights = self.loaded = self._dumped_at = None
+        self.phase, self.tainted = Phase.DOWN, False
+        self._process = self._loading = self.weights = self.loaded = self._dumped_at = None
+        self._wake()
 
-    def _start(self) -> Iterator[m.Event]:
-        self.phase, self._heard_at = "starting", self._clock()
+    def poll(self, *, working: bool) -> Iterator[EngineEvent]:
+        """What has happened. Each event comes after the change of phase that it stands for."""
+        if self.phase is Phase.DOWN and self._clock() >= self._start_at:
+            yield from self._start()
+        for _ in range(self._messages.qsize()):
+            process, message = self._messages.get()
+            if process is self._process:
+                if self.phase is not Phase.LOADING or not isinstance(message, ipc.Stepped):
+                    self._heard_at, self._dumped_at = self._clock(), None
+                if event := self._apply(message):
+                    yield event
+        if self.phase is Phase.ASLEEP or (self.phase is Phase.READY and not working):
+            self._heard_at = self._clock()
+        elif self._process and (stall := self._stall(self._process)):
+            yield self._died(stall)
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase, self._heard_at = phase, self._clock()
+
+    def _start(self) -> Iterator[EngineEvent]:
+        self._enter(Phase.STARTING)
         self.starts += 1
         log.info("starting the engine with %s", self._launcher.python)
         try:
-            self._process = EngineHandle(self._launcher, self._emit)
+            self._process = self._launcher.launch(self._emit)
         except OSError as error:
-            died = m.Died(m.Failure("engine_error", describe(error), None))
-            yield died
-            self._note(died)
+            yield self._died(ipc.Failure("engine_error", describe(error), None))
 
-    def _emit(self, process: EngineHandle, event: m.Event) -> None:
-        self._events.put((process, event))
-        if not isinstance(event, m.Accepted):  # that can wait for the samples, or the next poll
+    def _emit(self, process: EngineHandle, message: ipc.Event) -> None:
+        self._messages.put((process, message))
+        if not isinstance(message, ipc.Accepted):  # that can wait for the samples, or the next poll
             self._wake()
 
-    def _note(self, event: m.Event) -> None:
-        match event:
-            case m.Ready():
-                log.info("the engine is %s %s, since %s", event.engine, event.version, event.reason)
-                self.phase, self.info = "ready", event
-            case m.Loaded():
-                log.info("loaded in %.2f s", event.seconds)
-                self.phase, self.weights, self.loaded = "ready", self.loading, event
-                self.loading = None
-            case m.LoadRefused():
-                self.phase, self.loading = "ready", None
-            case m.Slept():
-                if not event.in_place:
+    def _apply(self, message: ipc.Event) -> EngineEvent | None:
+        match message:
+            case ipc.Ready(engine=name, version=version, reason=reason):
+                log.info("the engine is %s %s, since %s", name, version, reason)
+                self.phase, self.info, self.start_failure = Phase.READY, message, None
+            case ipc.Loaded():
+                assert self._loading
+                log.info("loaded in %.2f s", message.seconds)
+                self.phase, self.weights, self.loaded = Phase.READY, self._loading, message
+                self.loads += 1
+                return WeightsLoaded(self._loading, message.seconds)
+            case ipc.LoadRefused():
+                assert self._loading
+                self.phase = Phase.READY
+                return LoadFailed(self._loading, message.failure)
+            case ipc.Slept():
+                if not message.in_place:
                     log.info("ending the engine to free its memory, as it cannot sleep in place")
                     self.stop(patience_s=2)
-                self.phase = "asleep"
-            case m.Woke():
-                self.phase = "ready"
-            case m.NeedsRestart():
-                self._restart(event.reason)
-            case m.Died():
-                log.error("%s", event.failure.message)
-                self.stop()
-                pause = min(0.25 * (2 ** min(self._deaths_in_a_row, 10) - 1), _LONGEST_BACK_OFF_S)
-                self._start_at = self._clock() + pause
-                self._deaths_in_a_row += 1
-        if self.phase == "down":
-            self._wake()
+                self.phase = Phase.ASLEEP
+            case ipc.Woke():
+                self.phase = Phase.READY
+            case ipc.NeedsRestart():
+                log.info("restarting the engine, since %s", message.reason)
+                self.stop(patience_s=2)
+                return Restarted()
+            case ipc.Died():
+                return self._died(message.failure)
+            case _:
+                return message
+        return None
 
-    def _restart(self, reason: str) -> None:
-        log.info("restarting the engine, since %s", reason)
-        self.stop(patience_s=2)
-        self._wake()
+    def _died(self, failure: ipc.Failure) -> EngineEvent:
+        log.error("%s", failure.message)
+        event: EngineEvent = Crashed(failure)
+        if self.phase is Phase.STARTING:
+            self.start_failure, event = failure, StartFailed(failure)
+        elif self.phase is Phase.LOADING and self._loading:
+            event = LoadFailed(self._loading, failure, True, was_swap=self.weights is not None)
+        self.stop()
+        self._start_at = self._clock() + backoff_s(self._deaths_in_a_row)
+        self._deaths_in_a_row += 1
+        return event
 
-    def _stalled(self) -> m.Died | None:
-        setting = "stall_s" if self.phase == "ready" else "load_timeout_s"
-        limit = getattr(self._settings, setting)
-        message = f"the engine made no progress for {limit:g} s ({setting})"
+    def _stall(self, process: EngineHandle) -> ipc.Failure | None:
+        setting = "stall_s" if self.phase is Phase.READY else "load_timeout_s"
+        limit = getattr(self.settings, setting)
         if self._clock() - self._heard_at <= limit:
             return None
+        message = f"the engine made no progress for {limit:g} s ({setting})"
         if self._dumped_at is None:
             log.error("%s; its stacks follow", message)
-            assert self._process
-            self._process.dump_stacks()
+            process.dump_stacks()
             self._dumped_at = self._clock()
         if self._clock() - self._dumped_at < _DUMP_S:
             return None
-        assert self._process
-        return m.Died(m.Failure("engine_crashed", message, self._process.output_tail()))
+        return ipc.Failure("engine_crashed", message, process.output_tail())

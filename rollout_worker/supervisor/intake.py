@@ -8,23 +8,22 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rollout_spool import claims, manifest, request, weights
+from rollout_spool import claims, manifest, progress, request, weights
 from rollout_spool.claims import RequestFile
-from rollout_spool.errors import CancelledError, RequestError, RolloutError, WeightsError
+from rollout_spool.errors import CancelledError, RequestError, RolloutError
 from rollout_spool.files import is_gone
 from rollout_spool.layout import Spool
 from rollout_spool.request import Request
 from rollout_spool.strict_json import MalformedJSONError
 from rollout_spool.watch import Listing
-from rollout_spool.weights import Weights
+from rollout_worker.supervisor import sessions
 from rollout_worker.supervisor.backlog import Backlog, Waiting
-from rollout_worker.supervisor.job import Job, line_of
+from rollout_worker.supervisor.job import Job
 from rollout_worker.supervisor.result_writer import ResultWriter
 
 log = logging.getLogger(__name__)
 
 SLOW_WRITER_S = 3.0  # how long a file that is not yet JSON may stand still
-NFS_LAG_S = 2.0  # how long weights may be absent or other than stamped
 _RETRY_S = 0.1
 _READING_BUDGET_S = 0.02  # a long queue is read in slices, between other duties
 
@@ -35,7 +34,7 @@ def deadline_error(request_id: str, asked: Request) -> CancelledError:
 
 
 @dataclass
-class _File:
+class _Parsed:
     """A request file, as far as it could be read."""
 
     stat: os.stat_result | None = None
@@ -47,13 +46,22 @@ class _File:
 
 class Intake:
     def __init__(
-        self, spool: Spool, worker_id: str, outbox: ResultWriter, clock: Callable[[], float]
+        self,
+        spool: Spool,
+        worker_id: str,
+        results: ResultWriter,
+        is_awake: Callable[[str], bool],
+        clock: Callable[[], float],
     ) -> None:
-        self.backlog = Backlog()
+        self.backlog = Backlog(worker_id)
         self._spool = spool
         self._worker_id = worker_id
-        self._outbox = outbox
+        self._results = results
+        self._is_awake = is_awake
         self._clock = clock
+        self._real_root = os.path.realpath(spool.root)
+        self._claims = spool.claimed / worker_id
+        self._claims_listing = Listing(self._claims)
         self._listing = Listing(spool.requests)
         self._listed: set[str] = set()
         self._unread: list[str] = []
@@ -91,49 +99,60 @@ class Intake:
 
     def claim(self, entry: Waiting) -> Job | None:
         self._forget(entry.request_id)
-        place = claims.claim(self._spool, entry.request_id, self._worker_id)
-        if place is None:
-            (self._spool.claimed / self._worker_id).make()  # gone, if we were taken for dead
-            return None
-        file = self._read(place)
-        if file.content is None or file.digest is None:  # rewritten since we looked
-            claims.hand_back(self._spool, place)
-            return None
-        location = weights.locate(file.content.weights_dir, self._spool.root)
-        expires_at = time.monotonic() + file.time_left
-        return Job(place, file.content, file.digest, location, entry.seen_at, expires_at)
+        if file := claims.claim(self._spool, entry.request_id, self._worker_id):
+            return self.open_job(file, entry.seen_at, entry.owner)
+        self._claims.make()  # gone, if we were taken for dead
+        return None
 
-    def find_weights(self, job: Job, loaded: Weights | None, just_seen: dict[str, Weights]) -> None:
-        """Set the job's weights if they are there. Raises once they have had time to appear.
-
-        `just_seen` spares a second look at one folder, for jobs that were all claimed before it.
-        """
-        stamp, follow = job.request.weights_id, job.request.follow
-        held = loaded and loaded.version is not None and (loaded.location, loaded.weights_id)
-        if held == (job.location, stamp) and not follow:
-            job.weights = loaded  # the id is a hash of their content, so the disk can add nothing
-            return
-        now = self._clock()
-        if now - job.looked_at < _RETRY_S:
-            return
-        job.looked_at, job.looking_since = now, min(job.looking_since, now)
+    def own_claims(self) -> set[RequestFile] | None:
+        """What lies in this worker's folder, or None if that has not changed."""
         try:
-            if job.location not in just_seen:
-                just_seen[job.location] = weights.identify(job.location, self._spool.root)
-            found = just_seen[job.location]
-            if stamp not in (None, found.weights_id) and not found.on_hub:
-                raise weights.changed_error(job.location, stamp, found.weights_id)
-            if follow:
-                found = self._newest(found)
-            job.weights, job.looking_since = found, math.inf
-        except WeightsError:
-            if now - job.looking_since > NFS_LAG_S:
+            names = self._claims_listing.poll()
+        except OSError as error:
+            if not is_gone(error):
                 raise
+            self._claims.make()
+            names = []
+        return None if names is None else set(claims.listed_in(self._claims, names))
 
-    def _newest(self, named: Weights) -> Weights:
-        if named.version is None:
-            raise RequestError(f"`follow` needs published weights, and {named.location} is not")
-        return weights.identify(manifest.newest(named.location), self._spool.root)
+    def open_job(self, file: RequestFile, seen_at: float, owner: str | None = None) -> Job | None:
+        """The job for a claim of ours, with whatever earlier workers saved of it."""
+        try:
+            parsed = self._read(file)
+        except OSError as error:
+            log.warning("cannot read request %r: %s", file.request_id, error)
+            parsed = _Parsed()
+        if not (parsed.content and parsed.digest and parsed.stat):  # the queue will deal with it
+            self._results.hand_back(file, None)
+            return None
+        asked, spool = parsed.content, self._spool
+        if asked.session and owner != self._worker_id:
+            sessions.take(spool, asked.session, self._worker_id)
+        key = progress.request_key(parsed.digest, parsed.stat.st_mtime_ns)
+        saved = progress.read(spool, file.request_id, key)
+        location = weights.locate(asked.weights_dir, spool.root)
+        return Job(
+            file,
+            asked,
+            parsed.digest,
+            location,
+            self._weights_key(asked, location),
+            saved,
+            progress.Writer(spool, file.request_id, key, self._worker_id, file.claim_id, saved),
+            seen_at=seen_at,
+            written_at=parsed.stat.st_mtime,
+            expires_at=time.monotonic() + parsed.time_left,
+        )
+
+    def _weights_key(self, asked: Request, location: str) -> str:
+        """The same on every host. The followers of a run all have one."""
+        if not (asked.follow and os.path.isabs(location)):
+            return weights.portable(location, self._spool)
+        return manifest.run_of(location).removeprefix(self._real_root + os.sep)
+
+    def _session_owner(self, asked: Request) -> str | None:
+        owner = sessions.owner(self._spool, asked.session) if asked.session else None
+        return owner if owner and (owner == self._worker_id or self._is_awake(owner)) else None
 
     def _forget(self, request_id: str) -> None:
         self.backlog.discard(request_id)
@@ -143,69 +162,67 @@ class Intake:
         self._unfinished.pop(request_id, None)
 
     def _peek(self, request_id: str) -> None:
-        place, now = claims.waiting(self._spool, request_id), self._clock()
+        file, now = claims.waiting(self._spool, request_id), self._clock()
         try:
             if not request_id.isprintable() or len(request_id.encode()) > 200:
-                claims.refuse(self._spool, place, "its name is too long, or is not text")
+                claims.refuse(self._spool, file, "its name is too long, or is not text")
                 return
-            file = self._read(place)
+            parsed = self._read(file)
         except OSError as error:
-            self._cannot_read(place, error)
+            self._cannot_read(file, error)
             return
-        if isinstance(file.error, MalformedJSONError) and self._may_grow(request_id, file):
+        if isinstance(parsed.error, MalformedJSONError) and self._may_grow(request_id, parsed):
             self._read_again[request_id] = now + _RETRY_S
-        elif file.error:
-            self._outbox.fail(place, file.digest, file.error)
+        elif parsed.error:
+            self._results.fail(file, parsed.digest, parsed.error)
             self._forget(request_id)
-        elif file.content and file.digest and file.stat:
-            self._parsed[file.digest] = file.content
+        elif parsed.content and parsed.digest and parsed.stat:
+            self._parsed[parsed.digest] = parsed.content
             self._unfinished.pop(request_id, None)
-            if file.time_left < math.inf:
-                self._read_again[request_id] = now + file.time_left
-            asked = file.content
-            location = line_of(asked, weights.locate(asked.weights_dir, self._spool.root))
-            batch = asked.part.batch if asked.part else None
-            self.backlog.add(
-                Waiting(-asked.priority, file.stat.st_mtime, request_id, location, batch, now)
-            )
+            if parsed.time_left < math.inf:
+                self._read_again[request_id] = now + parsed.time_left
+            asked = parsed.content
+            key = self._weights_key(asked, weights.locate(asked.weights_dir, self._spool.root))
+            place = -asked.priority, parsed.stat.st_mtime, request_id
+            self.backlog.add(Waiting(*place, key, asked.sequences, now, self._session_owner(asked)))
 
-    def _cannot_read(self, place: RequestFile, error: OSError) -> None:
+    def _cannot_read(self, file: RequestFile, error: OSError) -> None:
         if is_gone(error):
-            self._forget(place.request_id)
+            self._forget(file.request_id)
             return
-        self._read_again[place.request_id] = self._clock() + 1
+        self._read_again[file.request_id] = self._clock() + 1
         if error.errno in (errno.EINVAL, errno.ENXIO):
-            claims.refuse(self._spool, place, "it is not a regular file")
-        elif place.request_id not in self._unreadable:
-            self._unreadable.add(place.request_id)
-            log.warning("cannot read request %r, so it stays queued: %s", place.request_id, error)
+            claims.refuse(self._spool, file, "it is not a regular file")
+        elif file.request_id not in self._unreadable:
+            self._unreadable.add(file.request_id)
+            log.warning("cannot read request %r, so it stays queued: %s", file.request_id, error)
 
-    def _may_grow(self, request_id: str, file: _File) -> bool:
+    def _may_grow(self, request_id: str, parsed: _Parsed) -> bool:
         state, since = self._unfinished.get(request_id, (None, 0.0))
-        if state != file.digest:
+        if state != parsed.digest:
             since = self._clock()
-            self._unfinished[request_id] = file.digest, since
+            self._unfinished[request_id] = parsed.digest, since
         return self._clock() - since < SLOW_WRITER_S
 
-    def _read(self, place: RequestFile) -> _File:
-        file = _File()
+    def _read(self, file: RequestFile) -> _Parsed:
+        parsed = _Parsed()
         try:
-            request.check_id(place.request_id)
-            with place.folder.reader(place.name) as stream:
-                file.stat = os.fstat(stream.fileno())
-                request.check_size(file.stat.st_size)
-                data = stream.read(file.stat.st_size + 1)
-            file.digest = request.digest(data)
-            content = self._parsed.pop(file.digest, None) or request.parse(data)
+            request.check_id(file.request_id)
+            with file.folder.reader(file.name) as stream:
+                parsed.stat = os.fstat(stream.fileno())
+                request.check_size(parsed.stat.st_size)
+                data = stream.read(parsed.stat.st_size + 1)
+            parsed.digest = request.digest(data)
+            content = self._parsed.pop(parsed.digest, None) or request.parse(data)
             if content.deadline_s is not None:
-                file.time_left = file.stat.st_mtime + content.deadline_s - self._spool.now()
-                if file.time_left <= 0:
-                    raise deadline_error(place.request_id, content)
-            file.content = content
+                parsed.time_left = parsed.stat.st_mtime + content.deadline_s - self._spool.now()
+                if parsed.time_left <= 0:
+                    raise deadline_error(file.request_id, content)
+            parsed.content = content
         except RolloutError as error:
-            file.error = error
+            parsed.error = error
         except OSError as error:
             if error.errno != errno.ELOOP:
                 raise
-            file.error = RequestError("the request is a symbolic link; copy the file instead")
-        return file
+            parsed.error = RequestError("the request is a symbolic link; copy the file instead")
+        return parsed

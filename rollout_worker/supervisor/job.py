@@ -1,22 +1,33 @@
-"""A claimed request: its sequences and their seeds, and the result that they add up to."""
+"""A claimed request: its state, its samples so far, and the result that they add up to."""
 
 import hashlib
 import math
 import secrets
 import struct
 from dataclasses import dataclass, field
-from functools import cached_property
+from enum import Enum, auto
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
+from rollout_spool import progress
 from rollout_spool.claims import RequestFile
 from rollout_spool.errors import EngineError
-from rollout_spool.manifest import run_of
 from rollout_spool.request import Request
-from rollout_spool.result import Extras, Provenance, Result
+from rollout_spool.result import Extras, Provenance, Result, result_columns
+from rollout_spool.samples import Piece, Samples
 from rollout_spool.weights import Weights
-from rollout_worker.ipc import Loaded, Output
+from rollout_worker import ipc
+
+# For each column of a result, the field of an `Output` that it comes from.
+_ARRAYS = {
+    "completions": "token_ids",
+    "logprobs": "logprobs",
+    "top_logprobs": "top",
+    "kept_token_ids": "kept_ids",
+}
+_ENDING = {"finish_reasons": "finish_reason", "stop_reasons": "stop_reason", "texts": "text"}
 
 
 def sequence_seed(request_seed: int, prompt: int, sample: int) -> int:
@@ -25,63 +36,65 @@ def sequence_seed(request_seed: int, prompt: int, sample: int) -> int:
     return int.from_bytes(digest.digest(), "little") >> 1
 
 
-def line_of(request: Request, location: str) -> str:
-    """Requests in one line can share a batch. The followers of a run are all in one."""
-    return run_of(location) if request.follow else location
+class JobState(Enum):
+    FINDING_WEIGHTS = auto()
+    READY = auto()  # waits for the engine to hold its weights, and to have room
+    RUNNING = auto()
+    STOPPING = auto()  # the engine is sending its last tokens, and then it is handed back
 
 
 @dataclass(eq=False)
 class Job:
-    place: RequestFile
+    """Only the dispatcher changes one."""
+
+    file: RequestFile
     request: Request
     digest: str
-    location: str
-    seen_at: float
+    location: str  # of the weights that it names
+    weights_key: str
+    saved: progress.Saved  # what earlier workers left
+    writer: progress.Writer
+    seen_at: float = 0.0
+    written_at: float = 0.0  # by the file server's clock
     expires_at: float = math.inf  # by time.monotonic: a deadline runs on through a freeze
-    weights: Weights | None = None  # None until they are found
-    looking_since: float = math.inf
-    looked_at: float = -math.inf
+    state: JobState = JobState.FINDING_WEIGHTS
+    since: float = 0.0  # when it entered that state
+    weights: Weights | None = None
     weights_changes: int = 0
-    run: int | None = None  # set while the engine has it
-    attempt: int = 0
-    company: float = math.inf  # how many jobs may run at once while this one does
+    attempt_id: int = -1  # names its latest start to the engine
+    starts: int = 0
+    resumable: bool = False
+    next_worker: str | None = None  # where it goes once it has stopped, if not to the queue
+    max_concurrent_jobs: float = math.inf  # itself included, while it runs
     crashes_alone: int = 0
+    advanced: bool = False  # whether its latest start has brought any tokens
     load_seconds: float | None = None  # set if weights were loaded for it
     started_at: float = 0.0
-    prompt_token_ids: list[list[int]] = field(default_factory=list)
+    saved_at: float = 0.0
+    unsaved: list[Piece] = field(default_factory=list)
     skipped: list[int] = field(default_factory=list)
-    _samples: dict[int, dict[str, Any]] = field(default_factory=dict)  # by column of the result
 
     def __post_init__(self) -> None:
-        # 53 bits survive a JSON reader that has only doubles.
-        self.seed = secrets.randbits(53) if self.request.seed is None else self.request.seed
-        asked = self.request
-        self._columns = {  # of the result, and the field of an `Output` that each comes from
-            column: name
-            for column, name, wanted in (
-                ("completions", "token_ids", True),
-                ("logprobs", "logprobs", True),
-                ("finish_reasons", "finish_reason", True),
-                ("stop_reasons", "stop_reason", True),
-                ("texts", "text", asked.return_text),
-                ("top_logprobs", "top", asked.top_logprobs),
-                ("kept_token_ids", "kept_ids", asked.return_kept_ids),
-                ("weight_spans", "spans", asked.follow),
-            )
-            if wanted
-        }
+        self.origin, self.samples = self.saved.origin, self.saved.samples
+        self.prompt_token_ids, self.earlier_workers = (
+            self.saved.prompt_token_ids,
+            self.saved.workers,
+        )
+        self._columns = result_columns(self.request)
 
-    @cached_property
-    def line(self) -> str:
-        return line_of(self.request, self.location)
+    @property
+    def tag(self) -> dict[str, str]:
+        """The `extra` of a log message about it."""
+        return {"request_id": self.file.request_id}
+
+    @property
+    def in_engine(self) -> bool:
+        return self.state in (JobState.RUNNING, JobState.STOPPING)
 
     @property
     def sequences_left(self) -> int:
-        return (
-            self.request.sequences
-            - len(self.skipped) * self.request.n_samples_per_prompt
-            - len(self._samples)
-        )
+        skipped = len(self.skipped) * self.request.n_samples_per_prompt
+        return self.request.sequences - skipped - len(self.samples.finished)
 
     def can_use(self, weights: Weights | None) -> bool:
         """Equal content will do, except that the spans of a follower must name the version."""
@@ -90,33 +103,69 @@ class Job:
         same_version = self.weights.version == weights.version or not self.request.follow
         return same_version and self.weights.weights_id == weights.weights_id
 
-    def begin(self, run: int, now: float) -> list[int]:
-        """Start an attempt, and return its sequences' seeds."""
-        self.run, self.started_at = run, now
-        self.attempt += 1
-        return [sequence_seed(self.seed, *self._position(i)) for i in range(self.request.sequences)]
-
-    def interrupt(self) -> None:
-        self.run = None
+    def begin(self, attempt_id: int, weights_id: str, convention: str, now: float) -> ipc.Add:
+        """The command that has the engine draw what is missing."""
+        asked = self.request
+        # 53 bits survive a JSON reader that has only doubles.
+        seed = self.origin.seed if self.origin else asked.seed
+        origin = progress.Origin(
+            secrets.randbits(53) if seed is None else seed,
+            None if asked.follow else weights_id,
+            "raw" if asked.completions else convention,
+        )
+        if origin != self.origin:  # its folder was overwritten, or other settings drew its samples
+            self.origin, self.samples, self.unsaved = origin, Samples(), []
+            self.prompt_token_ids, self.earlier_workers = None, []
+        if not self.starts:
+            self.started_at = self.saved_at = now
+        self.attempt_id, self.starts, self.advanced = attempt_id, self.starts + 1, False
         self.skipped = []
-        self._samples.clear()
+        if self.prompt_token_ids:
+            asked = msgspec.structs.replace(asked, prompts=self.prompt_token_ids)
+        seeds = {
+            index: sequence_seed(origin.seed, *self._position(index))
+            for index in range(asked.sequences)
+            if index not in self.samples.finished
+        }
+        return ipc.Add(attempt_id, msgspec.json.encode(asked), seeds, self.samples.unfinished_ids())
+
+    def accept(self, event: ipc.Accepted) -> None:
+        self.prompt_token_ids, self.skipped = event.prompt_token_ids, event.skipped
+        self.resumable = event.resumable
+        size = self.request.n_samples_per_prompt
+        for prompt in self.skipped:  # an earlier worker's context may have been longer
+            for index in range(prompt * size, (prompt + 1) * size):
+                self.samples.discard(index)
 
     def _position(self, index: int) -> tuple[int, int]:
         prompt, sample = divmod(index, self.request.n_samples_per_prompt)
         return self.request.first_prompt + prompt, sample
 
-    def take(self, output: Output) -> None:
-        """Check a sample and encode it now, so that a large result never takes one long pause."""
+    def take(self, output: ipc.Output) -> None:
         if len(output.token_ids) != len(output.logprobs) or not math.isfinite(sum(output.logprobs)):
             raise self._fault(output)
-        self._samples[output.index] = {
-            column: msgspec.Raw(msgspec.json.encode(getattr(output, name)))
-            for column, name in self._columns.items()
-        }
 
-    def _fault(self, output: Output) -> EngineError:
+        def encoded(fields: dict[str, str]) -> dict[str, Raw]:
+            return {
+                column: Raw(msgspec.json.encode(getattr(output, name)))
+                for column, name in fields.items()
+                if column in self._columns
+            }
+
+        end, ending = (
+            output.start + len(output.token_ids),
+            output.finish_reason and encoded(_ENDING),
+        )
+        piece = Piece(
+            output.index, output.start, end, encoded(_ARRAYS), output.spans, ending or None
+        )
+        self.samples.add(piece)
+        self.unsaved.append(piece)
+        self.advanced = True
+
+    def _fault(self, output: ipc.Output) -> EngineError:
         where = "prompt {}, sample {}".format(*self._position(output.index))
-        for position, logprob in enumerate(output.logprobs):
+        for position, logprob in enumerate(output.logprobs, output.start):
             if not math.isfinite(logprob):
                 return EngineError(
                     f"the logprob of {where}, token {position} is {logprob}; the weights in "
@@ -128,38 +177,53 @@ class Job:
             f"for {where}"
         )
 
-    def result(self, loaded: Loaded, version: int | None, source: Provenance, now: float) -> Result:
+    def result(
+        self, loaded: ipc.Loaded, version: int | None, source: Provenance, now: float
+    ) -> Result:
+        """Its columns hold each sample as encoded JSON."""
+        assert self.origin and self.prompt_token_ids
         size, skipped = self.request.n_samples_per_prompt, set(self.skipped)
         rows = [
-            [] if prompt in skipped else [self._samples[prompt * size + n] for n in range(size)]
+            [] if prompt in skipped else [self._cells(prompt * size + n) for n in range(size)]
             for prompt in range(len(self.request.prompts))
         ]
         columns: dict[str, Any] = {"texts": None}
         columns |= {
-            name: [[sample[name] for sample in row] for row in rows] for name in self._columns
+            name: [[cells[name] for cells in row] for row in rows] for name in self._columns
         }
+        tools = self.request.tools
+        template = self.request.chat_template_kwargs | ({"tools": tools} if tools else {})
         load_seconds = self.load_seconds or 0.0
         provenance = msgspec.structs.replace(
             source,
-            attempt=self.attempt,
+            attempt=self.saved.attempts + self.starts,
+            earlier_workers=[other for other in self.earlier_workers if other != source.worker_id],
             first_prompt=self.request.first_prompt,
             queue_seconds=max(0.0, self.started_at - self.seen_at - load_seconds),
             load_seconds=load_seconds,
         )
         return Result(
-            request_id=self.place.request_id,
+            request_id=self.file.request_id,
             request_digest=self.digest,
             weights_dir=self.request.weights_dir,
             weights_id=loaded.weights_id,
             weights_version=version,
             witness_gap=loaded.witness_gap,
-            seed=self.seed,
+            seed=self.origin.seed,
+            logprob_convention=self.origin.logprob_convention,
             skipped_prompts=self.skipped,
             metadata=self.request.metadata,
             n_samples_per_prompt=size,
             engine_reloaded=self.load_seconds is not None,
             generate_seconds=now - self.started_at,
             provenance=[provenance],
-            extras=Extras(prompt_token_ids=self.prompt_token_ids),
+            extras=Extras(prompt_token_ids=self.prompt_token_ids, template_arguments=template),
             **columns,
         )
+
+    def _cells(self, index: int) -> dict[str, Raw]:
+        piece = self.samples.finished[index]
+        cells = piece.arrays | (piece.ending or {})
+        if piece.spans:
+            cells["weight_spans"] = Raw(msgspec.json.encode(piece.spans))
+        return cells

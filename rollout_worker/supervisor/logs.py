@@ -38,14 +38,6 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
-def _tag_with_request(record: logging.LogRecord) -> bool:
-    """A message that speaks of "request %r" has that request's id as the argument there."""
-    before, found, _ = str(record.msg).partition("request %r")
-    if found and isinstance(record.args, tuple):
-        record.request_id = record.args[before.count("%")]
-    return True
-
-
 class _SpoolFile(logging.Handler):
     def __init__(self, spool: Spool, worker_id: str, max_bytes: float) -> None:
         super().__init__()
@@ -75,7 +67,6 @@ class _BoundedQueueHandler(QueueHandler):
     def __init__(self, lines: "queue.Queue[logging.LogRecord]") -> None:
         super().__init__(lines)
         self._lines = lines
-        self.addFilter(_tag_with_request)
 
     def enqueue(self, record: logging.LogRecord) -> None:
         if self._lines.qsize() < _BACKLOG:  # the mount may be hung

@@ -1,4 +1,4 @@
-"""The worker's main loop: claim requests, see them through the engine, write their records."""
+"""The supervisor's main loop: claim requests, see them through the engine, write their records."""
 
 import logging
 import math
@@ -11,21 +11,25 @@ from contextlib import suppress
 
 import msgspec
 
-from rollout_spool import __version__, claims
-from rollout_spool.errors import RolloutError, WorkerError, describe
-from rollout_spool.heartbeat import Heartbeat, State, WorkerStatus, pid_space
+from rollout_spool import __version__, claims, weights
+from rollout_spool.errors import WorkerError, describe
+from rollout_spool.heartbeat import State, WorkerStatus, pid_space
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.layout import Spool
 from rollout_spool.result import Provenance
 from rollout_spool.roster import Roster
 from rollout_spool.watch import PollBackoff, on_arrival
-from rollout_spool.weights import Weights
-from rollout_worker import provenance
+from rollout_worker import ipc, provenance
+from rollout_worker.supervisor.admission import Admission
 from rollout_worker.supervisor.clock import AwakeClock, Rate
 from rollout_worker.supervisor.dispatcher import Dispatcher
 from rollout_worker.supervisor.engine_handle import EngineLauncher
-from rollout_worker.supervisor.engine_manager import EngineManager
+from rollout_worker.supervisor.engine_manager import EngineManager, Phase, WeightsLoaded
+from rollout_worker.supervisor.fleet import Fleet
+from rollout_worker.supervisor.heartbeat import Heartbeat
 from rollout_worker.supervisor.intake import Intake, deadline_error
+from rollout_worker.supervisor.load_backoff import LoadBackoff
+from rollout_worker.supervisor.rebalancer import Rebalancer
 from rollout_worker.supervisor.recovery import ClaimRecovery
 from rollout_worker.supervisor.result_writer import ResultWriter
 from rollout_worker.supervisor.sleep_control import SleepControl
@@ -33,9 +37,16 @@ from rollout_worker.supervisor.weight_watcher import WeightWatcher
 
 log = logging.getLogger(__name__)
 
-_AUDIT_EVERY_S = 0.25
+LAST_TOKENS_S = 2.0  # how long a worker that must stop waits for its engine's step to end
 _LONGEST_SLEEP_S = 0.5
-_CLAIMS_IN_A_TURN = 64
+_LEAST_SEQUENCES = 512
+_STATES: dict[Phase, State] = {
+    Phase.DOWN: "starting",
+    Phase.STARTING: "starting",
+    Phase.LOADING: "loading",
+    Phase.ASLEEP: "sleeping",
+    Phase.WAKING: "sleeping",
+}
 
 
 class Supervisor:
@@ -45,36 +56,34 @@ class Supervisor:
         self._worker_id = worker_id
         self._clock = clock = AwakeClock(longest_gap_s=2 * _LONGEST_SLEEP_S)
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # safe in a signal handler
-        host = socket.gethostname()
-        self._heartbeat = Heartbeat(
-            spool,
-            WorkerStatus(
-                worker_id=worker_id,
-                host=host,
-                pid=os.getpid(),
-                pid_space=pid_space(),
-                version=__version__,
-                lease_s=settings.lease_s,
-            ),
-            stuck_s=max(settings.stall_s, settings.lease_s),
+        source = Provenance(worker_id=worker_id, host=socket.gethostname(), version=__version__)
+        status = WorkerStatus(
+            worker_id=worker_id,
+            host=source.host,
+            pid=os.getpid(),
+            pid_space=pid_space(),
+            version=__version__,
+            lease_s=settings.lease_s,
         )
-        self._recovery = ClaimRecovery(spool, worker_id, Roster(spool))
-        self._outbox = ResultWriter(spool, clock)
-        self._intake = Intake(spool, worker_id, self._outbox, clock)
-        self.engine = EngineManager(
-            EngineLauncher(settings), clock, lambda: self._wakeups.put(False)
+        self._heartbeat = Heartbeat(spool, status, stuck_s=max(settings.stall_s, settings.lease_s))
+        self._fleet = fleet = Fleet(spool, worker_id, clock)
+        self._polling = PollBackoff(settings.poll_s)
+        self._load_backoff = LoadBackoff(fleet.peer_may_load, clock)
+        self._results = results = ResultWriter(spool, clock)
+        self._intake = Intake(spool, worker_id, results, fleet.is_awake, clock)
+        self.engine = engine = EngineManager(EngineLauncher(settings), clock, self._wake)
+        self._work = work = Dispatcher(engine, results, self._load_backoff, source, clock)
+        self._admission = Admission(
+            self._intake, work, results, fleet, self._load_backoff, self._polling, clock
         )
-        source = Provenance(worker_id=worker_id, host=host, version=__version__)
-        self._work = Dispatcher(
-            self.engine, self._outbox, source, self._recovery.peer_may_load, clock
-        )
-        self._weight_watcher = WeightWatcher(spool.root, self.engine, self._work, clock)
-        self._sleep_control = SleepControl(spool, worker_id, self.engine, clock)
+        self._weight_watcher = WeightWatcher(spool, engine, work, clock)
+        self._rebalancer = Rebalancer(spool, engine, work, fleet, clock)
+        self._sleep_control = SleepControl(spool, worker_id, engine, clock)
         self._stop_at = math.inf  # by time.monotonic
         self._stop_cause: str | None = None
-        self._backoff = PollBackoff(settings.poll_s)
-        self._busy_at = self._scanned_at = self._audited_at = 0.0
-        self._maybe_strays = False
+        self._busy_at = 0.0
+        self._loaded_key: str | None = None
+        self._steps = self._tokens = 0
         self._token_rate = Rate(window_s=30)
         self._public_settings = provenance.public_settings(settings)
         self._last_complaint = ""
@@ -83,12 +92,13 @@ class Supervisor:
         """Take no more work, and hand back what is unfinished in `within_s`. From any thread."""
         self._stop_cause = self._stop_cause or cause
         self._stop_at = min(self._stop_at, time.monotonic() + within_s)
-        self._wakeups.put(False)
+        self._wake()
 
     def run(self) -> None:
         self._heartbeat.start()
         stopping = threading.Event()
-        threading.Thread(target=self._recovery.run, args=(stopping,), daemon=True).start()
+        recovery = ClaimRecovery(self._spool, self._worker_id, Roster(self._spool))
+        threading.Thread(target=recovery.run, args=(self._fleet, stopping), daemon=True).start()
         last: dict[str, str | None] = {}
         try:
             (self._spool.claimed / self._worker_id).make()
@@ -102,48 +112,55 @@ class Supervisor:
             raise
         finally:
             stopping.set()
-            self._work.jobs.clear()
+            self._work.abandon()
             with suppress(OSError):  # then the other workers will requeue them
-                for place in claims.held_by(self._spool, self._worker_id):
-                    log.info("handing back request %r", place.request_id)
-                    claims.hand_back(self._spool, place)
+                for file in claims.held_by(self._spool, self._worker_id):
+                    self._results.hand_back(file, None)
                 (self._spool.claimed / self._worker_id).remove_if_empty()
                 self._spool.sleep.remove(self._worker_id)
-            self.engine.stop(patience_s=1 if self.engine.phase == "ready" else 0)
-            self._heartbeat.stop(msgspec.structs.replace(self._status(), exited=True, **last))
+            self.engine.stop(patience_s=1 if self.engine.phase is Phase.READY else 0)
+            status = msgspec.structs.replace(self._status(), exited=True, room=0, **last)
+            self._heartbeat.stop(status)
+
+    def _wake(self) -> None:
+        self._wakeups.put(False)
 
     def _turn(self) -> bool:
         """Do all that can be done now. Returns False when it is time to exit."""
         arrived = self._sleep()
-        loads = self._work.loads
-        self._work.listen()
-        if self._work.loads != loads:
-            self._intake.backlog.begin_turn(self._clock())
-        if (failure := self._work.start_failure) and self.engine.info is None:
-            raise WorkerError(f"the engine failed to start: {failure.message}", "worker_failed")
-        self._outbox.flush()
+        self._listen()
+        if self._results.flush():
+            self._polling.active_at = self._clock()
         try:
             self._sleep_control.look(busy=bool(self._work.jobs))
-            self._take_requests(arrived)
-            self._tend_jobs()
-            self._work.dispatch()
+            self._admission.review_claims(taking=self._is_taking())
+            if self._is_taking() and self._admission.claim(
+                self._room(), self._loaded_key, arrived=arrived
+            ):
+                self._wake()
+            self._end_what_is_due()
             self._weight_watcher.look()
-            self._outbox.flush()
-            self._audit_claims()
+            self._rebalancer.look(may_load=self._is_taking())
+            self._work.dispatch()
+            # Tokens leave the engine every fifth of this time, so that much of it is spent already.
+            self._work.save_progress(
+                0 if self._stop_cause else 0.7 * self._settings.progress_every_s
+            )
+            self._results.flush()
             self._exit_if_idle()
         except OSError as error:
-            self._maybe_strays = True
             if str(error) != self._last_complaint:
                 self._last_complaint = str(error)
                 log.error("trouble with the spool; carrying on: %s", error)
         self._heartbeat.report(self._status())
         if self._stop_cause is None:
             return True
-        return time.monotonic() < self._stop_at and bool(self._work.jobs or self._outbox.places)
+        unfinished = self._work.jobs or self._results.files
+        return bool(unfinished) and time.monotonic() < self._stop_at + LAST_TOKENS_S
 
     def _sleep(self) -> bool:
         """Wait until there may be something to do. Returns whether a file has arrived."""
-        delay = min(self._backoff.delay(self._clock()), _LONGEST_SLEEP_S)
+        delay = min(self._polling.delay(self._clock()), _LONGEST_SLEEP_S)
         arrived = False
         with suppress(queue.Empty):
             arrived = self._wakeups.get(timeout=delay)
@@ -151,126 +168,89 @@ class Supervisor:
                 arrived |= self._wakeups.get_nowait()
         return arrived
 
-    def _take_requests(self, arrived: bool) -> None:
-        work, now = self._work, self._clock()
-        unfit = self.engine.info is None or work.start_failure or work.benched
-        if unfit or self._stop_cause or self._sleep_control.wanted or self._outbox.is_stuck:
-            return
+    def _listen(self) -> None:
+        for event in self.engine.poll(working=self._work.working):
+            if isinstance(event, WeightsLoaded):
+                users = (job.weights_key for job in self._work.jobs if job.can_use(event.weights))
+                self._loaded_key = next(
+                    users, weights.portable(event.weights.location, self._spool)
+                )
+                self._intake.backlog.begin_turn(self._loaded_key, self._clock())
+            elif isinstance(event, ipc.Stepped) and event.work:
+                self._steps += event.work.steps
+                self._tokens += event.work.tokens
+                self._rebalancer.speedometer.record(event.work)
+            self._work.handle(event)
+        if (failure := self.engine.start_failure) and self.engine.info is None:
+            raise WorkerError(f"the engine failed to start: {failure.message}", "worker_failed")
+
+    def _is_taking(self) -> bool:
+        unfit = self.engine.info is None or self.engine.start_failure or self._results.is_stuck
+        leaving = self._stop_cause or self._sleep_control.wanted
+        return not (unfit or leaving) and self._load_backoff.takes_any()
+
+    def _room(self) -> int:
+        """Twice the engine's width, so that it never waits for the next request to be read."""
         width = (self.engine.loaded and self.engine.loaded.max_sequences) or 0
-        room = (self._settings.max_sequences or max(512, 2 * width)) - sum(
-            job.sequences_left for job in work.jobs
-        )
-        if arrived:
-            self._backoff.heard_event(now)
-        interval = self._backoff.delay(now) / 2 if room > 0 else 1.0
-        if (arrived and room > 0) or self._intake.has_unread or now - self._scanned_at >= interval:
-            self._scanned_at = now
-            self._intake.scan()
-            if self._intake.has_unread:
-                self._wakeups.put(False)
-        located = [job for job in work.jobs if job.weights]
-        loaded = self.engine.weights.location if self.engine.weights else None
-        location, busy = located[-1].line if located else loaded, bool(located)
-        batches = {job.request.part.batch for job in work.jobs if job.request.part}
-        for _ in range(_CLAIMS_IN_A_TURN):
-            backlog = self._intake.backlog
-            if room <= 0 or not (
-                entry := backlog.pick(location, busy=busy, held_batches=batches, now=now)
-            ):
-                return
-            if job := self._intake.claim(entry):
-                log.info("claimed request %r", job.place.request_id)
-                work.jobs.append(job)
-                self._backoff.active_at = now
-                location, busy, room = job.line, True, room - job.sequences_left
-                if job.request.part:
-                    batches.add(job.request.part.batch)
-        self._wakeups.put(False)
+        limit = self._settings.max_sequences or max(_LEAST_SEQUENCES, 2 * width)
+        return limit - sum(job.sequences_left for job in self._work.jobs)
 
-    def _tend_jobs(self) -> None:
-        now, just_seen = self._clock(), dict[str, Weights]()
+    def _end_what_is_due(self) -> None:
+        now = time.monotonic()
         for job in list(self._work.jobs):
-            if self._stop_cause and job.run is None:
-                self._work.drop(job)
-            elif time.monotonic() > job.expires_at:
-                self._work.fail(job, deadline_error(job.place.request_id, job.request))
-            elif job.weights is None:
-                try:
-                    self._intake.find_weights(job, self.engine.weights, just_seen)
-                except RolloutError as error:
-                    self._work.fail(job, error)
-        answered = self._outbox.served + self._outbox.errors
-        status = self._heartbeat.status
-        if answered != status.served + status.errors:
-            self._backoff.active_at = now
-
-    def _audit_claims(self) -> None:
-        """Make our claims on disk and our jobs agree."""
-        if self._clock() - self._audited_at < _AUDIT_EVERY_S:
-            return
-        if not (
-            self._work.jobs or self._maybe_strays or self._audited_at < self._backoff.active_at
-        ):
-            return
-        self._audited_at = self._clock()
-        on_disk = set(claims.held_by(self._spool, self._worker_id))
-        self._maybe_strays = bool(self._work.jobs)
-        for job in list(self._work.jobs):
-            if job.place not in on_disk:
-                log.info("request %r was cancelled or taken over", job.place.request_id)
-                self._work.drop(job)
-        for place in on_disk - {job.place for job in self._work.jobs} - set(self._outbox.places):
-            log.info("handing back request %r", place.request_id)
-            claims.hand_back(self._spool, place)
+            if now > job.expires_at:
+                self._work.fail(job, deadline_error(job.file.request_id, job.request))
+            elif self._stop_cause and (now >= self._stop_at or not job.in_engine):
+                self._work.hand_back(job)
 
     def _exit_if_idle(self) -> None:
         limit, now = self._settings.idle_exit_s, self._clock()
         if (
             self._work.jobs
-            or self._outbox.places
+            or self._results.files
             or self._sleep_control.wanted
             or not self.engine.info
         ):
             self._busy_at = now
-        elif limit and now - max(self._busy_at, self._backoff.active_at) > limit:
+        elif limit and now - max(self._busy_at, self._polling.active_at) > limit:
             self._intake.scan(force=True)
-            if self._intake.is_empty or self._work.start_failure:
+            if self._intake.is_empty or self.engine.start_failure:
                 self.stop(f"idle for {limit:g} s", 0)
 
     def _status(self) -> WorkerStatus:
-        engine, work = self.engine, self._work
-        state: State
+        engine, jobs = self.engine, self._work.jobs
+        state = _STATES.get(engine.phase, "busy" if jobs else "idle")
         if self._stop_cause:
             state = "draining"
-        elif work.start_failure:
+        elif engine.start_failure or (self._load_backoff.failed and state == "idle"):
             state = "failed"
-        elif engine.phase in ("asleep", "waking"):
-            state = "sleeping"
-        elif engine.phase in ("ready", "dozing"):
-            state = "busy" if work.jobs else "idle"
-        else:
-            state = "loading" if engine.phase == "loading" else "starting"
+        trouble = engine.start_failure.message if engine.start_failure else self._load_backoff.cause
+        taking = self._is_taking() and state != "failed" and not self._work.has_suspect
         return msgspec.structs.replace(
             self._heartbeat.status,
             state=state,
-            cause=self._stop_cause or (work.start_failure and work.start_failure.message),
+            cause=self._stop_cause or trouble,
             engine=engine.info and engine.info.engine,
             engine_reason=engine.info and engine.info.reason,
             engine_pid=engine.pid,
             unsupported=engine.info.unsupported if engine.info else {},
             weights_dir=engine.weights and engine.weights.location,
             weights_id=engine.loaded and engine.loaded.weights_id,
-            unloadable=tuple(work.unloadable),
-            requests_held=len(work.jobs),
-            sequences_left=sum(job.sequences_left for job in work.jobs),
-            steps=work.steps,
-            tokens=work.tokens,
-            served=self._outbox.served,
-            errors=self._outbox.errors,
-            loads=work.loads,
+            unloadable=self._load_backoff.unloadable,
+            requests_held=len(jobs),
+            sequences_left=sum(job.sequences_left for job in jobs),
+            room=max(0, self._room()) if taking else 0,
+            weights_key=jobs[-1].weights_key if jobs else None,
+            offered=self._rebalancer.offered,
+            token_seconds=self._rebalancer.speedometer.curve,
+            steps=self._steps,
+            tokens=self._tokens,
+            served=self._results.served,
+            errors=self._results.errors,
+            loads=engine.loads,
             engine_restarts=max(0, engine.starts - 1),
-            tokens_per_s=self._token_rate(work.tokens, time.monotonic()),
-            recent_errors=tuple(self._outbox.recent_errors),
+            tokens_per_s=self._token_rate(self._tokens, time.monotonic()),
+            recent_errors=tuple(self._results.recent_errors),
             provenance={
                 "settings": self._public_settings,
                 **(engine.info.stack if engine.info else {}),

@@ -3,9 +3,10 @@
 import logging
 import threading
 
-from rollout_spool import claims
+from rollout_spool import claims, progress
 from rollout_spool.layout import Spool
-from rollout_spool.roster import Roster, Worker
+from rollout_spool.roster import Roster
+from rollout_worker.supervisor.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -18,40 +19,36 @@ class ClaimRecovery:
         self._worker_id = worker_id
         self._roster = roster
         self._undelivered: set[str] = set()
-        self._peers: list[Worker] = []
 
-    def run(self, stopping: threading.Event) -> None:
+    def run(self, fleet: Fleet, stopping: threading.Event) -> None:
         """On a thread of its own, since a dead host can block a rename for minutes."""
         while True:
             try:
-                self.round()
+                self.round(fleet)
             except OSError as error:
                 log.warning("cannot look after other workers' claims: %s", error)
             if stopping.wait(_EVERY_S):
                 return
 
-    def round(self) -> None:
+    def round(self, fleet: Fleet) -> None:
         # A worker beats before it claims, so listing in this order never finds a live holder
         # that the roster has yet to hear of.
         holders = claims.holders(self._spool)
-        self._peers = [w for w in self._roster.look() if w.worker_id != self._worker_id]
-        alive = {self._worker_id} | {peer.worker_id for peer in self._peers if peer.alive}
+        peers = {w.worker_id: w for w in self._roster.look() if w.worker_id != self._worker_id}
+        fleet.peers = peers
+        alive = {self._worker_id} | {worker_id for worker_id, peer in peers.items() if peer.alive}
         for worker_id in holders:
             if worker_id not in alive:
-                for place in claims.held_by(self._spool, worker_id):
-                    log.warning("%s is dead; requeueing request %r", worker_id, place.request_id)
-                    claims.hand_back(self._spool, place)
+                for file in claims.held_by(self._spool, worker_id):
+                    log.warning(
+                        "%s is dead; requeueing request %r",
+                        worker_id,
+                        file.request_id,
+                        extra={"request_id": file.request_id},
+                    )
+                    progress.mark_lost(self._spool, file.request_id, file.claim_id)
+                    claims.hand_back(self._spool, file)
                 (self._spool.claimed / worker_id).remove_if_empty()
         undelivered = claims.undelivered(self._spool)
         overdue, self._undelivered = undelivered & self._undelivered, undelivered
         claims.deliver(self._spool, overdue)
-
-    def peer_may_load(self, weights_id: str) -> bool:
-        """Whether another worker is taking requests and has not failed on these weights."""
-        return any(
-            peer.serving
-            and peer.status is not None
-            and peer.status.state not in ("draining", "sleeping")
-            and weights_id not in peer.status.unloadable
-            for peer in self._peers
-        )

@@ -1,21 +1,30 @@
-"""Writes records, and holds on to those that cannot be written yet, as on a full disk."""
+"""Writes what becomes of a claim: its progress, its record, or its return to the queue.
+
+A record that cannot be written yet, as on a full disk, is held until it can.
+"""
 
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import msgspec
 
-from rollout_spool import claims
+from rollout_spool import claims, progress
 from rollout_spool.claims import RequestFile
 from rollout_spool.errors import RolloutError, error_for, traceback_tail
 from rollout_spool.heartbeat import RecentError
 from rollout_spool.layout import Spool
 from rollout_spool.result import COLUMNS, Result, error_record
+from rollout_worker.supervisor.job import Job
 
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
+
+
+def _tag(file: RequestFile) -> dict[str, str]:
+    return {"request_id": file.request_id}
 
 
 def _in_pieces(result: Result) -> Iterator[bytes]:
@@ -44,51 +53,96 @@ class ResultWriter:
         self.recent_errors: deque[RecentError] = deque(maxlen=5)
 
     @property
-    def places(self) -> list[RequestFile]:
-        return [place for place, _ in self._pending]
+    def files(self) -> list[RequestFile]:
+        return [file for file, _ in self._pending]
 
     @property
     def is_stuck(self) -> bool:
         return self._retry_at is not None
 
-    def answer(self, place: RequestFile, result: Result) -> None:
+    def answer(self, file: RequestFile, result: Result) -> None:
         self.served += 1
-        self._pending.append((place, list(_in_pieces(result))))
+        self._pending.append((file, list(_in_pieces(result))))
 
-    def fail(self, place: RequestFile, digest: str | None, error: RolloutError) -> None:
-        log.warning("request %r failed (%s): %s", place.request_id, error.code, error.message)
+    def fail(self, file: RequestFile, digest: str | None, error: RolloutError) -> None:
+        log.warning(
+            "request %r failed (%s): %s",
+            file.request_id,
+            error.code,
+            error.message,
+            extra=_tag(file),
+        )
         self.errors += 1
         error = error_for(error.code, error.message, error.detail or traceback_tail(error))
-        record = error_record(place.request_id, digest, error)
+        record = error_record(file.request_id, digest, error)
         summary = (record.error or "")[:300]
-        self.recent_errors.append(RecentError(place.request_id, error.code, summary))
-        self._pending.append((place, [msgspec.json.encode(record)]))
+        self.recent_errors.append(RecentError(file.request_id, error.code, summary))
+        self._pending.append((file, [msgspec.json.encode(record)]))
 
-    def flush(self) -> None:
+    def save(self, job: Job) -> bool:
+        """Returns whether all that the job has drawn is now on disk."""
+        if job.origin is None or not job.starts:
+            return True
+        try:
+            job.writer.save(job.origin, job.prompt_token_ids, job.unsaved, job.starts)
+        except OSError as error:
+            log.warning("cannot save the progress of a request: %s", error, extra=job.tag)
+            return False
+        job.unsaved.clear()
+        return True
+
+    def mark_alone(self, job: Job) -> None:
+        with suppress(OSError):  # then this loss, if it comes, is not counted
+            job.writer.mark_alone()
+
+    def hand_back(self, file: RequestFile, worker_id: str | None) -> None:
+        """To the queue, or to that worker. A claim that will not move is taken up again."""
+        try:
+            if worker_id:
+                claims.hand_over(self._spool, file, worker_id)
+            else:
+                log.info("handing back request %r", file.request_id, extra=_tag(file))
+                claims.hand_back(self._spool, file)
+        except OSError as error:
+            log.error("cannot hand back request %r: %s", file.request_id, error, extra=_tag(file))
+
+    def forget(self, job: Job) -> None:
+        """Its claim is gone. If it has ended, a save that came too late must not stay behind."""
+        request_id = job.file.request_id
+        if job.starts and not claims.is_open(self._spool, claims.find(self._spool, request_id)):
+            progress.remove(self._spool, request_id)
+
+    def flush(self) -> bool:
+        """Returns whether any record was written."""
         if self._retry_at is not None and self._clock() < self._retry_at:
-            return
+            return False
         settled = self._settle_pending()
         try:
             claims.deliver(self._spool, settled)
-        except OSError as error:  # they are answered for good, and any patrol will deliver them
+        except OSError as error:  # they are answered for good, and any worker will deliver them
             log.error("cannot deliver a record yet: %s", error)
+        return bool(settled)
 
     def _settle_pending(self) -> list[str]:
         settled: list[str] = []
         while self._pending:
-            place, record = self._pending.popleft()
+            file, record = self._pending.popleft()
             try:
-                stem = claims.settle(self._spool, place, *record)
+                stem = claims.settle(self._spool, file, *record)
             except OSError as error:
                 if self._retry_at is None:
-                    log.error("cannot answer request %r yet: %s", place.request_id, error)
-                self._pending.append((place, record))  # last, so that smaller ones get their turn
+                    log.error(
+                        "cannot answer request %r yet: %s", file.request_id, error, extra=_tag(file)
+                    )
+                self._pending.append((file, record))  # last, so that smaller ones get their turn
                 self._retry_at = self._clock() + _RETRY_S
                 return settled
             if stem:
                 settled.append(stem)
-                log.info("answered request %r", place.request_id)
+                log.info("answered request %r", file.request_id, extra=_tag(file))
             else:
-                log.info("request %r is no longer ours to answer", place.request_id)
+                log.info(
+                    "request %r is no longer ours to answer", file.request_id, extra=_tag(file)
+                )
         self._retry_at = None
         return settled

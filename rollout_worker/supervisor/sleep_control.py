@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from rollout_spool.layout import Spool
 from rollout_spool.watch import Listing
-from rollout_worker.supervisor.engine_manager import EngineManager
+from rollout_worker.supervisor.engine_manager import EngineManager, Phase
 
 _EVERY_S = 0.2
 
@@ -25,7 +25,7 @@ class SleepControl:
             self._looked_at = self._clock()
             if (names := self._listing.poll()) is not None:
                 self.wanted = self._worker_id in names
-        if self.wanted and not busy and self._engine.phase == "ready":
+        if self.wanted and not busy and self._engine.phase is Phase.READY:
             self._engine.sleep()
-        elif not self.wanted and self._engine.phase == "asleep":
+        elif not self.wanted and self._engine.phase is Phase.ASLEEP:
             self._engine.wake()

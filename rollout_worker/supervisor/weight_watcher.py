@@ -1,57 +1,132 @@
-"""Watches the run whose weights are loaded, for a newer version."""
+"""Finds each job's weights on disk, and watches the run whose weights are loaded for newer ones."""
 
+import logging
+import math
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
 from rollout_spool import manifest, weights
-from rollout_spool.errors import WeightsError
-from rollout_worker import ipc as m
+from rollout_spool.errors import RequestError, WeightsError
+from rollout_spool.layout import Spool
+from rollout_spool.weights import Weights
+from rollout_worker import ipc
+from rollout_worker.faults import Fault, fault_of
 from rollout_worker.supervisor.dispatcher import Dispatcher
-from rollout_worker.supervisor.engine_manager import EngineManager
+from rollout_worker.supervisor.engine_manager import EngineManager, Phase
+from rollout_worker.supervisor.job import Job, JobState
 
-_FOLLOWING_S = 0.05
-_OTHERWISE_S = 0.5
+log = logging.getLogger(__name__)
+
+NFS_LAG_S = 2.0  # how long weights may be absent, or other than stamped, after a request is written
+PASSING_S = 15.0  # how long an error such as EIO is given to pass
+_LEAST_PATIENCE_S = 0.3
+_RETRY_S = 0.1
+_FOLLOW_EVERY_S = 0.05
+_PREFETCH_EVERY_S = 0.5
 
 
 class WeightWatcher:
-    """Points followers at the newest version. Without any, has the engine fetch it ahead."""
-
     def __init__(
-        self, root: str, engine: EngineManager, work: Dispatcher, clock: Callable[[], float]
+        self, spool: Spool, engine: EngineManager, work: Dispatcher, clock: Callable[[], float]
     ) -> None:
-        self._root = root
+        self._spool = spool
         self._engine = engine
         self._work = work
         self._clock = clock
-        self._looked_at = 0.0
+        self._failing: dict[Job, tuple[float, float]] = {}  # when to look again, and to give up
+        self._followed_at = self._prefetched_at = -math.inf
         self._prefetched: str | None = None
 
     def look(self) -> None:
-        loaded, now = self._engine.weights, self._clock()
-        if loaded is None or loaded.version is None or self._engine.phase != "ready":
+        now, jobs = self._clock(), self._work.jobs
+        if self._failing:
+            self._failing = {job: self._failing[job] for job in jobs if job in self._failing}
+        self._find([job for job in jobs if job.state is JobState.FINDING_WEIGHTS])
+        loaded = self._engine.weights
+        if loaded is None or loaded.version is None or self._engine.phase is not Phase.READY:
             return
-        lines = {job.line for job in self._work.jobs if job.run is not None and job.request.follow}
-        if now - self._looked_at < (_FOLLOWING_S if lines else _OTHERWISE_S):
-            return
-        self._looked_at = now
-        for line in lines:
-            self._move_followers(line)
-        with suppress(WeightsError):  # a request for them will be told
-            newest = self._prefetched if lines else manifest.newest(loaded.location)
-            if newest and newest not in (loaded.location, self._prefetched):
-                self._prefetched = newest
-                self._engine.send(m.Prefetch(weights.identify(newest, self._root)))
+        if now - self._followed_at >= _FOLLOW_EVERY_S:
+            self._followed_at, runs = now, defaultdict(list)
+            for job in jobs:
+                if job.request.follow and job.weights:
+                    runs[job.weights_key].append(job)
+            for followers in runs.values():
+                if any(job.in_engine for job in followers):
+                    self._prefetched_at = now
+                    self._follow(followers)
+        if now - self._prefetched_at >= _PREFETCH_EVERY_S:
+            self._prefetched_at = now
+            self._prefetch(loaded)
 
-    def _move_followers(self, line: str) -> None:
-        followers = [job for job in self._work.jobs if job.line == line and job.weights]
+    def _find(self, jobs: list[Job]) -> None:
+        loaded, seen = self._engine.weights, dict[str, Weights]()
+        held = loaded and loaded.version is not None and (loaded.location, loaded.weights_id)
+        for job in jobs:
+            stamp, follow = job.request.weights_id, job.request.follow
+            if loaded and held == (job.location, stamp) and not follow:
+                self._work.set_weights(job, loaded)  # the id is a hash: the disk can add nothing
+            elif self._clock() >= self._failing.get(job, (0.0,))[0]:
+                try:
+                    found = seen.get(job.location) or self._identify(job.location)
+                    seen[job.location] = found
+                    if stamp not in (None, found.weights_id) and not found.on_hub:
+                        raise weights.changed_error(job.location, stamp, found.weights_id)
+                    if follow and found.version is None:
+                        message = f"`follow` needs published weights, and {job.location} is not"
+                        self._work.fail(job, RequestError(message))
+                    else:
+                        newest = self._identify(manifest.newest(job.location)) if follow else found
+                        self._found([job], newest)
+                except WeightsError as error:
+                    self._failed([job], error)
+
+    def _follow(self, followers: list[Job]) -> None:
         try:
             newest = manifest.newest(followers[0].location)
-            if all(job.weights and job.weights.location == newest for job in followers):
-                return
-            found = weights.identify(newest, self._root)
-        except WeightsError as error:
-            for job in followers:
-                self._work.fail(job, error)
-        else:
-            for job in followers:
-                job.weights = found
+            known = followers[0].weights
+            same = known and all(
+                job.weights and job.weights.location == newest for job in followers
+            )
+            self._found(followers, known if known and same else self._identify(newest))
+        except WeightsError as error:  # meanwhile they go on with the version that they have
+            self._failed(followers, error)
+
+    def _prefetch(self, loaded: Weights) -> None:
+        with suppress(WeightsError):  # a request for them will be told
+            if (newest := manifest.newest(loaded.location)) not in (
+                loaded.location,
+                self._prefetched,
+            ):
+                self._prefetched = newest
+                self._engine.send(ipc.Prefetch(self._identify(newest)))
+
+    def _identify(self, location: str) -> Weights:
+        return weights.identify(location, self._spool.root)
+
+    def _found(self, jobs: list[Job], found: Weights) -> None:
+        for job in jobs:
+            self._failing.pop(job, None)
+            self._work.set_weights(job, found)
+
+    def _failed(self, jobs: list[Job], error: WeightsError) -> None:
+        now, overdue = self._clock(), []
+        for job in jobs:
+            give_up_at = self._failing[job][1] if job in self._failing else None
+            if give_up_at is None:
+                log.info("will look again for its weights: %s", error.message, extra=job.tag)
+                give_up_at = now + self._patience_s(job, error)
+            self._failing[job] = now + _RETRY_S, give_up_at
+            if now > give_up_at and job.state is not JobState.STOPPING:
+                overdue.append(job)
+        if overdue:
+            failure = ipc.Failure.of(error, "weights_invalid")
+            self._work.weights_failed(overdue, failure, in_engine=False)
+
+    def _patience_s(self, job: Job, error: WeightsError) -> float:
+        if fault_of(error) is Fault.PASSING:
+            return PASSING_S
+        if job.in_engine:
+            return NFS_LAG_S
+        # From the request's age, so that a mistyped path does not wait that long on every worker.
+        return max(_LEAST_PATIENCE_S, NFS_LAG_S - (self._spool.now() - job.written_at))

@@ -2,6 +2,8 @@
 
     requests/<id>.json  <->  claimed/<worker>/<id>.<nonce>  ->  settling/<id>.<nonce>.request
 
+A worker may also rename its claim into another worker's folder, to move the work there.
+
 Whoever makes the last rename has first written settling/<id>.<nonce>.record, which that rename
 makes the request's one answer. From then on anyone can deliver it, any number of times. So a crash
 at any step loses nothing, and a worker that lost its claim cannot answer.
@@ -13,6 +15,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from rollout_spool import progress
 from rollout_spool.errors import CancelledError
 from rollout_spool.files import Folder, nonce
 from rollout_spool.layout import Spool
@@ -28,6 +31,11 @@ class RequestFile:
     request_id: str
     folder: Folder
     name: str
+
+    @property
+    def claim_id(self) -> str:
+        """Tells this claim on the request from every other."""
+        return self.name.rpartition(".")[2]
 
 
 def _unique(request_id: str) -> str:
@@ -57,7 +65,11 @@ def holders(spool: Spool) -> list[str]:
 
 def held_by(spool: Spool, worker_id: str) -> list[RequestFile]:
     folder = spool.claimed / worker_id
-    return [RequestFile(_id_of(name), folder, name) for name in folder.names()]
+    return listed_in(folder, folder.names())
+
+
+def listed_in(folder: Folder, names: list[str]) -> list[RequestFile]:
+    return [RequestFile(_id_of(name), folder, name) for name in names]
 
 
 def hand_back(spool: Spool, place: RequestFile) -> None:
@@ -68,6 +80,12 @@ def hand_back(spool: Spool, place: RequestFile) -> None:
             return  # that is this very request, which somebody else has just handed back
         refuse(spool, waiting(spool, place.request_id), "an earlier request has the same id")
     place.folder.move(place.name, spool.requests, name)
+
+
+def hand_over(spool: Spool, place: RequestFile, worker_id: str) -> None:
+    """Give our claim to another worker, or to the queue if that worker has left."""
+    if not place.folder.move(place.name, spool.claimed / worker_id, _unique(place.request_id)):
+        hand_back(spool, place)
 
 
 def refuse(spool: Spool, place: RequestFile, why: str) -> None:
@@ -109,6 +127,7 @@ def deliver(spool: Spool, stems: Collection[str]) -> None:
     if linked:
         spool.results.sync()
     for stem in linked:
+        progress.remove(spool, _id_of(stem))
         spool.settling.remove(f"{stem}.record")
         spool.settling.remove(f"{stem}.request")
     if errors:
@@ -134,6 +153,7 @@ def remove_result(spool: Spool, request_id: str) -> None:
     # would be delivered again. Its request would keep the id in use.
     for name in sorted(spool.settling.names()):  # a .record before its .request
         if _id_of(name.rpartition(".")[0]) == request_id:
+            progress.remove(spool, request_id)
             spool.settling.remove(name)
     spool.results.remove(spool.file_name(request_id))
 
@@ -158,13 +178,16 @@ def find(spool: Spool, request_id: str, *, sure: bool = True) -> RequestFile | N
     return None
 
 
+def is_open(spool: Spool, place: RequestFile | None) -> bool:
+    """Whether `find` found a request that has not ended."""
+    return place is not None and place.folder not in (spool.settling, spool.results)
+
+
 def cancel(spool: Spool, request_id: str) -> bool:
     """Settle a request as cancelled. False means that it had ended, or is unknown."""
     error = CancelledError(f"request {request_id} was cancelled")
     record = msgspec.json.encode(error_record(request_id, None, error))
-    while (place := find(spool, request_id)) is not None:
-        if place.folder in (spool.settling, spool.results):
-            break
+    while (place := find(spool, request_id)) and is_open(spool, place):
         if stem := settle(spool, place, record):
             deliver(spool, [stem])
             return True

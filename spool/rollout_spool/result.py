@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from rollout_spool.errors import RolloutError
+from rollout_spool.request import Request
 
 FinishReason = Literal["stop", "length"]
 # The decoder checks these bounds far faster than a loop could. JSON has no NaN or infinity.
@@ -24,9 +25,21 @@ COLUMNS = (
 )
 
 
+def result_columns(request: Request) -> list[str]:
+    """Those of the `COLUMNS` that this request's result has."""
+    optional = {
+        "texts": request.return_text,
+        "top_logprobs": request.top_logprobs,
+        "kept_token_ids": request.return_kept_ids,
+        "weight_spans": request.follow,
+    }
+    return [name for name in COLUMNS if optional.get(name, True)]
+
+
 class Extras(msgspec.Struct, kw_only=True):
     prompt_token_ids: list[list[int]] = []
     traceback_tail: str | None = None
+    template_arguments: dict[str, Any] = {}  # the request's `chat_template_kwargs` and `tools`
 
 
 class Span(msgspec.Struct, frozen=True):
@@ -48,7 +61,8 @@ class Provenance(msgspec.Struct, kw_only=True):
     engine_version: str | None = None
     engine_pid: int | None = None
     dtype: str | None = None
-    attempt: int = 1
+    attempt: int = 1  # how often an engine has begun on it, on any worker
+    earlier_workers: list[str] = []  # others that drew some of its tokens
     first_prompt: int = 0
     queue_seconds: float = 0.0
     load_seconds: float = 0.0

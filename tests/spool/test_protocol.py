@@ -6,6 +6,7 @@ import tempfile
 from contextlib import ExitStack
 from unittest import mock
 
+import msgspec
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -20,6 +21,7 @@ from hypothesis.stateful import (
 
 from rollout_spool import claims, files, tickets
 from rollout_spool.layout import Spool
+from rollout_spool.result import Result
 from tests.spool.interruptions import Actor, interruptible
 from tests.spool.world import World
 
@@ -40,10 +42,17 @@ def served_but_not_tidied(world):
     worker.kill()
 
 
+def moved_with_progress(world):
+    world.submit("x", 2)
+    world.move("w")
+
+
 # What has happened before, and the action to interrupt.
 SCENES = {
     "submit": (lambda world: None, lambda world: world.submit("x", 2)),
     "serve": (lambda world: world.submit("x", 2), lambda world: world.serve("w")),
+    "move": (lambda world: world.submit("x", 2), lambda world: world.move("w")),
+    "resume": (moved_with_progress, lambda world: world.serve("peer")),
     "take over": (claimed_by_the_dead, World.take_over),
     "cancel": (claimed_by_the_dead, lambda world: world.cancel("x.0")),
     "collect": (served_but_not_tidied, lambda world: world.collect("x.0")),
@@ -80,6 +89,15 @@ def test_an_interruption_at_any_step_leaves_one_record(tmp_path, scene, fate, lo
         assert interrupt_at_every_step(tmp_path, scene, fate, lost_replies) >= 3
 
 
+def test_a_request_that_moves_keeps_its_tokens_and_leaves_no_progress_behind(tmp_path):
+    moved_with_progress(world := World(tmp_path))
+    world.serve("peer")
+    records = [msgspec.json.decode(world.record(part), type=Result) for part in PARTS]
+    assert sorted(record.completions[0][0][0] for record in records) == [1, 2]
+    assert [(p.earlier_workers, p.attempt) for p in records[0].provenance] == [(["w"], 2)]
+    assert world.spool.progress.names() == []
+
+
 def test_two_workers_that_requeue_one_claim_at_once_leave_it_queued(tmp_path):
     with interruptible():
         for step in range(15):
@@ -97,7 +115,7 @@ def test_an_id_is_free_once_collected_even_if_its_worker_died_delivering(tmp_pat
     assert claims.find(world.spool, "x.0") is None
 
 
-STEPS = st.sampled_from([*range(1, 13), *[10_000] * 6])
+STEPS = st.sampled_from([*range(1, 19), *[10_000] * 9])
 NAMES = st.sampled_from("xy")
 
 
@@ -126,9 +144,13 @@ class Protocol(RuleBasedStateMachine):
         self.submitted.add(name)
         self.begin(lambda: self.world.submit(name), steps)
 
-    @rule(worker=st.sampled_from("ab"), steps=STEPS)
+    @rule(worker=st.sampled_from(["a", "peer"]), steps=STEPS)
     def serve(self, worker, steps):
         self.begin(lambda: self.world.serve(worker), steps)
+
+    @rule(worker=st.sampled_from("ab"), steps=STEPS)
+    def move(self, worker, steps):
+        self.begin(lambda: self.world.move(worker), steps)
 
     @rule(steps=STEPS)
     def take_over(self, steps):
@@ -183,14 +205,14 @@ def test_any_interleaving_leaves_one_record():
         run_the_model()
 
 
-def answer_without_proving_the_claim(spool, place, record):
-    spool.put_new(spool.results, spool.file_name(place.request_id), record)
+def answer_without_proving_the_claim(spool, place, *record):
+    spool.put_new(spool.results, spool.file_name(place.request_id), b"".join(record))
     place.folder.remove(place.name)
 
 
-def give_up_the_claim_first(spool, place, record):
+def give_up_the_claim_first(spool, place, *record):
     if place.folder.move(place.name, spool.tmp, files.nonce()):
-        spool.put_new(spool.results, spool.file_name(place.request_id), record)
+        spool.put_new(spool.results, spool.file_name(place.request_id), b"".join(record))
 
 
 def remove_only_the_result(spool, request_id):

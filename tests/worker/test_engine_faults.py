@@ -40,7 +40,11 @@ def test_a_hung_engine_has_its_stacks_dumped_and_is_replaced(site):
 def test_sigusr1_dumps_the_stacks_of_both_processes_and_harms_neither(site):
     worker = site.worker()
     os.kill(worker.pid, signal.SIGUSR1)
-    until(lambda: all(name in worker.log_path.read_text() for name in ("supervisor.py", "host.py")))
+    until(
+        lambda: all(
+            name in worker.log_path.read_text() for name in ("supervisor/loop.py", "runner/loop.py")
+        )
+    )
     assert site.generate().completions
     assert len(site.journal("start")) == 1
 

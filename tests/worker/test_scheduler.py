@@ -1,26 +1,39 @@
-from rollout_spool.request import Request
-from rollout_spool.weights import Weights
-from rollout_worker.supervisor.job import Job
+from rollout_worker.supervisor.job import JobState
 from rollout_worker.supervisor.scheduler import Plan, plan
+from tests.worker.fakes import NEW, OLD, new_job
 
-OLD, NEW = Weights("/run/1", "old", 1), Weights("/run/2", "new", 2)
 
-
-def job(weights, *, running=False, follow=False):
-    request = Request(weights_dir="/run/1", prompts=["a"], max_tokens=1, follow=follow)
-    return Job(None, request, "", "/run/1", 0, weights=weights, run=0 if running else None)
+def job(weights, state=JobState.READY, **options):
+    made = new_job(**options)
+    made.weights, made.state = weights, state
+    return made
 
 
 def test_other_weights_wait_for_the_batch_to_drain_and_are_not_overtaken():
     waiting = [job(NEW), job(OLD)]
-    assert plan([job(OLD, running=True), *waiting], OLD) == Plan()
-    assert plan(waiting, OLD) == Plan(load=NEW)
+    for state in JobState.RUNNING, JobState.STOPPING:
+        assert plan([job(OLD, state), *waiting], OLD) == Plan()
+    assert plan(waiting, OLD) == Plan(load_for=waiting[0])
+
+
+def test_a_job_whose_weights_are_not_found_holds_up_no_other():
+    jobs = [job(None, JobState.FINDING_WEIGHTS), job(OLD)]
+    assert plan(jobs, OLD) == Plan(start=jobs[1:])
 
 
 def test_followers_swap_in_flight():
-    assert plan([job(NEW, running=True, follow=True)], OLD) == Plan(load=NEW)
+    follower = job(NEW, JobState.RUNNING, follow=True)
+    assert plan([follower], OLD) == Plan(load_for=follower)
 
 
 def test_a_running_request_that_named_its_weights_holds_back_the_swap():
-    jobs = [job(NEW, running=True, follow=True), job(OLD, running=True), job(OLD)]
+    jobs = [job(NEW, JobState.RUNNING, follow=True), job(OLD, JobState.RUNNING), job(OLD)]
     assert plan(jobs, OLD) == Plan()
+
+
+def test_one_jobs_limit_on_the_batch_binds_those_before_and_after_it():
+    jobs = [job(OLD) for _ in range(4)]
+    jobs[1].max_concurrent_jobs = 2
+    assert plan(jobs, OLD).start == jobs[:2]
+    jobs[1].max_concurrent_jobs = 1
+    assert plan(jobs, OLD).start == jobs[:1]

@@ -24,7 +24,11 @@ def test_a_hand_written_request_gets_every_field_of_the_contract(site):
         "engine_reloaded": True,
         "error": None,
         "error_code": None,
-        "extras": {"prompt_token_ids": [[104, 105], [15, 27]], "traceback_tail": None},
+        "extras": {
+            "prompt_token_ids": [[104, 105], [15, 27]],
+            "traceback_tail": None,
+            "template_arguments": {},
+        },
     }
     assert {name: record[name] for name in expected} == expected
     assert record["generate_seconds"] > 0

@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -35,13 +36,21 @@ class Mirror:
 
     def bring_to(self, location: str, manifest: Manifest) -> str:
         held, self._chain = self._chain, []  # until it is checked, it holds nothing
+        if held:
+            # Our copy may be what is damaged, or a delta to undo may have been pruned.
+            with suppress(WeightsError, OSError):
+                return self._build(location, manifest, held)
+        try:
+            return self._build(location, manifest, [])
+        except OSError:
+            shutil.rmtree(self._folder, ignore_errors=True)  # leave no disk full
+            raise
+
+    def _build(self, location: str, manifest: Manifest, held: list[_Link]) -> str:
         chain = _chain_to(_Link(os.path.realpath(location), manifest), held)
         shared = sum(a == b for a, b in zip(held, chain, strict=False))
-        try:
-            for link in reversed(held[shared:] if shared else []):
-                self._apply(link)  # a second time, which undoes it
-        except WeightsError:  # it has since been pruned
-            chain, shared = _chain_to(chain[-1], []), 0
+        for link in reversed(held[shared:] if shared else []):
+            self._apply(link)  # a second time, which undoes it
         if not shared:
             self._copy(chain[0])
         for link in chain[max(shared, 1) :]:
@@ -55,10 +64,11 @@ class Mirror:
         return self._folder
 
     def _copy(self, full: _Link) -> None:
-        shutil.rmtree(self._folder)
+        shutil.rmtree(self._folder, ignore_errors=True)
         os.mkdir(self._folder)
         for name, entry in full.manifest.files.items():
-            with open(os.path.join(self._folder, name), "wb") as copy:
+            os.makedirs(os.path.dirname(path := os.path.join(self._folder, name)), exist_ok=True)
+            with open(path, "wb") as copy:
                 _check(os.path.join(full.folder, name), entry, copy)
 
     def _apply(self, link: _Link) -> None:
@@ -96,6 +106,6 @@ def _check(path: str, entry: FileEntry, copy_to: BinaryIO | None = None) -> None
     except OSError as error:
         if not is_gone(error):
             raise
-        raise WeightsError(f"{path} is missing") from None
+        raise WeightsError(f"{path} is missing") from error
     if found != entry:
         raise WeightsError(f"{path} is damaged: it does not match the hash in its manifest")

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rollout_spool import weights
-from rollout_spool.errors import WeightsError, describe
+from rollout_spool.errors import WeightsError, WorkerError, describe
 from rollout_spool.files import refresh_path
 from rollout_spool.launch.environment import scratch_folder
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.manifest import Manifest, Witness, read_manifest
 from rollout_spool.weights import Weights
+from rollout_worker.faults import Fault, fault_of
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints import fetch
+from rollout_worker.runner.scratch import own_folder
 
 if TYPE_CHECKING:
     from rollout_worker.runner.checkpoints.mirror import Mirror
@@ -46,6 +48,8 @@ class _Files:
             self.fingerprint is not None
             and (found := _fingerprint(self.folder)) != self.fingerprint
         ):
+            if self.folder != self.wanted.location:
+                raise WorkerError(f"the worker's copy in {self.folder} was changed or removed")
             raise weights.changed_error(self.wanted.location, self.wanted.weights_id, found)
 
 
@@ -61,7 +65,7 @@ class Preparer:
         self._adapter_copies: list[str] = []
 
     def prepare(self, wanted: Weights) -> Future[Prepared]:
-        """Fails with `WeightsError` only."""
+        """Fails with `WeightsError` only. `fault_of` says whether they are really to blame."""
         return self._thread.submit(self._prepare, wanted)
 
     def prefetch(self, wanted: Weights) -> None:
@@ -115,9 +119,10 @@ class Preparer:
             found = manifest.weights_id if manifest else "nothing"
             raise weights.changed_error(wanted.location, wanted.weights_id, found)
         if manifest.delta or manifest.deltas_follow:
-            self._mirror = self._mirror or mirror.Mirror()
             self._verified = {w: f for w, f in self._verified.items() if f.folder == w.location}
-            folder = self._mirror.bring_to(wanted.location, manifest)
+            with own_folder():
+                self._mirror = self._mirror or mirror.Mirror()
+                folder = self._mirror.bring_to(wanted.location, manifest)
             return _Files(wanted, folder, wanted.weights_id, _fingerprint(folder), manifest)
         before = _fingerprint(wanted.location)
         mirror.verify_in_place(wanted.location, manifest)
@@ -125,11 +130,13 @@ class Preparer:
 
     def _copy_adapter(self, adapter: _Files) -> str:
         """vLLM may read an adapter again whenever it likes, so the engine gets its own copy."""
-        copy = scratch_folder("adapter-")
-        self._adapter_copies.append(copy)
         try:
-            for name in weights.model_files(adapter.folder):
-                shutil.copyfile(os.path.join(adapter.folder, name), os.path.join(copy, name))
+            with own_folder():
+                copy = scratch_folder("adapter-")
+                self._adapter_copies.append(copy)
+                for name in weights.model_files(adapter.folder):
+                    os.makedirs(os.path.dirname(path := os.path.join(copy, name)), exist_ok=True)
+                    shutil.copyfile(os.path.join(adapter.folder, name), path)
         finally:
             adapter.check_unchanged()
         return copy
@@ -138,7 +145,7 @@ class Preparer:
         """Remove the copies of adapters that the engine no longer uses."""
         keep = [model.adapter.folder] if model.adapter else []
         for copy in set(self._adapter_copies) - set(keep):
-            shutil.rmtree(copy)
+            shutil.rmtree(copy, ignore_errors=True)
         self._adapter_copies = keep
 
 
@@ -147,4 +154,6 @@ def _fingerprint(folder: str) -> str:
         refresh_path(os.path.join(folder, "."))
         return weights.fingerprint(folder, weights.model_files(folder))
     except (WeightsError, OSError) as error:
+        if fault_of(error) is Fault.PASSING:
+            raise
         return f"no whole checkpoint ({describe(error)})"

@@ -43,7 +43,9 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
     ] = 0.85
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
-        Meta(description="What to compute in. auto follows the config; vLLM halves float32."),
+        Meta(
+            description="auto is the checkpoint's dtype, but vLLM runs float32 in half precision."
+        ),
     ] = "auto"
     max_model_len: Annotated[
         Annotated[int, Meta(ge=-1)] | None,
@@ -96,6 +98,9 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
     drain_s: Annotated[
         float, Meta(ge=0, le=86400, description="How long running work may go on after SIGTERM.")
     ] = 10.0
+    progress_every_s: Annotated[
+        float, Meta(ge=0.1, le=86400, description="The most work that a killed worker loses.")
+    ] = 5.0
     stall_s: Annotated[
         float, Meta(gt=0, description="Replace an engine that makes no step for this long.")
     ] = 300.0
@@ -117,6 +122,8 @@ def parse_settings(given: dict[str, Any]) -> WorkerSettings:
         if name not in WorkerSettings.__struct_fields__:
             hint = suggest(name, WorkerSettings.__struct_fields__)
             raise SetupError(f"unknown setting {name!r}; {hint}")
+    if type(given.get("gpus")) is int:  # as `--gpus 1` does, it names one GPU
+        given = given | {"gpus": [given["gpus"]]}
     try:
         plain = msgspec.to_builtins(given, enc_hook=os.fspath)
         settings = msgspec.convert(plain, WorkerSettings)

@@ -1,0 +1,109 @@
+"""Claims this worker's share of the queue, and keeps its jobs in step with its claims on disk."""
+
+import logging
+import math
+from collections.abc import Callable
+
+from rollout_spool.claims import RequestFile
+from rollout_spool.watch import PollBackoff
+from rollout_worker.supervisor import balance
+from rollout_worker.supervisor.backlog import Waiting
+from rollout_worker.supervisor.dispatcher import Dispatcher
+from rollout_worker.supervisor.fleet import Fleet
+from rollout_worker.supervisor.intake import Intake
+from rollout_worker.supervisor.load_backoff import LoadBackoff
+from rollout_worker.supervisor.rebalancer import as_peer
+from rollout_worker.supervisor.result_writer import ResultWriter
+
+log = logging.getLogger(__name__)
+
+_CLAIMS_IN_A_TURN = 64
+_REVIEW_EVERY_S = 0.1
+
+
+class Admission:
+    def __init__(
+        self,
+        intake: Intake,
+        work: Dispatcher,
+        results: ResultWriter,
+        fleet: Fleet,
+        load_backoff: LoadBackoff,
+        polling: PollBackoff,
+        clock: Callable[[], float],
+    ) -> None:
+        self._intake = intake
+        self._work = work
+        self._results = results
+        self._fleet = fleet
+        self._load_backoff = load_backoff
+        self._polling = polling
+        self._clock = clock
+        self._scanned_at = self._reviewed_at = -math.inf
+
+    def claim(self, room: int, loaded_key: str | None, *, arrived: bool) -> bool:
+        """Take up to `room` sequences. Returns whether there is more to do at once."""
+        intake, jobs, now = self._intake, self._work.jobs, self._clock()
+        if arrived:
+            self._polling.heard_event(now)
+        interval = self._polling.delay(now) / 2 if room > 0 else 1.0
+        if (arrived and room > 0) or intake.has_unread or now - self._scanned_at >= interval:
+            self._scanned_at = now
+            intake.scan()
+        located = [job for job in jobs if job.weights]
+        key, busy = located[-1].weights_key if located else loaded_key, bool(located)
+        held = sum(job.sequences_left for job in jobs)
+        for _ in range(_CLAIMS_IN_A_TURN):
+            if room <= 0 or self._work.has_suspect:
+                return intake.has_unread
+            first = intake.backlog.pick(key, busy=busy, takes=self._load_backoff.takes, now=now)
+            if (entry := first and self._ours(first, held)) is None:
+                if first:  # look again soon, since peers' shares may leave it to us after all
+                    self._polling.active_at = now
+                return intake.has_unread
+            if job := intake.claim(entry):
+                log.info("claimed request %r", job.file.request_id, extra=job.tag)
+                self._work.add(job)
+                self._polling.active_at = now
+                key, busy = job.weights_key, True
+                held, room = held + job.sequences_left, room - job.sequences_left
+        return True
+
+    def _ours(self, first: Waiting, held: int) -> Waiting | None:
+        """`first`, a turn of one of our sessions in its place, or None to leave it to a peer."""
+        turn = self._intake.backlog.session_turn(first)
+        if not held or self._clock() - first.open_at > balance.SHARE_WAIT_S:
+            return turn or first
+        key = first.weights_key
+        peers = [
+            as_peer(status)
+            for status in self._fleet.sample()
+            if (not status.requests_held or status.weights_key == key)
+            and key not in status.unloadable
+        ]
+        if turn:
+            return None if balance.is_much_busier(held, peers) else turn
+        waiting, size = (
+            self._intake.backlog.sequences(key),
+            1 + len(peers) / self._fleet.sampled_share,
+        )
+        return first if balance.is_under_share(held, waiting, peers, size) else None
+
+    def review_claims(self, *, taking: bool) -> None:
+        """Drop the jobs whose claims were taken away, and take on claims that peers have sent."""
+        if self._clock() - self._reviewed_at < _REVIEW_EVERY_S:
+            return
+        self._reviewed_at = self._clock()
+        if (on_disk := self._intake.own_claims()) is None:
+            return
+        for job in [job for job in self._work.jobs if job.file not in on_disk]:
+            log.info("request %r was cancelled or taken over", job.file.request_id, extra=job.tag)
+            self._work.drop(job)
+            self._results.forget(job)
+        known: set[RequestFile] = {job.file for job in self._work.jobs} | set(self._results.files)
+        for file in sorted(on_disk - known, key=lambda file: file.name):
+            if not taking:
+                self._results.hand_back(file, None)
+            elif job := self._intake.open_job(file, self._clock()):
+                log.info("was given request %r", file.request_id, extra=job.tag)
+                self._work.add(job)

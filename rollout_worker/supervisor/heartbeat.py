@@ -1,0 +1,77 @@
+"""Writes this worker's heartbeat and status."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+
+import msgspec
+
+from rollout_spool.files import is_gone
+from rollout_spool.heartbeat import STATE_FILE, WorkerStatus
+from rollout_spool.layout import Spool
+
+log = logging.getLogger(__name__)
+
+_SOONEST_S = 0.05
+
+
+class Heartbeat:
+    """Beats on a thread of its own. It stops for as long as `report` is `stuck_s` overdue.
+
+    A worker whose loop is stuck, as on the hung mount of some checkpoint, must not pass for alive.
+    """
+
+    def __init__(self, spool: Spool, status: WorkerStatus, stuck_s: float) -> None:
+        self.status, self._reported_at = status, time.monotonic()
+        self._changed = threading.Event()
+        self._stuck_s = stuck_s
+        self._spool = spool
+        self._folder = spool.workers / status.worker_id
+        self._interval = min(1.0, status.lease_s / 5)
+        self._written: WorkerStatus | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
+
+    def report(self, status: WorkerStatus) -> None:
+        """A change in what it holds is written soon, since peers work out their shares from it."""
+        before, self.status, self._reported_at = self.status, status, time.monotonic()
+        if (before.state, before.requests_held) != (status.state, status.requests_held):
+            self._changed.set()
+
+    def start(self) -> None:
+        self._folder.make()
+        self._publish()
+        self._thread.start()
+
+    def stop(self, last_status: WorkerStatus) -> None:
+        self.report(last_status)
+        self._stopping.set()
+        self._changed.set()
+        self._thread.join()
+        self._beat()
+
+    def _run(self) -> None:
+        while not self._stopping.wait(_SOONEST_S):
+            self._changed.wait(self._interval / 2 - _SOONEST_S)
+            self._changed.clear()
+            if time.monotonic() - self._reported_at < self._stuck_s:
+                self._beat()
+
+    def _beat(self) -> None:
+        try:
+            self._folder.touch()
+            self._publish()
+        except OSError as error:
+            log.warning("cannot write the heartbeat: %s", error)
+            if is_gone(error):  # cleared away while we were taken for dead
+                self._written = None
+                with suppress(OSError):
+                    self._folder.make()
+
+    def _publish(self) -> None:
+        status = self.status
+        if status != self._written:
+            # Not synced: behind a checkpoint being saved, that can take longer than the lease.
+            self._spool.put(self._folder, STATE_FILE, msgspec.json.encode(status), sync=False)
+            self._written = status

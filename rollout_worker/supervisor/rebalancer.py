@@ -1,0 +1,130 @@
+"""Moves claimed work to peers that would end it sooner, and gets an idle engine ready for some."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from rollout_spool import weights
+from rollout_spool.errors import WeightsError
+from rollout_spool.heartbeat import WorkerStatus
+from rollout_spool.layout import Spool
+from rollout_worker.supervisor import balance
+from rollout_worker.supervisor.balance import Movable, Peer, Speedometer
+from rollout_worker.supervisor.dispatcher import Dispatcher
+from rollout_worker.supervisor.engine_manager import EngineManager, Phase
+from rollout_worker.supervisor.fleet import Fleet
+from rollout_worker.supervisor.job import Job, JobState
+
+log = logging.getLogger(__name__)
+
+_EVERY_S = 0.5
+SETTLE_S = 0.5  # a job stays this long in a state before it may move
+_LONG_S = 1.0  # work that has lasted this long is worth another worker's load
+_PRELOADS_ALLOWED = 2  # of the same weights: the first may only restart the engine
+
+
+def as_peer(status: WorkerStatus) -> Peer:
+    return Peer(status.worker_id, status.sequences_left, status.room, status.token_seconds)
+
+
+class Rebalancer:
+    def __init__(
+        self,
+        spool: Spool,
+        engine: EngineManager,
+        work: Dispatcher,
+        fleet: Fleet,
+        clock: Callable[[], float],
+    ) -> None:
+        self._spool = spool
+        self._engine = engine
+        self._work = work
+        self._fleet = fleet
+        self._clock = clock
+        self._looked_at = self._busy_at = -math.inf
+        self._preloads: Counter[str] = Counter()
+        self.speedometer = Speedometer()
+        self.offered: str | None = None  # the weights of work that a peer could share
+
+    def look(self, *, may_load: bool) -> None:
+        now, jobs = self._clock(), self._work.jobs
+        if jobs:
+            self._busy_at = now
+        else:
+            self.offered = None
+        if now - self._looked_at < _EVERY_S:
+            return
+        self._looked_at = now
+        settled = [job for job in jobs if now - job.since >= SETTLE_S]
+        running = [job for job in settled if job.state is JobState.RUNNING and job.resumable]
+        loaded = self._engine.weights
+        lasting = len(running) > 1 and now - running[0].since >= _LONG_S
+        self.offered = (
+            weights.portable(loaded.location, self._spool) if loaded and lasting else None
+        )
+        if blocked := [
+            j for j in settled if j.state is JobState.READY and now - j.since >= _LONG_S
+        ]:
+            self._give_to_idle(blocked)
+        elif running and self._engine.phase is Phase.READY:
+            self._even_out(running)
+        elif may_load and now - self._busy_at >= _LONG_S and self._engine.phase is Phase.READY:
+            self._preload()
+
+    def _give_to_idle(self, blocked: list[Job]) -> None:
+        """They wait here, as for a slow load, while a peer that has their weights does nothing."""
+        for status in self._fleet.sample():
+            fit = [
+                job
+                for job in blocked
+                if job.weights and job.weights.weights_id == status.weights_id
+            ]
+            room = status.room if status.state == "idle" else 0
+            for job in fit[len(fit) // 2 :]:
+                if room > 0 and job.max_concurrent_jobs == math.inf:
+                    room -= job.sequences_left
+                    blocked.remove(job)
+                    self._move(job, status.worker_id)
+
+    def _even_out(self, running: list[Job]) -> None:
+        assert self._engine.loaded
+        key, weights_id = running[0].weights_key, self._engine.loaded.weights_id
+        peers = [
+            as_peer(status)
+            for status in self._fleet.sample()
+            if status.weights_id == weights_id
+            and (status.state == "idle" or (status.state == "busy" and status.weights_key == key))
+        ]
+        held = sum(job.sequences_left for job in self._work.jobs if job.state is JobState.RUNNING)
+        movable = [_movable(job) for job in running] if peers else []
+        for index, worker_id in balance.plan_moves(
+            movable, held, self.speedometer.curve, peers
+        ).items():
+            self._move(running[index], worker_id)
+
+    def _move(self, job: Job, worker_id: str) -> None:
+        log.info("moving request %r to %s", job.file.request_id, worker_id, extra=job.tag)
+        self._work.hand_back(job, to=worker_id)
+
+    def _preload(self) -> None:
+        """Work moves only to an engine that has its weights, so that none waits for a load."""
+        offers = [status for status in self._fleet.awake() if status.offered and status.weights_id]
+        loaded = self._engine.loaded
+        if not offers or (loaded and any(o.weights_id == loaded.weights_id for o in offers)):
+            self._preloads.clear()
+            return
+        offer = max(offers, key=lambda status: status.sequences_left)
+        assert offer.offered and offer.weights_id
+        self._preloads[offer.weights_id] += 1
+        if self._preloads[offer.weights_id] <= _PRELOADS_ALLOWED:
+            with suppress(WeightsError):  # then that work stays where it is
+                location = weights.locate(offer.offered, self._spool.root)
+                self._engine.load(weights.identify(location, self._spool.root))
+
+
+def _movable(job: Job) -> Movable:
+    prompt_tokens = sum(map(len, job.prompt_token_ids or ()))
+    limit = max(job.request.token_limits)
+    return Movable(job.sequences_left, prompt_tokens, job.samples.unfinished_tokens, limit)

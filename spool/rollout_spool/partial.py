@@ -1,0 +1,62 @@
+"""What has been saved of a request that has not ended, in the shape of its result."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from rollout_spool import claims, progress, request
+from rollout_spool.files import ignoring_gone
+from rollout_spool.layout import Spool
+from rollout_spool.result import Extras, Result, result_columns
+from rollout_spool.samples import joined
+
+_ENDING = ("finish_reasons", "stop_reasons", "texts")
+
+
+def partial(spool: Spool, request_id: str) -> Result | None:
+    """None if the request has ended, or is unknown.
+
+    A sample that is unfinished has None as its finish reason and its text.
+    """
+    while (file := claims.find(spool, request_id)) and claims.is_open(spool, file):
+        with ignoring_gone(), file.folder.reader(file.name) as stream:  # else it has just moved
+            data, mtime_ns = (
+                stream.read(request.MAX_BYTES + 1),
+                os.fstat(stream.fileno()).st_mtime_ns,
+            )
+            key = progress.request_key(request.digest(data), mtime_ns)
+            return _as_result(
+                request_id, request.parse(data), progress.read(spool, request_id, key)
+            )
+    return None
+
+
+def _as_result(request_id: str, asked: request.Request, saved: progress.Saved) -> Result:
+    pieces = saved.samples.finished | {i: joined(p) for i, p in saved.samples.unfinished.items()}
+    size = asked.n_samples_per_prompt
+
+    def cell(name: str, index: int) -> Any:
+        piece = pieces.get(index)
+        if name == "weight_spans":
+            return (piece and piece.spans) or []
+        if piece and (encoded := (piece.arrays | (piece.ending or {})).get(name)):
+            value = msgspec.json.decode(encoded)
+            return [list(map(tuple, top)) for top in value] if name == "top_logprobs" else value
+        return None if name in _ENDING else []
+
+    columns: dict[str, Any] = {"texts": None}
+    for name in result_columns(asked):
+        cells = [cell(name, index) for index in range(asked.sequences)]
+        columns[name] = [cells[first : first + size] for first in range(0, len(cells), size)]
+    return Result(
+        request_id=request_id,
+        weights_dir=asked.weights_dir,
+        weights_id=saved.origin and saved.origin.weights_id,
+        seed=saved.origin.seed if saved.origin else asked.seed,
+        logprob_convention=saved.origin and saved.origin.logprob_convention,
+        n_samples_per_prompt=size,
+        metadata=asked.metadata,
+        extras=Extras(prompt_token_ids=saved.prompt_token_ids or [[] for _ in asked.prompts]),
+        **columns,
+    )

@@ -1,0 +1,224 @@
+"""What has been drawn for a request that has not ended: the files in progress/<id>.saved/.
+
+    <depth>.<nonce>   a log: one header, then frames of new tokens. Only its writer appends to it
+    lost.<claim>      the worker that held this claim was taken for dead
+    alone.<claim>     that worker ran the request with no other beside it
+
+A worker that takes a request over starts a log of its own, whose header names the log that it goes
+on from and how many of its frames. So no token is written twice, and whatever a frozen worker adds
+to its old log is never mixed in. Each line is a CRC-32 in hex, a space and JSON, and reading stops
+at the first that fails. Nothing is synced: losing any of this costs work and nothing else.
+"""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import msgspec
+
+from rollout_spool.files import Folder, nonce
+from rollout_spool.layout import Spool
+from rollout_spool.samples import Piece, Samples
+
+SUFFIX = ".saved"
+
+_PIECES_IN_A_FRAME = 256  # so that coding one never holds up a heartbeat
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """Samples go on only under the origin that they began with."""
+
+    seed: int
+    weights_id: str | None  # None if the request follows its run: then each span names its own
+    logprob_convention: str
+
+
+class _Header(msgspec.Struct):
+    request: str
+    origin: Origin
+    worker_id: str
+    claim: str
+    losses: int  # how many claims had been lost before this one
+    parent: tuple[str, int] | None  # a log, and how many of its frames
+
+
+class _Frame(msgspec.Struct, omit_defaults=True):
+    starts: int  # how often an engine has begun on the request under this claim
+    pieces: list[Piece] = []
+    prompt_token_ids: list[list[int]] | None = None
+
+
+@dataclass
+class _Log:
+    header: _Header
+    frames: list[_Frame]
+
+
+@dataclass
+class Saved:
+    """All that earlier workers left of a request."""
+
+    origin: Origin | None = None
+    samples: Samples = field(default_factory=Samples)
+    prompt_token_ids: list[list[int]] | None = None
+    workers: list[str] = field(default_factory=list)  # those that drew these samples, in order
+    attempts: int = 0
+    losses: int = 0
+    losses_without_progress: int = 0
+    losses_alone: int = 0  # of those, how many with no other request on the worker's engine
+    last_log: tuple[str, int] | None = None
+    depth: int = 0
+
+
+def request_key(digest: str, mtime_ns: int) -> str:
+    """Renames keep a file's mtime. It tells a request from an earlier one with the same bytes."""
+    return f"{digest}:{mtime_ns}"
+
+
+def _folder(spool: Spool, request_id: str) -> Folder:
+    return spool.progress / f"{request_id}{SUFFIX}"
+
+
+def remove(spool: Spool, request_id: str) -> None:
+    with suppress(OSError):  # a frozen worker may be writing there; `gc` gets what is left
+        spool.progress.remove_tree(f"{request_id}{SUFFIX}")
+
+
+def _mark(folder: Folder, name: str) -> None:
+    folder.make()
+    folder.writer(name, append=True).close()
+
+
+def mark_lost(spool: Spool, request_id: str, claim: str) -> None:
+    with suppress(OSError):  # a full disk must not keep the claim from being requeued
+        _mark(_folder(spool, request_id), f"lost.{claim}")
+
+
+def read(spool: Spool, request_id: str, key: str) -> Saved:
+    folder = _folder(spool, request_id)
+    if not spool.progress.has(folder.parts[-1]):
+        return Saved()
+    names = folder.names()
+    lost, alone = (
+        {name.removeprefix(kind) for name in names if name.startswith(kind)}
+        for kind in ("lost.", "alone.")
+    )
+    logs = {
+        name: log
+        for name in names
+        if name.partition(".")[0].isdecimal() and (log := _read_log(folder, name, key))
+    }
+    # The deepest log wins. To take the one with the most tokens would favour long samples.
+    newest_first = sorted(logs, key=lambda name: (_depth(name), name), reverse=True)
+    saved = next((found for name in newest_first if (found := _replay(logs, name))), Saved())
+    starts = dict.fromkeys(lost, 1)
+    for log in logs.values():
+        claim = log.header.claim
+        starts[claim] = max([starts.get(claim, 0), *(frame.starts for frame in log.frames)])
+    fruitful = (log for log in logs.values() if any(frame.pieces for frame in log.frames))
+    saved.attempts, saved.losses = sum(starts.values()), len(lost)
+    saved.losses_without_progress = len(lost) - max((f.header.losses for f in fruitful), default=0)
+    saved.losses_alone = len(lost & alone)
+    saved.depth = max(map(_depth, logs), default=0)
+    return saved
+
+
+def _depth(name: str) -> int:
+    return int(name.partition(".")[0])
+
+
+def _read_log(folder: Folder, name: str, key: str) -> _Log | None:
+    log = None
+    with suppress(OSError, ValueError), folder.reader(name) as file:
+        for line in file:
+            checksum, data = line[:8], memoryview(line)[9:-1]
+            if checksum != b"%08x" % zlib.crc32(data):
+                break
+            if log:
+                log.frames.append(msgspec.json.decode(data, type=_Frame))
+            elif (header := msgspec.json.decode(data, type=_Header)).request == key:
+                log = _Log(header, [])
+            else:
+                break
+    return log
+
+
+def _replay(logs: dict[str, _Log], name: str) -> Saved | None:
+    """The samples as of the end of a log, or None if what it goes on from is damaged."""
+    log = logs[name]
+    saved = Saved(log.header.origin, last_log=(name, len(log.frames)))
+    chain = [log]
+    while parent := chain[-1].header.parent:
+        older, count = logs.get(parent[0]), parent[1]
+        if older is None or len(older.frames) < count or len(chain) > len(logs):
+            return None
+        chain.append(_Log(older.header, older.frames[:count]))
+    for link in reversed(chain):
+        for frame in link.frames:
+            saved.prompt_token_ids = frame.prompt_token_ids or saved.prompt_token_ids
+            if frame.pieces and link.header.worker_id not in saved.workers:
+                saved.workers.append(link.header.worker_id)
+            for piece in frame.pieces:
+                try:
+                    saved.samples.add(piece)
+                except ValueError:
+                    return None
+    return saved
+
+
+class Writer:
+    """Saves the progress made under one claim. It creates nothing until it is asked to."""
+
+    def __init__(
+        self, spool: Spool, request_id: str, key: str, worker_id: str, claim: str, saved: Saved
+    ) -> None:
+        self._folder = _folder(spool, request_id)
+        self._key, self._worker_id, self._claim = key, worker_id, claim
+        self._losses, self._depth = saved.losses, saved.depth
+        self._last_log = saved.last_log
+        self._origin = saved.origin
+        self._has_prompts = saved.prompt_token_ids is not None
+        self._appending = False
+        self._marked_alone = saved.losses_alone > 0
+
+    def mark_alone(self) -> None:
+        _mark(self._folder, f"alone.{self._claim}")
+        self._marked_alone = True
+
+    def save(
+        self, origin: Origin, prompts: list[list[int]] | None, pieces: list[Piece], starts: int
+    ) -> None:
+        """Add new pieces. If this raises, none of them counts as saved, and it may be repeated."""
+        if origin != self._origin:
+            self._origin, self._last_log = origin, None
+            self._has_prompts = self._appending = False
+        frames = [_Frame(starts, prompt_token_ids=None if self._has_prompts else prompts)]
+        for start in range(0, len(pieces), _PIECES_IN_A_FRAME):
+            frames.append(_Frame(starts, pieces[start : start + _PIECES_IN_A_FRAME]))
+        records: list[msgspec.Struct] = [*frames]
+        if self._appending and self._last_log:
+            name, count = self._last_log
+        else:
+            self._depth += 1
+            name, count = f"{self._depth}.{nonce()}", 0
+            who = self._worker_id, self._claim, self._losses
+            records.insert(0, _Header(self._key, origin, *who, self._last_log))
+            self._folder.make()
+        self._appending = False  # after a write that was cut short, go on in a new log
+        # Closing the file is what sends it to an NFS server.
+        with self._folder.writer(name, append=True) as file:
+            file.writelines(_lines(records))
+        self._appending, self._last_log = True, (name, count + len(frames))
+        self._has_prompts |= prompts is not None
+        if pieces and self._marked_alone:  # it has outlived the suspicion
+            self._marked_alone = False
+            for mark in self._folder.names():
+                if mark.startswith("alone."):
+                    self._folder.remove(mark)
+
+
+def _lines(records: list[msgspec.Struct]) -> Iterator[bytes]:
+    for record in records:
+        data = msgspec.json.encode(record)
+        yield from (b"%08x " % zlib.crc32(data), data, b"\n")

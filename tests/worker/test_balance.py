@@ -1,0 +1,62 @@
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollout_worker import ipc
+from rollout_worker.supervisor import balance
+from rollout_worker.supervisor.balance import Movable, Peer, Speedometer, plan_moves
+
+
+def curve(slowness=1):
+    return tuple((n, slowness * (0.004 + 0.0001 * n)) for n in (1, 8, 32, 128))
+
+
+def peer(name, sequences, slowness=1):
+    return Peer(name, sequences, 512 - sequences, curve(slowness))
+
+
+def groups(count, drawn=50, prompt=100):
+    return [Movable(8, prompt, 8 * drawn, 8000)] * count
+
+
+@given(st.lists(st.integers(0, 500), min_size=1, max_size=9), st.integers(1, 500))
+def test_somebody_is_always_under_their_share_and_it_includes_the_least_busy(loads, waiting):
+    least, *rest = sorted(loads)
+    peers = [peer("p", load) for load in rest]
+    assert balance.is_under_share(least, waiting, peers, len(loads))
+
+
+def test_a_worker_stops_at_an_even_share():
+    peers = [peer("a", 0), peer("b", 64), peer("c", 64)]
+    assert balance.is_under_share(120, 512 - 248, peers, 4)
+    assert not balance.is_under_share(128, 512 - 256, peers, 4)
+
+
+def test_an_idle_peer_gets_nearly_half_and_an_equal_one_nothing():
+    assert 6 <= len(plan_moves(groups(16), 128, curve(), [peer("idle", 0)])) <= 8
+    assert plan_moves(groups(16), 128, curve(), [peer("equal", 120)]) == {}
+
+
+def test_equally_busy_workers_do_not_all_fill_one_idle_peer():
+    peers = [peer("idle", 0), peer("a", 128), peer("b", 128)]
+    moves = Counter(plan_moves(groups(16), 128, curve(), peers).values())
+    assert moves == {"idle": 3}
+
+
+def test_a_slow_worker_gives_up_its_last_group_and_is_given_none():
+    assert plan_moves(groups(1), 8, curve(3), [peer("fast", 16)]) == {0: "fast"}
+    assert plan_moves(groups(3), 24, curve(), [peer("slow", 0, slowness=3)]) == {}
+
+
+def test_work_stays_if_reading_it_again_costs_more_than_the_move_gains():
+    assert plan_moves(groups(16, prompt=30_000), 128, curve(), [peer("idle", 0)]) == {}
+    almost_done = [Movable(8, 100, 8 * 7990, 8000)] * 16
+    assert plan_moves(almost_done, 128, curve(), [peer("idle", 0)]) == {}
+
+
+def test_a_step_that_read_prompts_does_not_count_as_the_engines_pace():
+    speedometer = Speedometer()
+    for seconds in 0.9, 0.1, 0.1:
+        speedometer.record(ipc.Work(10, 320, seconds, 32 * seconds))
+    assert speedometer.curve == ((32, 0.01),)
