@@ -1,7 +1,7 @@
 """Removes what nobody will come for, beside live workers, clients and other sweeps.
 
-A request that has not ended is never touched, whatever its age. Every age is the difference of two
-times from the file server.
+A request that has not ended is never touched, whatever its age, and nor is anything that
+`authorship` cannot tell is ours. Every age is the difference of two times from the file server.
 """
 
 import math
@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from rollout_spool import claims, retention, tickets
+from rollout_spool import authorship, claims, retention, tickets
 from rollout_spool.errors import RolloutError, SetupError
 from rollout_spool.files import Folder, ignoring_gone
 from rollout_spool.layout import Spool
@@ -65,7 +65,8 @@ def sweep(
     What cannot be removed is reported, and does not stop the sweep.
     """
     now, removals = spool.now(), list[Removal]()
-    items = [*_requests(spool), *_refused(spool), *_workers(spool), *_trainers(spool)]
+    kinds = _requests, _sessions, _refused, _workers, _trainers
+    items = [item for kind in kinds for item in kind(spool)]
     keep = sys.maxsize if keep_checkpoints is None else keep_checkpoints
     versions: list[_Item] = []
     with _reported(removals, "checkpoint", "of any run"):
@@ -125,7 +126,7 @@ def _stats(folder: Folder) -> _Stats:
 
 
 def _files(folder: Folder) -> _Stats:
-    return {name: info for name, info in _stats(folder).items() if not stat.S_ISDIR(info.st_mode)}
+    return {name: info for name, info in _stats(folder).items() if stat.S_ISREG(info.st_mode)}
 
 
 def _requests(spool: Spool) -> Iterator[_Item]:
@@ -133,10 +134,13 @@ def _requests(spool: Spool) -> Iterator[_Item]:
     # Tickets are listed last, so that none is missed that names a file listed here.
     temporary, records = _files(spool.tmp), _files(spool.settling)
     results = _by_id(spool, _files(spool.results))
+    results = {name: info for name, info in results.items() if authorship.is_result(spool, name)}
+    saved = _stats(spool.progress)
     issued = _by_id(spool, _files(spool.tickets))
     unfinished = _unfinished(spool)
     for request_id, info in issued.items():
-        parts = _parts(spool, request_id, info)
+        if not (parts := _parts(spool, request_id)):
+            continue
         staged = [temporary.pop(part.staged or "", None) for part in parts]
         ids = [part.request_id for part in parts]
         answered = {part_id: results.pop(part_id) for part_id in ids if part_id in results}
@@ -151,14 +155,22 @@ def _requests(spool: Spool) -> Iterator[_Item]:
                 "result", request_id, [info], partial(_remove_result, spool, request_id, info)
             )
     for name, info in temporary.items():
-        yield _item("temp file", name, [info], partial(_remove_file, spool.tmp, name, info))
+        if authorship.is_temp_file(name):
+            yield _item("temp file", name, [info], partial(_remove_file, spool.tmp, name, info))
     for name, info in records.items():
         # Until its request has ended, a stalled writer may yet make this the request's one answer.
         request_id = name.removesuffix(".record").rpartition(".")[0]
-        if name.endswith(".record") and request_id not in unfinished:
+        if authorship.is_record(name) and request_id not in unfinished:
             yield _item(
                 "stray record", name, [info], partial(_remove_file, spool.settling, name, info)
             )
+    for name, info in saved.items():
+        request_id, folder = name.removesuffix(".saved"), spool.progress / name
+        ours = stat.S_ISDIR(info.st_mode) and authorship.is_progress(spool, name)
+        if ours and request_id not in unfinished:
+            files = _files(folder)
+            remove = partial(_remove_folder, folder, info.st_mtime, files)
+            yield _item("partial result", request_id, [info, *files.values()], remove)
 
 
 def _by_id(spool: Spool, files: _Stats) -> _Stats:
@@ -175,10 +187,10 @@ def _unfinished(spool: Spool) -> set[str]:
     return ids
 
 
-def _parts(spool: Spool, request_id: str, info: os.stat_result) -> list[tickets.RequestSummary]:
+def _parts(spool: Spool, request_id: str) -> list[tickets.RequestSummary]:
     try:
-        ticket = tickets.read(spool, request_id) if stat.S_ISREG(info.st_mode) else None
-    except SetupError:  # damaged, so no client can use it either
+        ticket = tickets.read(spool, request_id)
+    except SetupError:  # no ticket of ours, as far as anyone can tell
         return []
     return ticket.parts if ticket else []
 
@@ -220,14 +232,19 @@ def _remove_ticket(
     return True
 
 
+def _sessions(spool: Spool) -> Iterator[_Item]:
+    for name, info in _files(spool.sessions).items():
+        if authorship.is_session(name):
+            yield _item("session", name, [info], partial(_remove_file, spool.sessions, name, info))
+
+
 def _refused(spool: Spool) -> Iterator[_Item]:
-    for name, info in _stats(spool.refused).items():  # a folder in requests/ is refused too
-        yield _item("refused file", name, [info], partial(_remove_whole, spool.refused, name))
-
-
-def _remove_whole(folder: Folder, name: str) -> bool:
-    folder.remove_tree(name)
-    return True
+    for name, info in _stats(spool.refused).items():
+        if authorship.is_refused(spool, name, info):
+            remove = partial(_remove_file, spool.refused, name, info)
+            if stat.S_ISDIR(info.st_mode):
+                remove = partial(_remove_folder, spool.refused / name, info.st_mtime, {})
+            yield _item("refused file", name, [info], remove)
 
 
 def _workers(spool: Spool) -> Iterator[_Item]:
@@ -237,18 +254,24 @@ def _workers(spool: Spool) -> Iterator[_Item]:
         if match := _LOG.fullmatch(name):
             logs.setdefault(match[1], {})[name] = info
     for worker in Roster(spool).look():
-        own = logs.pop(worker.worker_id, {})
-        if not worker.alive and (folder := spool.workers.stat(worker.worker_id)):
-            files = [folder, *own.values(), *_files(spool.workers / worker.worker_id).values()]
-            remove = partial(_remove_worker, spool, worker.worker_id, worker.stamp, own)
-            yield _item("worker", worker.worker_id, files, remove)
-    for own in logs.values():
+        worker_id, folder = worker.worker_id, spool.workers / worker.worker_id
+        own = logs.pop(worker_id, {})
+        if worker.alive or not authorship.is_worker(spool, worker_id):
+            continue
+        if worker.status is None:  # then only a log itself can show whose it is
+            logs[worker_id], own = own, {}
+        if record := spool.workers.stat(worker_id):
+            state = _files(folder)
+            remove = partial(_remove_worker, spool, folder, worker.stamp, state, own)
+            yield _item("worker", worker_id, [record, *own.values(), *state.values()], remove)
+    for worker_id, own in logs.items():
         for name, info in own.items():
-            yield _item("log", name, [info], partial(_remove_file, spool.logs, name, info))
+            if authorship.is_log(spool, worker_id, name):
+                yield _item("log", name, [info], partial(_remove_file, spool.logs, name, info))
 
 
-def _remove_worker(spool: Spool, worker_id: str, stamp: float, logs: _Stats) -> bool:
-    if not _remove_if_silent(spool.workers, worker_id, stamp):
+def _remove_worker(spool: Spool, folder: Folder, stamp: float, state: _Stats, logs: _Stats) -> bool:
+    if not _remove_folder(folder, stamp, state):
         return False
     for name, info in logs.items():
         _remove_file(spool.logs, name, info)
@@ -257,16 +280,18 @@ def _remove_worker(spool: Spool, worker_id: str, stamp: float, logs: _Stats) -> 
 
 def _trainers(spool: Spool) -> Iterator[_Item]:
     for name, info in _stats(spool.trainers).items():
-        if stat.S_ISDIR(info.st_mode):
+        if stat.S_ISDIR(info.st_mode) and authorship.is_trainer(spool, name):
             with ignoring_gone():
-                stamp = (spool.trainers / name).stamp()
-                remove = partial(_remove_if_silent, spool.trainers, name, stamp)
-                yield _Item("trainer", name, 0, stamp, remove)
+                stamp = (folder := spool.trainers / name).stamp()
+                yield _Item("trainer", name, 0, stamp, partial(_remove_folder, folder, stamp, {}))
 
 
-def _remove_if_silent(folder: Folder, name: str, stamp: float) -> bool:
-    """One that wakes up even later makes its folder again."""
+def _remove_folder(folder: Folder, stamp: float, files: _Stats) -> bool:
+    """Only the files that were seen go. A writer that wakes up even later makes its folder anew."""
     with ignoring_gone():
-        if (folder / name).stamp() == stamp:
-            return _remove_whole(folder, name)
+        if folder.stamp() == stamp:
+            for name in files:
+                folder.remove(name)
+            folder.remove_if_empty()
+            return True
     return False

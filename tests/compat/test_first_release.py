@@ -5,7 +5,10 @@ import json
 import pytest
 
 from rollout_client import EngineError, Pool, RolloutClient, spawn_worker
+from rollout_spool.cleanup import sweep
+from rollout_spool.layout import Spool
 from tests.models import TOLERANCE, gap
+from tests.ops.support import age
 from tests.support import until
 
 
@@ -33,6 +36,15 @@ def test_a_trainer_gets_the_same_answers_from_any_mix_of_releases(
     seen = run_trainer(*map(request.getfixturevalue, (client, worker)), tmp_path)
     for call, answer in as_released.items():
         assert (call, seen[call]) == (call, answer)
+
+
+def test_gc_clears_what_it_wrote(first, tmp_path):
+    run_trainer(first, first, tmp_path)
+    root = tmp_path / "spool"
+    age(root, 3600)
+    removals = sweep(Spool(root, create=False), 600, keep_checkpoints=1)
+    assert {removal.kind for removal in removals if not removal.error} == {"result", "worker"}
+    assert list(root.glob("*/*")) == [root / "checkpoints/policy"]
 
 
 def test_no_public_name_argument_flag_or_field_has_gone(first, today, tmp_path):

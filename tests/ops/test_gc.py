@@ -1,11 +1,13 @@
+import json
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import msgspec
 import pytest
 
-from rollout_client import RolloutClient
+from rollout_client import Result, RolloutClient
 from rollout_spool import claims, tickets
 from rollout_spool.cleanup import MIN_AGE_S, sweep
 from rollout_spool.files import Folder
@@ -15,9 +17,12 @@ from tests.support import plant_worker
 
 HOUR, DAY = 3600, 86400
 EVERYWHERE = ("tmp", "tickets", "results", "settling", "refused", "workers", "logs")
+NONCE = "0123456789abcdef"
+LOG_LINE = "2026-01-01 00:00:00,000 info: a line\n"
 
 
-def finish(site, request_id, record=b"{}"):
+def finish(site, request_id, text=""):
+    record = msgspec.json.encode(Result(request_id=request_id, texts=[[text]]))
     stem = claims.settle(site.spool, claims.waiting(site.spool, request_id), record)
     claims.deliver(site.spool, [stem])
 
@@ -36,12 +41,17 @@ def litter(site):
     finish(site, site.submit(request_id="named"))
     finish(site, site.by_hand("plain"))
     site.spool.stage(b"half a file")
-    (site.root / "tickets/damaged.json").write_text("{")
-    (site.root / "settling/ended.0123.record").touch()
-    (site.root / "refused/folder.0123/inside").mkdir(parents=True)
+    finish(site, site.submit(request_id="half-removed"))
+    claims.remove_result(site.spool, "half-removed")
+    (site.root / f"settling/ended.{NONCE}.record").touch()
+    claims.refuse(site.spool, claims.waiting(site.spool, site.by_hand("twice")), "of its id")
+    (site.root / "progress/ended.saved").mkdir()
+    for name in f"1.{NONCE}", f"lost.ended.{NONCE}":
+        (site.root / "progress/ended.saved" / name).touch()
+    (site.root / f"sessions/{NONCE * 2}.session").write_text("dead")
     plant_worker(site.spool, "dead", exited=True)
-    for name in ("dead.log", "dead.log.1", "unrecorded.log"):
-        (site.root / "logs" / name).write_text("a line")
+    for name in ("dead.log", "dead.log.1", "host-0123456789.log"):
+        (site.root / "logs" / name).write_text(LOG_LINE)
     (site.root / "trainers/dead").mkdir()
 
 
@@ -52,12 +62,71 @@ def test_each_kind_of_leftover_goes_once_it_is_old_and_a_dry_run_only_lists_it(s
     before = site.files(*EVERYWHERE)
     _, plan = run_json("gc", site.root, "--older-than=1h", "--dry-run")
     assert site.files(*EVERYWHERE) == before
-    assert len(plan["removals"]) == 9
+    assert len(plan["removals"]) == 11
     assert run("gc", site.root, "--older-than=1h").stdout.startswith(
-        "removed 1 log, 1 refused file, 2 results, 1 stray record, 1 temp file, 1 ticket, "
-        "1 trainer, 1 worker: "
+        "removed 1 log, 1 partial result, 1 refused file, 2 results, 1 session, 1 stray record, "
+        "1 temp file, 1 ticket, 1 trainer, 1 worker: "
     )
     assert [path.name for path in site.root.glob("*/*")] == []
+
+
+USERS_FILES = {
+    "results/eval.json": '{"accuracy": 0.5}',
+    "results/step-1.json": json.dumps(msgspec.to_builtins(Result(request_id="step-1"))),
+    "results/best.json": msgspec.json.encode(Result(request_id="step-2")).decode(),
+    "results/\udcff.json": "{}",
+    "results/run.json/scores.json": "{}",
+    "logs/train.log": LOG_LINE,
+    "logs/train.log.1": "loss 3.2",
+    "logs/train-1767225600.log": "2026-01-01 00:00:00,000 INFO: loss 3.2",
+    "tmp/notes.txt": "notes",
+    f"tmp/{NONCE}/shard.bin": "data",
+    "tickets/order.json": '{"digest": "abc", "parts": []}',
+    "settling/tank.record": "0.3",
+    "refused/prompts.jsonl": "{}",
+    f"refused/batch.{NONCE}/prompts.jsonl": "{}",
+    "workers/train/config.yaml": "lr: 1",
+    "workers/actor/state.json": '{"step": 3}',
+    "workers/run-1767225600/state.json": '{"step": 3}',
+    "workers/reward.py": "pass",
+    "trainers/grpo/main.py": "pass",
+    "trainers/ppo/.gitkeep": "",
+    "progress/model.saved/weights.pt": "data",
+    "progress/curve.csv": "1,2",
+    "sessions/telegram.session": "data",
+    "checkpoints/last.pt": "data",
+    "claimed/notes.txt": "notes",
+    "pools/gene.json": "{}",
+    "sleep/study.csv": "1,2",
+}
+
+
+def test_in_an_experiment_folder_only_what_we_wrote_goes(site):
+    for name, text in USERS_FILES.items():
+        (site.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (site.root / name).write_text(text)
+    for name in f"tmp/{NONCE[::-1]}", "results/latest.json", "logs/latest.log", "trainers/link":
+        (site.root / name).symlink_to(site.root / "results/eval.json")
+    before = set(site.root.rglob("*"))
+    litter(site)
+    age(site.root, 30 * DAY)
+    status, report = run_json("gc", site.root, "--max-size=0B", "--keep-checkpoints=1")
+    assert (status, len(report["removals"])) == (0, 11)
+    assert set(site.root.rglob("*")) == before
+    assert {name: (site.root / name).read_text() for name in USERS_FILES} == USERS_FILES
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_what_a_real_worker_leaves_is_known_even_without_its_record(site, log_format):
+    worker = site.worker(log_format=log_format, log_max_mb=0.0005)
+    for request_id, prompt in ("good", "hello"), ("bad", "nan"):
+        site.record(site.submit(prompt, request_id=request_id))
+    site.record(site.by_hand("not an id \N{SNOWMAN}"))
+    worker.stop()
+    (site.root / "workers" / worker.worker_id / "state.json").write_text("")  # a power cut
+    age(site.root, DAY)
+    sweep(site.spool, HOUR)
+    assert list(site.root.glob("*/*")) == []
 
 
 def test_nothing_young_goes_whatever_the_limits(site):
@@ -70,7 +139,7 @@ def test_nothing_young_goes_whatever_the_limits(site):
 
 def test_a_size_limit_takes_the_oldest_first(site):
     for hours in (1, 2, 3):
-        finish(site, site.by_hand(f"r{hours}"), bytes(1000))
+        finish(site, site.by_hand(f"r{hours}"), "x" * 500)
         age(site.root / f"results/r{hours}.json", hours * HOUR)
     run("gc", site.root, "--max-size=1.5kB")
     assert site.files() == ["results/r1.json"]
@@ -79,7 +148,7 @@ def test_a_size_limit_takes_the_oldest_first(site):
 def test_old_checkpoints_go_only_if_asked_and_never_the_last_or_a_needed_one(site):
     published = [publish(site, value, keep=None) for value in range(4)]
     site.submit(weights_dir=published[1])
-    (site.root / "checkpoints/policy/partial.0123").mkdir()
+    (site.root / f"checkpoints/policy/partial.{NONCE}").mkdir()
     age(site.root, 2 * DAY)
     assert run("gc", site.root).stdout == "removed nothing\n"
     _, plan = run_json("gc", site.root, "--keep-checkpoints=1", "--dry-run")
@@ -100,6 +169,8 @@ def test_checkpoints_count_towards_the_size_limit(site):
 
 def test_a_request_that_has_not_ended_stays_however_old_it_is(site):
     site.submit(request_id="waiting")
+    (site.root / "progress/waiting.saved").mkdir()
+    (site.root / f"progress/waiting.saved/1.{NONCE}").touch()
     (site.spool.claimed / "dead").make()
     claims.claim(site.spool, site.submit(request_id="claimed"), "dead")
     with mock.patch.object(claims, "deliver"):  # the worker dies before it delivers
@@ -147,13 +218,13 @@ def test_an_id_that_is_used_again_during_a_sweep_keeps_its_new_result(site):
 
     def collect_and_use_again():
         claims.remove_result(site.spool, "x")
-        finish(site, site.by_hand("x"), b"new")
+        finish(site, site.by_hand("x"), "new")
         return []
 
     with mock.patch("rollout_spool.cleanup.Roster") as roster:  # asked after results are listed
         roster().look = collect_and_use_again
         assert sweep(site.spool, HOUR) == []
-    assert (site.root / "results/x.json").read_bytes() == b"new"
+    assert site.record("x")["texts"] == [["new"]]
 
 
 def test_ages_are_those_of_the_file_server(site):
@@ -163,11 +234,10 @@ def test_ages_are_those_of_the_file_server(site):
         assert sweep(site.spool, HOUR) == []
 
 
-def test_a_symlink_goes_and_its_target_stays(site):
-    for name in ("refused/x", "tmp/x", "results/x.json", "tickets/y.json", "logs/x.log"):
-        (site.root / name).symlink_to(site.a)
+def test_a_link_that_was_refused_goes_and_its_target_stays(site):
+    (site.root / f"refused/x.{NONCE}").symlink_to(site.a)
     age(site.root, DAY)
-    assert len(sweep(site.spool, HOUR)) == 5
+    assert len(sweep(site.spool, HOUR)) == 1
     assert sorted(os.listdir(site.a)) == ["config.json", "model.safetensors"]
 
 

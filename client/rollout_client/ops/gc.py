@@ -32,7 +32,7 @@ def gc(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Remove old results, temp files, and what dead workers left. Safe beside a live run."""
+    """Remove old results, temp files, and what dead workers left. Your own files stay."""
     with reporting(as_json):
         older_than_s = units.seconds("--older-than", older_than)
         if older_than_s < MIN_AGE_S:
