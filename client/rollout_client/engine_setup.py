@@ -1,12 +1,17 @@
 """Builds the engine's venv. It holds vLLM and no rollout-spool: a worker lends its own code."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 from uv import find_uv_bin
 
-from rollout_spool.errors import SetupError
+from rollout_client.ops.doctor.host import check_host
+from rollout_client.spawn import worker_environment
+from rollout_spool.errors import SetupError, printable
+from rollout_spool.launch.environment import engine_environment
+from rollout_spool.launch.settings import WorkerSettings
 
 TESTED_VLLM = "vllm==0.32.0"
 
@@ -26,7 +31,23 @@ def build_engine_venv(venv: Path, requirement: str, uv_arguments: list[str]) -> 
     packages = [requirement, "transformers>=5", "msgspec>=0.19", "xxhash", "zstandard"]
     install = [uv, "pip", "install", "--python", str(python), *packages, *uv_arguments]
     _run(install, f"install {requirement}")
+    _check_host(venv, str(python))
     return _run([str(python), "-I", "-c", _CHECK], "import vLLM").splitlines()[-1]
+
+
+def _check_host(venv: Path, python: str) -> None:
+    """Only warn on a host with no GPU, such as a login node or an image build."""
+    env = engine_environment(WorkerSettings(), python, worker_environment(os.environ, {}))
+    failures = []
+    for finding in check_host(python, env, "vllm"):
+        text = f"{finding.detail}. {finding.advice}"
+        if finding.verdict == "fail":
+            failures.append(text)
+        elif finding.verdict == "warn":
+            print(printable(f"warning: {text}"), file=sys.stderr)
+    if failures:
+        message = f"{venv} is built, but vLLM cannot run on this host: {' Also, '.join(failures)}"
+        raise SetupError(message, "setup_failed")
 
 
 def _run(command: list[str], purpose: str) -> str:

@@ -19,6 +19,7 @@ from rollout_client.ops.doctor.engine import check_engine
 from rollout_client.ops.doctor.filesystem import check_spool
 from rollout_client.ops.doctor.finding import Finding
 from rollout_client.ops.doctor.folders import check_folders, temp_folder
+from rollout_client.ops.doctor.host import check_host
 from rollout_client.ops.doctor.proof import check_model
 from rollout_client.ops.doctor.stack import Stack
 from rollout_client.ops.status import UNHEALTHY
@@ -52,7 +53,7 @@ def doctor(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Check the spool, the folders, the engine and the GPU. Exits 3 if a check fails."""
+    """Check the spool, the folders, the driver and the engine. Exits 3 if a check fails."""
     console, findings = Console(highlight=False, soft_wrap=True, quiet=as_json), []
     with reporting(as_json):
         settings = layered_settings(flags, config, os.environ)
@@ -100,7 +101,8 @@ def _examine(
         yield Finding("engine", "fail", f"it has no temp folder: {error}", "Set --tmp-dir.")
         return
     with folder as scratch:  # with a spool of its own, so that no real request is ever taken
-        findings = list(check_engine(stack, Path(scratch)))
+        findings = list(check_host(stack.python, stack.env | {"TMPDIR": scratch}, settings.engine))
+        findings += check_engine(stack, Path(scratch))
         yield from findings
         if model is not None and all(finding.verdict != "fail" for finding in findings):
             yield from check_model(stack, Path(scratch), model)
