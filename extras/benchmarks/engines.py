@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -111,17 +112,20 @@ def simple_loop(setup: Setup) -> Iterator[Figure]:
     yield ratio("64 requests / simple loop", raw, "loop", "spool", at_least=2.5)
 
 
+def time_a_swap(client: RolloutClient, folders: Iterator[Path]) -> float:
+    began = time.perf_counter()
+    result = client.generate(fresh_prompts(1, 8), weights_dir=next(folders), max_tokens=1)
+    assert result.engine_reloaded
+    return time.perf_counter() - began
+
+
 def swaps(setup: Setup) -> Iterator[Figure]:
     """From a new checkpoint to its first token."""
     a, b = checkpoints(setup)
     with served(setup, "vllm") as client, rivals.bare(setup, a) as bare:
         ours, theirs, sources = (itertools.cycle([b, a]) for _ in range(3))
 
-        def swap() -> float:
-            began = time.perf_counter()
-            result = client.generate(fresh_prompts(1, 8), weights_dir=next(ours), max_tokens=1)
-            assert result.engine_reloaded
-            return time.perf_counter() - began
+        swap = partial(time_a_swap, client, ours)
 
         def rebuild() -> None:
             with rivals.bare(setup, next(sources)) as fresh:
@@ -207,3 +211,21 @@ def transformers_engine(setup: Setup) -> Iterator[Figure]:
             spool=lambda: seconds(lambda: client.generate(fresh_prompts(2, 192), **options)),
         )
     yield ratio("transformers engine / model.generate", raw, "generate", "spool", at_least=1.5)
+
+
+def transformers_swaps(setup: Setup) -> Iterator[Figure]:
+    """From a new checkpoint to its first token, beside loading it in this process."""
+    a, b = checkpoints(setup)
+    ours, theirs = itertools.cycle([b, a]), itertools.cycle([b, a])
+
+    @torch.inference_mode()
+    def load() -> None:
+        model = AutoModelForCausalLM.from_pretrained(next(theirs), dtype=setup.dtype)
+        model.to("cpu" if rivals.ON_CPU else "cuda")
+        model(torch.tensor(fresh_prompts(1, 8), device=model.device)).logits[0, -1].argmax().item()
+
+    with served(setup, "transformers") as client:
+        contenders = {"spool": partial(time_a_swap, client, ours), "load": lambda: seconds(load)}
+        interleaved(1, **contenders)
+        raw = interleaved(2 * setup.repeats, **contenders)
+    yield ratio("transformers swap time / from_pretrained", raw, "spool", "load")

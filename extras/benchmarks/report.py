@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import matplotlib.pyplot as plt
-
 from extras.benchmarks.measure import Figure
 
 _CHARTED = {
@@ -36,6 +34,8 @@ def chart(figures: list[Figure], path: Path) -> None:
     shown = [figure for name in _CHARTED for figure in figures if figure.name == name]
     if not shown:
         return
+    import matplotlib.pyplot as plt  # the GPU check makes tables without it
+
     picture, axes = plt.subplots(figsize=(9, 3), layout="constrained")
     for row, figure in enumerate(shown):
         axes.plot(figure.spread, [row, row], color="C0", linewidth=5, alpha=0.35)

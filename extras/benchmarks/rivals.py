@@ -21,6 +21,7 @@ ENV = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # as in a worker; it would need nvcc
     # As in a worker. On a CPU the server would otherwise compute on one core fewer, and then spin
     # through the first second of the next contender's turn.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -64,7 +65,9 @@ def bare(setup: Setup, model: Path) -> Iterator[Callable[..., float]]:
 
         def call(*line: Any) -> float:
             print(json.dumps(line), file=process.stdin, flush=True)
-            return float(process.stdout.readline())
+            answer = process.stdout.readline()
+            assert answer, (setup.scratch / "rivals.log").read_text()[-3000:]
+            return float(answer)
 
         yield call
 

@@ -1,0 +1,62 @@
+"""The checks that are commands of their own: the doctor and the contract suite."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+from xml.etree import ElementTree
+
+from extras.benchmarks.measure import REPO
+from extras.gpu_check.machine import Machine
+from extras.gpu_check.report import Outcome, table
+from rollout_spool.launch.flags import write_flags
+from rollout_spool.launch.settings import parse_settings
+
+
+def doctor(machine: Machine, engine: str) -> Outcome:
+    """The driver, the compiler and the GPU, and that a swap leaves nothing of the old weights."""
+    command = [sys.executable, "-P", "-m", "rollout_client", "doctor", "--json", "--create"]
+    command += [f"--spool={machine.scratch / 'doctor'}", f"--model={machine.checkpoints[0]}"]
+    command += write_flags(parse_settings(machine.settings(engine)))
+    command += ["--min-free=100MB"] if machine.small else []
+    answer = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    if "findings" not in answer:
+        return Outcome("failed", answer["error"])
+    findings = answer["findings"]
+    failed = [finding["check"] for finding in findings if finding["verdict"] == "fail"]
+    rows = [[f["check"], f["verdict"], f["detail"], f["advice"] or ""] for f in findings]
+    details = table(["check", "verdict", "finding", "advice"], rows)
+    details += "".join(f"\n\n```\n{f['log_tail']}\n```" for f in findings if f["log_tail"])
+    if failed:
+        return Outcome("failed", ", ".join(failed), details)
+    return Outcome("passed", f"{len(findings)} checks, with an exact swap", details)
+
+
+def contract(machine: Machine, engine: str, keyword: str | None = None) -> Outcome:
+    if lacking := [name for name in ("pytest", "hypothesis", "peft") if not find_spec(name)]:
+        return Outcome("not run", f"it needs {', '.join(lacking)}, from the [dev] extra")
+    results, log = machine.scratch / f"{engine}.xml", machine.out / f"contract-{engine}.log"
+    command = [sys.executable, "-m", "pytest", "tests/worker/contract", f"--junitxml={results}"]
+    command += ["-m", f"not hub and {'vllm' if engine == 'vllm' else 'not vllm'}"]
+    command += [f"--basetemp={machine.scratch / 'pytest'}", *(["-k", keyword] if keyword else [])]
+    env = os.environ | {"TEST_VLLM_VENV": str(Path(machine.python).parents[1])}
+    with open(log, "w") as output:
+        status = subprocess.run(command, cwd=REPO, env=env, stdout=output, stderr=output).returncode
+    counts: Counter[str] = Counter()
+    rows = []
+    for case in ElementTree.parse(results).iter("testcase") if results.exists() else ():
+        ending = next((e for e in case if e.tag in ("failure", "error", "skipped")), None)
+        verdict = "passed" if ending is None else "skipped" if ending.tag == "skipped" else "failed"
+        counts[verdict] += 1
+        if ending is not None:
+            rows.append([case.attrib["name"], verdict, ending.get("message", "")[:300]])
+    summary = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
+    return Outcome(
+        "passed" if status == 0 and counts["passed"] else "failed",
+        f"{summary or 'no test ran'}; the output is in {log.name}",
+        table(["test", "verdict", "why"], rows) if rows else "",
+        ["the tests that download a model", *([f"tests outside -k {keyword!r}"] * bool(keyword))],
+    )
