@@ -124,6 +124,7 @@ def _show(status: PoolStatus, as_json: bool) -> None:
 def _describe(status: PoolStatus) -> str:
     running = sum(job.state == "running" for job in status.jobs)
     lines = [f"{status.name} ({status.backend}): {running} of {status.size} running"]
+    rows: list[tuple[int, str, str]]
     rows = [(job.slot, job.state, f"{job.job_id}  {one_line(job.detail)}") for job in status.jobs]
     rows += [(slot, "failed", one_line(cause)) for slot, cause in status.gave_up.items()]
     lines += [f"  {slot:>3}  {state:<7}  {detail}".rstrip() for slot, state, detail in sorted(rows)]
