@@ -17,7 +17,9 @@ FORMAT_VERSION = 1
 
 _VERSION_NAME = re.compile(r"[0-9]{8,18}")
 
-FileName = Annotated[str, msgspec.Meta(pattern=r"^[^/.\x00][^/\x00]*$")]
+# At most one folder deep, which is where a tokenizer keeps its named chat templates.
+FILE_NAME = r"^(\w+/)?[^/.\x00][^/\x00]*$"
+FileName = Annotated[str, msgspec.Meta(pattern=FILE_NAME)]
 
 
 class FileEntry(msgspec.Struct, frozen=True):

@@ -23,6 +23,9 @@ _TOKENIZER_FILE = re.compile(
     r"|(added_tokens|special_tokens_map|chat_template)\.json"
 )
 _CONFIG_FILE = re.compile(r"(generation_|adapter_)?config\.json|.*\.py")
+_PROCESSOR_FILE = re.compile(r"(\w*processor|audio_tokenizer)_config\.json")
+_MISTRAL_TOKENIZER = "tekken.json"
+_TOKENIZER_FOLDER = re.compile(r"additional_chat_templates|\w+_tokenizer")
 
 
 class Weights(msgspec.Struct, frozen=True):
@@ -110,12 +113,13 @@ def base_of(location: str, manifest: Manifest | None, root: str) -> str | None:
 
 
 def model_files(folder: str) -> list[str]:
-    """The names of the files that decide what a checkpoint or an adapter computes."""
+    """The files that decide what a checkpoint or an adapter computes, relative to `folder`."""
     names = list_names(folder)
-    small = [n for n in names if _CONFIG_FILE.fullmatch(n) or _TOKENIZER_FILE.fullmatch(n)]
+    small = [n for n in names if _CONFIG_FILE.fullmatch(n) or _PROCESSOR_FILE.fullmatch(n)]
+    small += _tokenizer_names(folder, names)
     small = [name for name in small if not os.path.isdir(os.path.join(folder, name))]
     index = [INDEX_FILE] if INDEX_FILE in names else []
-    return sorted(small + index + _tensor_files(folder, names))
+    return sorted({*small, *index, *_tensor_files(folder, names)})
 
 
 def changed_error(location: str, wanted_id: str | None, found_id: str) -> WeightsError:
@@ -132,14 +136,21 @@ def tensor_files(folder: str) -> list[str]:
 
 
 def tokenizer_files(folder: str) -> list[str]:
-    names = sorted(filter(_TOKENIZER_FILE.fullmatch, list_names(folder)))
+    """The paths of a tokenizer's files, named chat templates included."""
+    names = sorted(_tokenizer_names(folder, list_names(folder)))
     return [path for name in names if os.path.isfile(path := os.path.join(folder, name))]
 
 
 def fingerprint(folder: str, names: list[str]) -> str:
-    """Changes when any of these files is rewritten, and is the same on every host."""
+    """Changes when any of these files is rewritten, and is the same on every host.
+
+    Clients and workers of every release must agree on it, so it leaves out the files that the
+    first release did not know: a processor's, and those in subfolders.
+    """
     state = hashlib.sha256()
     for name in sorted(names):
+        if "/" in name or name == _MISTRAL_TOKENIZER or _PROCESSOR_FILE.fullmatch(name):
+            continue
         path = os.path.join(folder, name)
         with open_for_reading(path) as file:
             info = os.fstat(file.fileno())
@@ -150,8 +161,18 @@ def fingerprint(folder: str, names: list[str]) -> str:
     return f"dir:{state.hexdigest()[:32]}"
 
 
+def _tokenizer_names(folder: str, names: list[str]) -> list[str]:
+    found = [n for n in names if _TOKENIZER_FILE.fullmatch(n) or n == _MISTRAL_TOKENIZER]
+    for name in filter(_TOKENIZER_FOLDER.fullmatch, names):
+        if os.path.isdir(path := os.path.join(folder, name)):
+            found += [f"{name}/{inner}" for inner in list_names(path) if inner[0] != "."]
+    return found
+
+
 def _tensor_files(folder: str, names: list[str]) -> list[str]:
     found = sorted(name for name in names if name.endswith(".safetensors"))
+    if SINGLE_FILE in found:  # Mistral ships the same weights a second time, in its own format
+        found = [name for name in found if not name.startswith("consolidated")]
     if ADAPTER_CONFIG in names and found:
         if found != [ADAPTER_FILE]:
             raise WeightsError(

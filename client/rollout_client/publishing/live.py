@@ -19,6 +19,7 @@ from rollout_client.publishing.source import Source, Stream
 from rollout_client.publishing.witness import record_witness
 from rollout_spool import weights
 from rollout_spool.errors import WeightsError
+from rollout_spool.manifest import FILE_NAME
 
 State = dict[str, torch.Tensor]
 
@@ -45,36 +46,40 @@ def is_sharded(model: Any) -> bool:
 
 
 def from_model(model: Any, tokenizer: Any, dtype: torch.dtype | None, *, witness: bool) -> Source:
-    """With a sharded model, every rank must call this and then read the tensors to their end."""
+    """`tokenizer` may be a processor.
+
+    With a sharded model, every rank must call this and then read the tensors to their end.
+    """
     is_adapter = bool(getattr(model, "peft_config", None))
     if tokenizer is None and not is_adapter:
         raise WeightsError("a model is published with its tokenizer: publish(model, tokenizer)")
     source = Source(witness=record_witness(model, tokenizer, dtype) if witness else None)
+    state = _adapter_state(model) if is_adapter else _model_state(model)
+    cast = tensors.cast_rule(dtype, state.items(), None if is_adapter else model)
     with tempfile.TemporaryDirectory() as folder:
         if is_adapter:
             source.base = _save_adapter_config(model, folder)
         else:
-            _save_config(model, folder, dtype)
+            _save_config(model, folder, dtype or tensors.main_dtype(state.items()))
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        for path in sorted(Path(folder).iterdir()):
-            if path.is_dir():
-                raise WeightsError(
-                    f"the tokenizer saves a folder, {path.name}, which is not served"
-                )
-            source.files[path.name] = Stream.of_bytes(path.read_bytes())
+        for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+            name = path.relative_to(folder).as_posix()
+            if not re.match(FILE_NAME, name):
+                raise WeightsError(f"the tokenizer saves {name}, which a checkpoint cannot hold")
+            source.files[name] = Stream.of_bytes(path.read_bytes())
     if is_adapter:
-        source.files[weights.ADAPTER_FILE] = _stream(_adapter_state(model), lambda s: s, dtype)
+        source.files[weights.ADAPTER_FILE] = _stream(state, lambda s: s, cast)
     else:
         # Not public, but it is how save_pretrained splits fused experts and renames tensors.
         from transformers.core_model_loading import revert_weight_conversion
 
         as_saved = lambda state: revert_weight_conversion(model, state)  # noqa: E731
-        source.files[weights.SINGLE_FILE] = _stream(_model_state(model), as_saved, dtype)
+        source.files[weights.SINGLE_FILE] = _stream(state, as_saved, cast)
     return source
 
 
-def _stream(state: State, as_saved: Callable[[State], State], dtype: torch.dtype | None) -> Stream:
+def _stream(state: State, as_saved: Callable[[State], State], cast: tensors.Cast) -> Stream:
     blocks: dict[str, State] = defaultdict(dict)
     for name, tensor in state.items():
         blocks[match[0] if (match := _BLOCK.match(name)) else name][name] = tensor
@@ -84,7 +89,7 @@ def _stream(state: State, as_saved: Callable[[State], State], dtype: torch.dtype
             yield from as_saved({name: whole(t.detach()) for name, t in block.items()}).items()
 
     outline = each(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
-    return tensors.stream(outline, each(_gathered), dtype)
+    return tensors.stream(outline, each(_gathered), cast)
 
 
 def _gathered(tensor: torch.Tensor) -> torch.Tensor:
@@ -130,9 +135,11 @@ def _save_adapter_config(model: Any, folder: str) -> str:
     return weights.locate(base, os.getcwd()) if base else ""
 
 
-def _save_config(model: Any, folder: str, dtype: torch.dtype | None) -> None:
+def _save_config(model: Any, folder: str, dtype: torch.dtype) -> None:
     config = copy.deepcopy(model.config)
-    config.dtype = tensors.dtype_name(dtype or model.dtype)
+    for part in config, *(getattr(config, name) for name in config.sub_configs):
+        if part is not None:
+            part.dtype = tensors.dtype_name(dtype)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     if model.is_remote_code():
         from transformers.dynamic_module_utils import custom_object_save

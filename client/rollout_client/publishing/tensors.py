@@ -2,9 +2,14 @@
 
 import json
 import struct
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from itertools import chain
+from typing import Any
 
 import torch
+import transformers
 from safetensors import safe_open
 
 from rollout_client.publishing.source import Source, Stream
@@ -25,6 +30,7 @@ _DTYPES = {
 }
 
 Named = Iterable[tuple[str, torch.Tensor]]
+Cast = Callable[[str, torch.Tensor], torch.dtype]  # the dtype that a tensor is published in
 
 
 def parse_dtype(dtype: object) -> torch.dtype:
@@ -38,18 +44,40 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def stream(outline: Named, tensors: Named, dtype: torch.dtype | None) -> Stream:
+def main_dtype(tensors: Named) -> torch.dtype:
+    """The dtype of most matrices. A float32 head or router doesn't make a model float32."""
+    counts = Counter(t.dtype for _, t in tensors if t.is_floating_point() and t.ndim > 1)
+    return max(counts, key=lambda dtype: (counts[dtype], -dtype.itemsize), default=torch.float32)
+
+
+def cast_rule(dtype: torch.dtype | None, tensors: Named, model: Any) -> Cast:
+    """Casts to `dtype`, except for what the model, or its class, keeps in float32.
+
+    That is what transformers keeps so when it loads the model in `dtype`, such as a router's
+    biases, and whatever is float32 in a model that is otherwise in half precision.
+    """
+    patterns = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16:
+        patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
+    in_half_precision = main_dtype(tensors).itemsize == 2
+
+    def cast(name: str, tensor: torch.Tensor) -> torch.dtype:
+        kept = tensor.dtype == torch.float32 and (
+            in_half_precision or any(fnmatchcase(name, f"*{pattern}*") for pattern in patterns)
+        )
+        return dtype if dtype and tensor.is_floating_point() and not kept else tensor.dtype
+
+    return cast
+
+
+def stream(outline: Named, tensors: Named, cast: Cast) -> Stream:
     """`outline` has the names, shapes and dtypes that `tensors` will bring, in the same order."""
-
-    def target(tensor: torch.Tensor) -> torch.dtype:
-        return dtype if dtype and tensor.is_floating_point() else tensor.dtype
-
     entries, end = {}, 0
     for name, tensor in outline:
         if tensor.dtype not in _DTYPES:
             raise WeightsError(f"{name} is {tensor.dtype}; save the model and publish the folder")
-        start, end = end, end + tensor.numel() * target(tensor).itemsize
-        kind = _DTYPES[target(tensor)]
+        start, end = end, end + tensor.numel() * cast(name, tensor).itemsize
+        kind = _DTYPES[cast(name, tensor)]
         entries[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [start, end]}
     header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
     header += b" " * (-len(header) % 8)
@@ -59,9 +87,9 @@ def stream(outline: Named, tensors: Named, dtype: torch.dtype | None) -> Stream:
         for planned, (name, tensor) in zip(entries.items(), tensors, strict=True):
             if (name, list(tensor.shape)) != (planned[0], planned[1]["shape"]):
                 raise WeightsError(f"{name} is not the tensor that was planned, {planned[0]}")
-            flat = tensor.detach().reshape(-1)
-            for part in flat.split(PIECE_BYTES // target(tensor).itemsize) if len(flat) else ():
-                yield part.to(target(tensor)).cpu().contiguous().view(torch.uint8).numpy().data
+            flat, dtype = tensor.detach().reshape(-1), cast(name, tensor)
+            for part in flat.split(PIECE_BYTES // dtype.itemsize) if len(flat) else ():
+                yield part.to(dtype).cpu().contiguous().view(torch.uint8).numpy().data
 
     return Stream(8 + len(header) + end, pieces())
 
@@ -74,9 +102,7 @@ def cast_folder(source: Source, folder: str, dtype: torch.dtype) -> None:
             for key in file.keys():  # noqa: SIM118
                 yield key, file.get_tensor(key)  # mapped, so the outline reads nothing
 
-    for name in source.files:
-        if name.endswith(".safetensors"):
-            source.files[name] = stream(read(name), read(name), dtype)
+    model_class = None
     if "config.json" in source.files:
         with open(f"{folder}/config.json", "rb") as file:
             config = json.load(file)
@@ -85,3 +111,8 @@ def cast_folder(source: Source, folder: str, dtype: torch.dtype) -> None:
         config.pop("torch_dtype", None)
         text = json.dumps(config | {"dtype": dtype_name(dtype)}, indent=2)
         source.files["config.json"] = Stream.of_bytes(text.encode())
+        model_class = getattr(transformers, (config.get("architectures") or [""])[0], None)
+    shards = [name for name in source.files if name.endswith(".safetensors")]
+    cast = cast_rule(dtype, chain.from_iterable(map(read, shards)), model_class)
+    for name in shards:
+        source.files[name] = stream(read(name), read(name), cast)

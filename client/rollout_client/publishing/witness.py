@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from transformers import ProcessorMixin
 
 from rollout_client.publishing.tensors import dtype_name
 from rollout_spool.errors import WeightsError
@@ -19,14 +20,17 @@ def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> W
     if tokenizer is None:  # an adapter may come without one
         token_ids = list(range(min(100, model.config.get_text_config().vocab_size)))[-_LENGTH:]
     else:
-        token_ids = tokenizer.encode(_PROBE)[:_LENGTH]
+        for_text = tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer
+        token_ids = for_text.encode(_PROBE)[:_LENGTH]
     ids = torch.tensor([token_ids], device=model.device)
-    dtypes = {dtype_name(model.dtype), dtype_name(cast_to or model.dtype)}
+    dtypes = {dtype_name(p.dtype) for p in model.parameters() if p.is_floating_point()}
+    dtypes.add(dtype_name(cast_to or model.dtype))
     if ids.is_cuda:
         dtypes.add("float16")  # float32 on a GPU may be TF32, which has float16's precision
 
-    def note_dtype(_module: Any, _inputs: Any, output: torch.Tensor) -> None:
-        dtypes.add(dtype_name(output.dtype))  # under mixed precision, not that of the parameters
+    def note_dtype(_module: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+        """Under mixed precision, the blocks and the head compute in other dtypes than they hold."""
+        dtypes.update(dtype_name(tensor.dtype) for tensor in (*inputs[:1], output))
 
     modes = {module: module.training for module in model.modules()}
     try:

@@ -66,10 +66,16 @@ def write_version(run: Folder, draft: Draft, before_commit: Callable[[], None]) 
 
 
 def _write(folder: Folder, name: str, stream: Stream) -> FileEntry:
+    subfolder, _, name = name.rpartition("/")
+    if subfolder:
+        folder /= subfolder
+        folder.make()
     with folder.writer(name) as file:
         entry = hashing.digest(stream.pieces, file)
         file.flush()
         os.fsync(file.fileno())
+    if subfolder:
+        folder.sync()
     return entry
 
 
