@@ -2,13 +2,19 @@
 
 import json
 import math
-import os
 import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from transformers.pytorch_utils import Conv1D
 
 from rollout_spool.errors import WeightsError
-from rollout_spool.weights import ADAPTER_CONFIG
+from rollout_spool.weights import ADAPTER_CONFIG, ADAPTER_FILE
 from rollout_worker.model import Adapter
-from rollout_worker.runner.checkpoints.tensor_check import Shapes, read_tensor_table
+from rollout_worker.runner.checkpoints.architecture import Architecture, Shapes
+from rollout_worker.runner.checkpoints.tensor_table import read_tensor_table
 
 TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
 
@@ -25,35 +31,88 @@ _ALLOWED = {
     "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # others alter the base
 }
-_NOT_LINEAR = re.compile(r"(^|\.)(lm_head|embed_out|experts)(\.|$)")
+_EXPERTS = re.compile(r"\.experts(\.|$)")
+_MERGE = "merge the adapter and publish the whole model"
 
 
-def inspect_adapter(folder: str, base: Shapes) -> Adapter:
-    with open(os.path.join(folder, ADAPTER_CONFIG), "rb") as file:
-        config = json.load(file)
-    for name, value in config.items():
-        if name not in _ANY_VALUE and (value not in _ALLOWED[name] if name in _ALLOWED else value):
-            raise WeightsError(
-                f"{folder}/{ADAPTER_CONFIG} sets {name}={value!r}, and only plain LoRA is served; "
-                "merge the adapter and publish the whole model"
-            )
-    rank, shapes = config["r"], read_tensor_table(folder).shapes
-    if not shapes:
+def inspect_adapter(folder: str, base: Architecture) -> Adapter:
+    """`folder` is the worker's own copy. Its tensors are given the names that the base has.
+
+    A trainer may have loaded the text model alone, or used an older transformers, and vLLM
+    silently skips a layer whose name it doesn't know. Layers of a vision tower are left out,
+    since text never passes through them.
+    """
+    config, table = _read_config(folder), read_tensor_table(folder)
+    if not table.shapes:
         raise WeightsError(f"the adapter in {folder} has no tensors")
-    for name in shapes:
+    rank, text_prefix = config["r"], base.text_prefix
+    layers = _linear_layers(base)
+    served: dict[str, str] = {}  # from the name that a tensor should have to the one that it has
+    for name in table.shapes:
+        if _EXPERTS.search(name):
+            raise _experts_error(folder, name)
         match = TENSOR_NAME.fullmatch(name)
-        weight = f"{match['module']}.weight" if match else ""
-        shape = base.get(weight) or base.get(weight.partition(".")[2])  # saved without its prefix
-        if not match or shape is None or len(shape) != 2 or _NOT_LINEAR.search(weight):
+        module = match and next((n for n in _spellings(match["module"], base) if n in layers), None)
+        if not match or not module:
             raise WeightsError(
                 f"{folder}: {name} matches no linear layer in the base model's blocks"
             )
-        outputs, inputs = reversed(shape) if config.get("fan_in_fan_out") else shape
+        outputs, inputs = layers[module]
         for half, expected in (("A", (rank, inputs)), ("B", (outputs, rank))):
-            part = f"base_model.model.{match['module']}.lora_{half}.weight"
-            if shapes.get(part) != expected:
+            part = _tensor_name(match["module"], half)
+            if table.shapes.get(part) != expected:
                 raise WeightsError(
                     f"{folder}: {part} is missing, or its shape is not {list(expected)}"
                 )
+        if module.startswith(text_prefix) and (
+            served.setdefault(_tensor_name(module, match["half"]), name) != name
+        ):
+            raise WeightsError(f"the adapter in {folder} adapts {module} under two names")
+    if not served:
+        raise WeightsError(f"the adapter in {folder} adapts no text layer, and only text is served")
+    if served.keys() != table.shapes.keys():
+        tensors = {new: table.read(old).clone() for new, old in served.items()}
+        Path(folder, ADAPTER_FILE).write_bytes(save(tensors, {"format": "pt"}))
     divisor = math.sqrt(rank) if config.get("use_rslora") else rank
     return Adapter(folder, rank, config["lora_alpha"] / divisor)
+
+
+def _read_config(folder: str) -> dict[str, Any]:
+    path = Path(folder, ADAPTER_CONFIG)
+    config: dict[str, Any] = json.loads(path.read_bytes())
+    # PEFT sets this, and patterns of ranks with it, when a target names a layer of the experts.
+    if targets := config.get("target_parameters"):
+        raise _experts_error(folder, ", ".join(sorted(targets)[:3]))
+    for name, value in config.items():
+        if name not in _ANY_VALUE and (value not in _ALLOWED[name] if name in _ALLOWED else value):
+            raise WeightsError(
+                f"{path} sets {name}={value!r}, and only plain LoRA is served; {_MERGE}"
+            )
+    return config
+
+
+def _experts_error(folder: str, where: str) -> WeightsError:
+    return WeightsError(
+        f"the adapter in {folder} adapts the routed experts or their router ({where}), which is "
+        f"not served; set `target_modules` to the attention layers, or {_MERGE}"
+    )
+
+
+def _linear_layers(base: Architecture) -> Shapes:
+    """The outputs and inputs of each."""
+    head, layers = base.model.get_output_embeddings(), {}
+    for name, module in base.model.named_modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head:
+            shape = tuple(module.weight.shape)
+            layers[name] = shape[::-1] if isinstance(module, Conv1D) else shape
+    return layers
+
+
+def _spellings(module: str, base: Architecture) -> list[str]:
+    """What the base may call a module: the same, its newer name, or its name in the text model."""
+    renamed = base.rename(f"{module}.weight").removesuffix(".weight")
+    return [module, renamed, base.text_prefix + module.removeprefix("model.")]
+
+
+def _tensor_name(module: str, half: str) -> str:
+    return f"base_model.model.{module}.lora_{half}.weight"

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -14,24 +16,52 @@ from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.weights import tokenizer_files
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.adapter_check import inspect_adapter
-from rollout_worker.runner.checkpoints.tensor_check import check_tensors, read_tensor_table
+from rollout_worker.runner.checkpoints.architecture import Architecture
+from rollout_worker.runner.checkpoints.tensor_check import (
+    check_tensors,
+    check_tied_head,
+    is_quantized,
+)
+from rollout_worker.runner.checkpoints.tensor_table import TensorTable, read_tensor_table
 from rollout_worker.runner.checkpoints.tokenizer import load_tokenizer
 
-# Every other key of a config is taken to affect the output.
-_HARMLESS_KEYS = {"_name_or_path", "transformers_version", "use_cache", "eos_token_id"}
+# Every other key of a config is taken to affect the output. A Trainer rewrites the token ids.
+_HARMLESS_KEYS = {
+    *("_name_or_path", "transformers_version", "use_cache"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("attention_dropout", "initializer_range", "output_router_logits", "router_aux_loss_coef"),
+}
 
+_architectures: dict[str, Architecture] = {}  # the last one, by signature
 _checked: set[str] = set()
 
 
 def inspect_checkpoint(folder: str, adapter_folder: str | None, settings: WorkerSettings) -> Model:
+    """Raises `WeightsError` for a fault of the checkpoint, and `OSError` for one of the disk."""
+    try:
+        return _inspect(folder, adapter_folder, settings)
+    except OSError as error:
+        if error.errno is not None:
+            raise
+        # transformers raises these for a file that it has read and doesn't like.
+        raise WeightsError(f"{folder}: {error}") from None
+
+
+def _inspect(folder: str, adapter_folder: str | None, settings: WorkerSettings) -> Model:
+    Path(folder, "config.json").read_bytes()  # transformers would hide why it can't be read
     config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
     table = read_tensor_table(folder)
-    signature = _signature(folder, config, table.shapes, settings)
-    if signature not in _checked:
-        check_tensors(table, config, settings.trust_remote_code)
-        _checked.add(signature)
+    parts = _signature_parts(config, table, settings)
+    signature = _digest(parts)
+    if signature not in _architectures:
+        _architectures.clear()
+        _architectures[signature] = Architecture(config, settings.trust_remote_code)
+    architecture = _architectures[signature]
+    if (layout := _digest([signature, table.shapes, table.dtypes])) not in _checked:
+        check_tensors(table, architecture)
+        _checked.add(layout)
     if getattr(config, "tie_word_embeddings", False):
-        table.check_tied_head()
+        check_tied_head(table)
     speaks = adapter_folder if adapter_folder and tokenizer_files(adapter_folder) else folder
     tokenizer = load_tokenizer(speaks, config.model_type, settings.trust_remote_code)
     return Model(
@@ -43,7 +73,8 @@ def inspect_checkpoint(folder: str, adapter_folder: str | None, settings: Worker
         decode=tokenizer.decode,
         tokenizer_folder=speaks,
         vocabulary_id=tokenizer.vocabulary_id,
-        adapter=inspect_adapter(adapter_folder, table.shapes) if adapter_folder else None,
+        adapter=inspect_adapter(adapter_folder, architecture) if adapter_folder else None,
+        signature_parts=parts,
     )
 
 
@@ -55,26 +86,33 @@ def require_transformers_5() -> None:
         )
 
 
-def _signature(
-    folder: str,
-    config: PreTrainedConfig,
-    shapes: dict[str, tuple[int, ...]],
-    settings: WorkerSettings,
-) -> str:
-    ignored = _HARMLESS_KEYS | (set() if settings.dtype == "auto" else {"dtype"})
+def _signature_parts(
+    config: PreTrainedConfig, table: TensorTable, settings: WorkerSettings
+) -> dict[str, str]:
+    """What an engine is built around. The config fixes the tensors, whatever their names."""
 
-    def relevant(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {str(k): relevant(v) for k, v in value.items() if k not in ignored}
-        return value
+    def flattened(values: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+        for key, value in values.items():
+            if isinstance(value, dict):
+                yield from flattened(value, f"{prefix}{key}.")
+            elif key == "type" and "rope_type" in values:  # an older spelling, left beside it
+                continue
+            elif key not in _HARMLESS_KEYS and key != "dtype":
+                yield f"{prefix}{key}", json.dumps(value, sort_keys=True, default=str)
 
-    text = json.dumps([relevant(config.to_dict()), shapes], sort_keys=True, default=str)
-    state = hashlib.sha256(text.encode())
-    if settings.trust_remote_code:
-        for name in sorted(name for name in list_names(folder) if name.endswith(".py")):
-            with open(os.path.join(folder, name), "rb") as code:
-                state.update(code.read())
-    return state.hexdigest()
+    parts = dict(flattened(config.to_dict()))
+    if settings.dtype == "auto":
+        parts["dtype"] = str(config.dtype or config.get_text_config().dtype)
+    if is_quantized(config):
+        parts["quantized tensors"] = _digest([table.shapes, table.dtypes])
+    for name in list_names(table.folder) if settings.trust_remote_code else ():
+        if name.endswith(".py"):
+            parts[name] = hashlib.sha256(Path(table.folder, name).read_bytes()).hexdigest()
+    return parts
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _eos_ids(folder: str, config: PreTrainedConfig) -> frozenset[int]:

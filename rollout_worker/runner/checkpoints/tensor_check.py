@@ -3,128 +3,111 @@
 Given too few, vLLM keeps old or random values for the rest and only logs it.
 """
 
-import copy
 import re
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
-import transformers
-from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from rollout_spool.errors import WeightsError
-from rollout_spool.weights import tensor_files
-
-Shapes = dict[str, tuple[int, ...]]
+from rollout_worker.runner.checkpoints.architecture import Architecture, Shapes
+from rollout_worker.runner.checkpoints.tensor_table import TensorTable
 
 _WRAPPER = re.compile(
     r"(^module\.|_orig_mod\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.)"
 )
-_OLD_BUFFERS = [r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$", r"position_ids$"]
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings)\.weight$")
+_UNQUANTIZED = {"F64", "F32", "F16", "BF16"}
+# Each method of quantization has names of its own for the parts of a weight.
+_SCALE = re.compile(r"scale|absmax|SCB")
+_NOT_WEIGHT_SCALE = re.compile(r"(input|activation|output|[qkv])_(global_)?scale")
+_NOT_VALUES = re.compile(r"scale|absmax|zero|g_idx|shape|quant_state|format")
 
 
-@dataclass(frozen=True)
-class TensorTable:
-    folder: str
-    shapes: Shapes
-    files: dict[str, str]
-
-    def check_tied_head(self) -> None:
-        """A tied head may be stored too, but engines disagree on what to do if it differs."""
-        heads = [name for name in self.files if name.endswith("lm_head.weight")]
-        embeddings = [name for name in self.files if _EMBEDDING.search(name)]
-        if heads and embeddings and not any(self._equal(heads[0], e) for e in embeddings):
-            raise WeightsError(
-                f"{self.folder}: config.json sets tie_word_embeddings, but {heads[0]} differs "
-                f"from {embeddings[0]}; set it to false or drop the head"
-            )
-
-    def _equal(self, a: str, b: str) -> bool:
-        with safe_open(self.files[a], "pt") as first, safe_open(self.files[b], "pt") as second:
-            return torch.equal(first.get_tensor(a), second.get_tensor(b))
+def is_quantized(config: PreTrainedConfig) -> bool:
+    return any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config()))
 
 
-def read_tensor_table(folder: str) -> TensorTable:
-    table = TensorTable(folder, {}, {})
-    for path in tensor_files(folder):
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
-                    if name in table.files:
-                        raise WeightsError(f"{name} is in both {table.files[name]} and {path}")
-                    table.files[name] = path
-                    table.shapes[name] = tuple(file.get_slice(name).get_shape())
-        except SafetensorError as error:
-            raise WeightsError(f"{path} is cut off or damaged: {error}") from None
-    return table
-
-
-def check_tensors(table: TensorTable, config: PreTrainedConfig, trust_remote_code: bool) -> None:
+def check_tensors(table: TensorTable, architecture: Architecture) -> None:
     for name in table.shapes:
         if wrapper := _WRAPPER.search(name):
             raise WeightsError(
                 f"{table.folder}: tensor names carry the prefix {wrapper[0]!r} (as in {name}); "
                 "unwrap the model before saving it"
             )
-    model = _empty_model(config, trust_remote_code)
-    needed, optional = _expected(model)
-    found = table.shapes
-    prefix = f"{model.base_model_prefix}."
-    if not any(name.startswith(prefix) for name in found):  # saved from the base model, as GPT-2
-        found = {prefix + n if prefix + n in needed else n: shape for n, shape in found.items()}
+    renamed = {name: architecture.rename(name) for name in table.shapes}
+    needed, tied = architecture.tensors(renamed.values())
+    known, prefix = needed | tied, f"{architecture.model.base_model_prefix}."
+    found: dict[str, str] = {}  # from the model's name for a tensor to the file's
+    for saved, name in renamed.items():
+        # GPT-2 was saved from its base model, and so without the prefix.
+        name = next((n for n in (name, prefix + name, saved) if n in known), name)
+        if found.setdefault(name, saved) != saved:
+            raise WeightsError(f"{table.folder} holds {name} twice: as {found[name]} and {saved}")
 
-    missing = _unless(needed.keys() - found.keys(), model._keys_to_ignore_on_load_missing)
-    extra = _unless(
-        found.keys() - needed.keys() - optional.keys(),
-        [*(model._keys_to_ignore_on_load_unexpected or ()), *_OLD_BUFFERS],
-    )
-    if getattr(config, "quantization_config", None):
-        # Each method packs a module's weight under names and shapes of its own.
-        modules = {name.rpartition(".")[0] for name in found}
-        missing = [name for name in missing if name.rpartition(".")[0] not in modules]
-        extra, found = [], {}
-    if missing:
+    if quantized := is_quantized(architecture.model.config):
+        for name in _quantized_weights(table, found, needed):
+            del needed[name], known[name]
+    if missing := [n for n in needed if n not in found and not architecture.may_be_missing(n)]:
         raise WeightsError(f"{table.folder} lacks {_some(missing)}")
-    if extra:
+    unknown = () if quantized else found.keys() - known.keys()
+    if extra := [found[name] for name in unknown if not architecture.may_be_extra(name)]:
         raise WeightsError(f"{table.folder} holds {_some(extra)}, unknown to its config.json")
-    for name, shape in (needed | optional).items():
-        if found.get(name, shape) != shape:
+    for name, wanted in known.items():
+        shape = table.shapes[found[name]] if name in found else wanted
+        if shape != wanted and not (
+            shape == (*wanted[:-2], *wanted[:-3:-1]) and architecture.may_be_transposed(name)
+        ):
             raise WeightsError(
-                f"{table.folder}: {name} has shape {list(found[name])}, but config.json calls "
-                f"for {list(shape)}"
+                f"{table.folder}: {found[name]} has shape {list(shape)}, but config.json calls "
+                f"for {list(wanted)}"
             )
 
 
-def _empty_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
-    config = copy.deepcopy(config)  # building a model writes to its config
-    name = (config.architectures or [""])[0]
-    model: PreTrainedModel
-    with torch.device("meta"):
-        if name.endswith("ForConditionalGeneration") and hasattr(transformers, name):
-            model = getattr(transformers, name)._from_config(config)
-        else:
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-    return model
+def check_tied_head(table: TensorTable) -> None:
+    """A tied head may be stored too, but engines disagree on what to do if it differs."""
+    heads = [name for name in table.files if name.endswith("lm_head.weight")]
+    embeddings = [name for name in table.files if _EMBEDDING.search(name)]
+    if not (heads and embeddings):
+        return
+    if not any(torch.equal(table.read(heads[0]), table.read(name)) for name in embeddings):
+        raise WeightsError(
+            f"{table.folder}: config.json sets tie_word_embeddings, but {heads[0]} differs "
+            f"from {embeddings[0]}; set it to false or drop the head"
+        )
 
 
-def _expected(model: PreTrainedModel) -> tuple[Shapes, Shapes]:
-    """The tensors that `save_pretrained` would write, and the tied ones that it would omit."""
-    # Not public, but the one place that knows how fused experts are split when they are saved.
-    from transformers.core_model_loading import revert_weight_conversion
+def _quantized_weights(table: TensorTable, found: dict[str, str], needed: Shapes) -> list[str]:
+    """Those of `needed` that are stored as narrow values. Raises if one has no scale."""
+    inside: dict[str, list[str]] = defaultdict(list)  # by each module that a tensor lies under
+    for name in found:
+        for dot in re.finditer(r"\.", name):
+            inside[name[: dot.start()]].append(name)
 
-    def as_saved(state: dict[str, torch.Tensor]) -> Shapes:
-        return {n: tuple(t.shape) for n, t in revert_weight_conversion(model, state).items()}
+    weights = []
+    for name in (name for name, shape in needed.items() if len(shape) > 1):
+        module, _, leaf = name.rpartition(".")
+        parts = {
+            part.removeprefix(module): table.dtypes[found[part]]
+            for part in inside[module]
+            if part == name or part not in needed
+        }
+        if leaf != "weight":  # one of a module's several, as with fused experts
+            parts = {part: dtype for part, dtype in parts.items() if leaf.split("_")[0] in part}
+        if any(d not in _UNQUANTIZED and not _NOT_VALUES.search(p) for p, d in parts.items()):
+            if not any(_SCALE.search(p) and not _NOT_WEIGHT_SCALE.search(p) for p in parts):
+                raise WeightsError(f"{table.folder}: {name} is quantized, but has no scales")
+            weights.append(name)
+    if not weights:
+        raise WeightsError(
+            f"{table.folder}: config.json has a quantization_config, but no weight is quantized; "
+            "remove it if the model was dequantized"
+        )
+    return weights
 
-    state = model.state_dict()
-    tied = {name: state.pop(name) for name in model.all_tied_weights_keys if name in state}
-    return as_saved(state), as_saved(tied)
 
-
-def _unless(names: set[str], patterns: list[str] | set[str] | None) -> list[str]:
-    return sorted(name for name in names if not any(re.search(p, name) for p in patterns or ()))
-
-
-def _some(names: list[str]) -> str:
+def _some(names: Iterable[str]) -> str:
+    names = sorted(names)
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}"
