@@ -3,22 +3,23 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import AutoConfig
 
 from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Sampling
 from rollout_worker.engines.base import Engine, Sample, Sequence
 from rollout_worker.engines.transformers import lora
-from rollout_worker.engines.transformers.kv_batch import KvBatch
+from rollout_worker.engines.transformers.kv_batch import KvBatch, padding_of
 from rollout_worker.engines.transformers.sampler import Row, advance, likeliest
 from rollout_worker.model import Model
+from rollout_worker.runner.checkpoints.architecture import model_class
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
 
 _PREFILL_TOKENS = 2048  # in one forward pass, padding included, unless one prompt is longer
@@ -29,6 +30,17 @@ class _Args(msgspec.Struct, forbid_unknown_fields=True):
     device: str | None = None
     max_batch_size: Annotated[int, msgspec.Meta(ge=1)] = 128
     attn_implementation: str | None = None
+
+
+@dataclass
+class _Batch:
+    kv: KvBatch
+    rows: list[Row]
+
+    def keep(self, indices: list[int]) -> None:
+        if 0 < len(indices) < len(self.rows):
+            self.kv.keep(indices)
+        self.rows = [self.rows[index] for index in indices]
 
 
 class TransformersEngine(Engine):
@@ -52,8 +64,7 @@ class TransformersEngine(Engine):
         self._detach_adapter: Callable[[], None] = lambda: None
         self._to_score: deque[Sequence] = deque()
         self._waiting: deque[Row] = deque()
-        self._rows: list[Row] = []
-        self._batch: KvBatch | None = None
+        self._batches: list[_Batch] = []  # one, unless the model can't have padding in its cache
 
     def unsupported(self) -> dict[str, str]:
         return dict.fromkeys(("json_schema", "regex"), _NO_GRAMMARS)
@@ -63,7 +74,7 @@ class TransformersEngine(Engine):
 
     def load(self, model: Model, *, same_base: bool) -> None:
         self._waiting.extendleft(reversed(self._rows))
-        self._keep([])
+        self._batches = []
         self._detach_adapter()
         if not same_base:
             self._load_base(model)
@@ -78,18 +89,22 @@ class TransformersEngine(Engine):
 
     def _load_base(self, model: Model) -> None:
         self._model = None  # never two copies in memory
-        read: Any = AutoModelForCausalLM.from_pretrained
-        loaded, report = read(
+        trusted = self.settings.trust_remote_code
+        config = AutoConfig.from_pretrained(model.folder, trust_remote_code=trusted)
+        if getattr(text := config.get_text_config(), "output_router_logits", False):
+            text.output_router_logits = False  # the loss that it adds fails on a cached batch
+        loaded, report = model_class(config).from_pretrained(
             model.folder,
+            config=config,
             dtype=self.settings.dtype,
             attn_implementation=self._args.attn_implementation,
-            trust_remote_code=self.settings.trust_remote_code,
+            trust_remote_code=trusted,
             use_safetensors=True,
             output_loading_info=True,
         )
         if report["missing_keys"]:
             raise WeightsError(f"{model.folder} lacks {sorted(report['missing_keys'])[:3]}")
-        _require_plain_attention(loaded)
+        self._padding = padding_of(loaded)
         if self._device.type == "cpu":
             # The tensors map the checkpoint file, and would change if it were overwritten.
             for tensor in itertools.chain(loaded.parameters(), loaded.buffers()):
@@ -112,20 +127,30 @@ class TransformersEngine(Engine):
         if self._to_score:
             return [_score(self._model, self._to_score.popleft())]
         if groups := self._admit():
-            batch, logits = KvBatch.prefill(self._model, [group[0].context for group in groups])
-            sources = [index for index, group in enumerate(groups) for _ in group]
-            rows = list(itertools.chain(*groups))
-            going, finished = self._advance(rows, logits[sources])
-            if going:
-                batch.keep([sources[index] for index in going])
-                self._batch = self._batch.joined(batch) if self._batch else batch
-                self._rows += [rows[index] for index in going]
-            return finished
-        if self._batch is None:
-            return []
-        logits = self._batch.decode(self._model, [row.sample.token_ids[-1] for row in self._rows])
-        going, finished = self._advance(self._rows, logits)
-        self._keep(going)
+            return self._prefill(groups)
+        finished = []
+        for batch in self._batches:
+            tokens = [row.sample.token_ids[-1] for row in batch.rows]
+            going, ended = self._advance(batch.rows, batch.kv.decode(self._model, tokens))
+            batch.keep(going)
+            finished += ended
+        self._batches = [batch for batch in self._batches if batch.rows]
+        return finished
+
+    def _prefill(self, groups: list[list[Row]]) -> list[Sample]:
+        kv, logits = KvBatch.prefill(self._model, [group[0].context for group in groups])
+        sources = [index for index, group in enumerate(groups) for _ in group]
+        rows = list(itertools.chain(*groups))
+        going, finished = self._advance(rows, logits[sources])
+        if going:
+            kv.keep([sources[index] for index in going])
+            rows = [rows[index] for index in going]
+            for batch in self._batches:
+                if self._padding.in_cache or batch.kv.width == kv.width:
+                    batch.kv, batch.rows = batch.kv.joined(kv), batch.rows + rows
+                    break
+            else:
+                self._batches.append(_Batch(kv, rows))
         return finished
 
     @torch.inference_mode()
@@ -133,7 +158,9 @@ class TransformersEngine(Engine):
         gone = set(ids)
         self._to_score = deque(sequence for sequence in self._to_score if sequence.id not in gone)
         self._waiting = deque(row for row in self._waiting if row.sequence.id not in gone)
-        self._keep([index for index, row in enumerate(self._rows) if row.sequence.id not in gone])
+        for batch in self._batches:
+            batch.keep([at for at, row in enumerate(batch.rows) if row.sequence.id not in gone])
+        self._batches = [batch for batch in self._batches if batch.rows]
 
     def sleep(self) -> bool:
         if self._model is None:
@@ -152,12 +179,9 @@ class TransformersEngine(Engine):
         going = [index for index, over in enumerate(ended) if not over]
         return going, [row.sample for row in itertools.compress(rows, ended)]
 
-    def _keep(self, indices: list[int]) -> None:
-        if not indices:
-            self._batch = None
-        elif self._batch and len(indices) < len(self._rows):
-            self._batch.keep(indices)
-        self._rows = [self._rows[index] for index in indices]
+    @property
+    def _rows(self) -> list[Row]:
+        return [row for batch in self._batches for row in batch.rows]
 
     def _admit(self) -> list[list[Row]]:
         """Take waiting rows that fit, in groups that share one prompt and so one prefill."""
@@ -170,6 +194,8 @@ class TransformersEngine(Engine):
                 if row.context != prompt:
                     break
                 group.append(row)
+            if groups and len(prompt) != longest and not self._padding.in_prompts:
+                break
             longest = max(longest, len(prompt))
             if len(group) > room or (groups and longest * (len(groups) + 1) > _PREFILL_TOKENS):
                 break
@@ -194,16 +220,6 @@ def _best_device(gpu_required: bool) -> str:
     if gpu_required:
         raise SetupError("`gpus` is set, but torch sees no CUDA device")
     return "mps" if torch.backends.mps.is_available() else "cpu"
-
-
-def _require_plain_attention(model: Any) -> None:
-    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
-    stateful = getattr(model, "_is_stateful", False)
-    if stateful or not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
-        raise WeightsError(
-            f"{type(model).__name__} keeps state other than keys and values, which the "
-            "transformers engine cannot batch; use the vllm engine"
-        )
 
 
 def _context_length(config: Any, wanted: int | None) -> int:

@@ -1,17 +1,79 @@
 """A batch of sequences in one left-padded KV cache, which rows can join and leave."""
 
+import functools
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from rollout_spool.errors import WeightsError
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Where a model can be given padding without it changing a logprob."""
+
+    in_prompts: bool
+    in_cache: bool
+
+
+def padding_of(model: Any) -> Padding:
+    """Raises if the model keeps state that a `KvBatch` cannot hold."""
+    layers = _layers(_new_cache(model))
+    recurrent = any(map(_is_recurrent, layers))
+    if (
+        not all(type(layer) is DynamicLayer or _is_recurrent(layer) for layer in layers)
+        or all(map(_is_recurrent, layers))
+        or (getattr(model, "_is_stateful", False) and not recurrent)
+    ):
+        raise WeightsError(
+            f"{type(model).__name__} keeps a kind of state that the transformers engine cannot "
+            "batch; use the vllm engine"
+        )
+    # Some take a token's position from the cache's width. Llama 4 scales its queries by that.
+    by_width = "position_ids" not in _arguments(type(model)) or getattr(
+        model.config.get_text_config(), "attn_temperature_tuning", False
+    )
+    return Padding(in_prompts=not (by_width or recurrent), in_cache=not by_width)
+
+
+@functools.cache
+def _arguments(model_class: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(model_class.forward).parameters)
+
+
+def _new_cache(model: Any) -> Any:
+    """Sliding layers keep every position too, so all have one width. The mask makes the window."""
+    cache = DynamicCache(config=model.config)
+    cache.layers = [
+        DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer
+        for layer in cache.layers
+    ]
+    return cache
+
+
+def _layers(cache: Any) -> list[Any]:
+    """Those that hold something. A layer that borrows another's keys has only a placeholder."""
+    return [layer for layer in cache.layers if type(layer).__name__ != "DummyLayer"]
+
+
+def _is_recurrent(layer: Any) -> bool:
+    """Early releases of transformers 5 lack this class, or lay its states out differently."""
+    return type(layer).__name__ == "LinearAttentionLayer" and isinstance(layer.conv_states, dict)
+
+
+def _recurrent_states(layer: Any) -> list[tuple[dict[int, torch.Tensor], int]]:
+    """Where a linear attention layer keeps each tensor. They have a row each, but no positions."""
+    holders = layer.conv_states, layer.recurrent_states
+    return [(held, key) for held in holders for key in held if held[key] is not None]
 
 
 @dataclass
 class KvBatch:
-    # Built without a config, the cache keeps every position in sliding-window layers too. All
-    # layers then have one width, and the model's own mask applies the window.
     cache: Any
     mask: torch.Tensor  # [row, position]: 0 for padding
 
@@ -21,8 +83,12 @@ class KvBatch:
         width = max(map(len, prompts))
         ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-        batch = cls(DynamicCache(), torch.tensor(mask, device=model.device))
+        batch = cls(_new_cache(model), torch.tensor(mask, device=model.device))
         return batch, batch._forward(model, ids, (batch.mask.cumsum(1) - 1).clamp(min=0))
+
+    @property
+    def width(self) -> int:
+        return self.mask.shape[1]
 
     def decode(self, model: Any, tokens: list[int]) -> torch.Tensor:
         """Append a token to each row, and return the logits of the next."""
@@ -31,13 +97,16 @@ class KvBatch:
         return self._forward(model, [[token] for token in tokens], positions)
 
     def _forward(self, model: Any, ids: list[list[int]], positions: torch.Tensor) -> torch.Tensor:
+        keyword = (
+            "cache" if "cache" in _arguments(type(model)) else "past_key_values"
+        )  # its old name
         logits: torch.Tensor = model(
             input_ids=torch.tensor(ids, device=model.device),
             attention_mask=self.mask,
             position_ids=positions,
-            past_key_values=self.cache,
             use_cache=True,
             logits_to_keep=1,
+            **{keyword: self.cache},
         ).logits
         return logits[:, -1]
 
@@ -46,20 +115,27 @@ class KvBatch:
         index = torch.tensor(rows, device=self.mask.device)
         width = int(self.mask[index].sum(1).max())
         self.mask = self.mask[index, -width:]
-        for layer in self.cache.layers:
-            layer.keys = layer.keys[index, :, -width:]
-            layer.values = layer.values[index, :, -width:]
+        for layer in _layers(self.cache):
+            if _is_recurrent(layer):
+                for held, key in _recurrent_states(layer):
+                    held[key] = held[key][index]
+            elif layer.is_initialized:
+                layer.keys = layer.keys[index, :, -width:]
+                layer.values = layer.values[index, :, -width:]
 
     def joined(self, other: "KvBatch") -> "KvBatch":
-        width = max(self.mask.shape[1], other.mask.shape[1])
+        width = max(self.width, other.width)
 
         def stack(*states: torch.Tensor) -> torch.Tensor:
             return torch.cat([pad(s, (0, 0, width - s.shape[2], 0)) for s in states])
 
-        for ours, theirs in zip(self.cache.layers, other.cache.layers, strict=True):
-            ours.keys, ours.values = (
-                stack(ours.keys, theirs.keys),
-                stack(ours.values, theirs.values),
-            )
+        for ours, theirs in zip(_layers(self.cache), _layers(other.cache), strict=True):
+            if _is_recurrent(ours):
+                pairs = zip(_recurrent_states(ours), _recurrent_states(theirs), strict=True)
+                for (held, key), (added, _) in pairs:
+                    held[key] = torch.cat([held[key], added[key]])
+            elif ours.is_initialized:
+                ours.keys = stack(ours.keys, theirs.keys)
+                ours.values = stack(ours.values, theirs.values)
         masks = [pad(mask, (width - mask.shape[1], 0)) for mask in (self.mask, other.mask)]
         return KvBatch(self.cache, torch.cat(masks))
