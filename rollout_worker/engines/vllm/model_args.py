@@ -2,17 +2,74 @@
 
 from typing import Any
 
+import torch
+from vllm import EngineArgs
 from vllm.platforms import current_platform
 
+from rollout_spool.errors import SetupError
+from rollout_worker.engines.vllm.folders import without_rival_files
 from rollout_worker.model import Model
 
 
 def with_model_args(arguments: dict[str, Any], model: Model) -> dict[str, Any]:
     """The worker's engine arguments, completed for this model."""
-    return arguments | {"model": model.folder, "tokenizer": model.tokenizer_folder}
+    arguments = arguments | {
+        "model": without_rival_files(model.folder),
+        "tokenizer": without_rival_files(model.tokenizer_folder or model.folder),
+        # Only text is served. Without this, vLLM loads the towers and needs a processor for them.
+        "language_model_only": True,
+    }
+    config = EngineArgs(**arguments | {"max_model_len": None}).create_model_config()
+    text = config.hf_text_config
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        arguments["max_model_len"] = _longrope_length(arguments.get("max_model_len"), rope)
+    if rope.get("llama_4_scaling_beta"):
+        arguments["hf_overrides"] = _query_scaling(config, rope)
+    if hasattr(text, "attn_temperature_tuning"):
+        # For Llama 4, vLLM ignores the config and goes by whether max_model_len is over 32,768.
+        tuning = {"attn_temperature_tuning": bool(text.attn_temperature_tuning)}
+        arguments["override_generation_config"] = tuning
+    if config.is_hybrid or config.is_attention_free:
+        _require_bfloat16_on_cpu(config)
+        if arguments.get("enable_chunked_prefill") is False:  # caching recurrent state needs it
+            arguments.setdefault("enable_prefix_caching", False)
+    return arguments
 
 
 def reloads_in_place(model_config: Any) -> bool:
-    # On CPU a reload leaves experts unpacked for kernels that read them as packed, and a
-    # compiled graph may hold on to the packed weights that it was traced with.
-    return not current_platform.is_cpu() or (model_config.enforce_eager and not model_config.is_moe)
+    if model_config.hf_config.model_type == "gpt_oss":
+        return False  # a reload leaves its experts and attention sinks as they were
+    # On CPU a compiled graph may hold on to the packed weights that it was traced with.
+    return not current_platform.is_cpu() or bool(model_config.enforce_eager)
+
+
+def _longrope_length(wanted: int | None, rope: dict[str, Any]) -> int:
+    original: int = rope["original_max_position_embeddings"]
+    if wanted is not None and wanted > original:
+        raise SetupError(
+            f"max_model_len is {wanted}, but this model uses LongRoPE: above {original}, vLLM "
+            "rescales short sequences too, and transformers doesn't, so their logprobs would "
+            f"differ. Set max_model_len to {original} or less"
+        )
+    return original if wanted in (None, -1) else wanted
+
+
+def _query_scaling(config: Any, rope: dict[str, Any]) -> dict[str, Any]:
+    """Ministral 3 scales its queries by position. vLLM reads that only in Mistral's own format."""
+    scaling = {
+        "llama_4_scaling": {
+            "beta": rope["llama_4_scaling_beta"],
+            "original_max_position_embeddings": rope["original_max_position_embeddings"],
+        }
+    }
+    return scaling if config.hf_text_config is config.hf_config else {"text_config": scaling}
+
+
+def _require_bfloat16_on_cpu(config: Any) -> None:
+    gated_delta_net = hasattr(config.hf_text_config, "linear_num_value_heads")
+    if gated_delta_net and current_platform.is_cpu() and config.dtype != torch.bfloat16:
+        raise SetupError(
+            "on a CPU, vLLM runs this model's linear attention in bfloat16 only; set the worker's "
+            "dtype to bfloat16"
+        )

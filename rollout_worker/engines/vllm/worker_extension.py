@@ -2,25 +2,62 @@
 
 from typing import Any
 
-from vllm.lora.layers import LogitsProcessorWithLoRA
+import torch
+from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA, LogitsProcessorWithLoRA
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
+from vllm.platforms import current_platform
+
+from rollout_worker.engines.vllm.folders import without_rival_files
+
+
+def _keep_lora_off_the_experts() -> None:
+    """With LoRA on, vLLM gives the experts a Triton kernel that can adapt them. A CPU has none.
+
+    No adapter that we accept touches the experts, so they are built as if LoRA were off. vLLM 0.32
+    has no argument for that. The LoRA cells of tests/families fail if it moves.
+    """
+    finish = FusedMoEConfig.__post_init__
+
+    def finish_without_lora(config: Any) -> None:
+        config.is_lora_enabled = False
+        finish(config)
+
+    FusedMoEConfig.__post_init__ = finish_without_lora
+    for wrapper in FusedMoEWithLoRA, FusedMoE3DWithLoRA:
+        wrapper.can_replace_layer = lambda *_, **__: False
+
+
+if current_platform.is_cpu():  # each worker imports this before it builds the model
+    _keep_lora_off_the_experts()
 
 
 class Extension:
     """Mixed into vLLM's worker class, so that calling it needs no pickle."""
 
     def swap_weights(self: Any, folder: str) -> None:
-        self.reload_weights(weights_path=folder)
-        # On CPU an output head computes with a packed copy of its weight. A tied head has no
-        # tensor of its own in the checkpoint, so the reload leaves that copy as it was.
-        for module in self.get_model().modules():
-            if isinstance(module, VocabParallelEmbedding) and isinstance(
-                module.quant_method, UnquantizedEmbeddingMethod
-            ):
-                module.quant_method.process_weights_after_loading(module)
+        model = self.get_model()
+        if current_platform.is_cpu():
+            _drop_expert_kernels(model)
+        # A reload keeps the old value of a parameter that a model's loader writes to directly.
+        # So each is marked first, with a value that no weight has, which must be overwritten.
+        marked = {} if self.model_config.quantization else _first_values(model)
+        with torch.inference_mode():
+            for value in marked.values():
+                value.fill_(torch.finfo(value.dtype).min)
+        self.reload_weights(weights_path=without_rival_files(folder))
+        for name, value in _first_values(model).items():
+            if name in marked and value == torch.finfo(value.dtype).min:
+                raise RuntimeError(f"vLLM did not reload {name}, so this model needs a restart")
+        _repack_heads(model)
+
+    def unapplied_lora(self: Any, lora_id: int) -> list[str]:
+        """The layers of a loaded adapter that vLLM has no place for, and would silently skip."""
+        manager = self.model_runner.lora_manager._adapter_manager  # no public call has this
+        return sorted(manager.get_adapter(lora_id).loras.keys() - manager.modules.keys())
 
     def unwrap_head(self: Any) -> None:
         """Take LoRA off the output head, which no adapter that we accept touches.
@@ -31,3 +68,31 @@ class Extension:
             for name, child in module.named_children():
                 if isinstance(child, LogitsProcessorWithLoRA):
                     setattr(module, name, child.base_layer)
+
+
+def _first_values(model: Any) -> dict[str, torch.Tensor]:
+    """A view of one value in each parameter that holds any."""
+    return {
+        name: parameter.data[(0,) * parameter.ndim]
+        for name, parameter in model.named_parameters()
+        if parameter.numel() and parameter.is_floating_point() and not parameter.is_meta
+    }
+
+
+def _drop_expert_kernels(model: Any) -> None:
+    """On CPU, experts are packed when their kernel is built. A reload builds only missing ones."""
+    for module in model.modules():
+        if isinstance(method := getattr(module, "quant_method", None), UnquantizedFusedMoEMethod):
+            method.moe_kernel = None
+
+
+def _repack_heads(model: Any) -> None:
+    """On CPU, an output head computes with a packed copy of its weight.
+
+    A tied head has no tensor of its own in the checkpoint, so a reload leaves that copy as it was.
+    """
+    for module in model.modules():
+        if isinstance(module, VocabParallelEmbedding) and isinstance(
+            module.quant_method, UnquantizedEmbeddingMethod
+        ):
+            module.quant_method.process_weights_after_loading(module)
