@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -19,7 +20,7 @@ MIN_TEMPERATURE = 0.01  # vLLM would silently raise a smaller one to this
 
 _MAX_ITEMS = {"prompts": MAX_SEQUENCES}
 _ID = re.compile(r"\w[\w.=@+-]{0,159}", re.ASCII)
-_OTHER_APIS = {
+OTHER_APIS = {
     "n": "n_samples_per_prompt",
     "num_generations": "n_samples_per_prompt",
     "num_return_sequences": "n_samples_per_prompt",
@@ -30,7 +31,10 @@ _OTHER_APIS = {
     "stop_strings": "stop",
     "min_new_tokens": "min_tokens",
     "model": "weights_dir",
+    "prompt": "prompts",
 }
+# These reach the chat template, the grammar or the result as they were written.
+FREE_FORM = ("tools", "chat_template_kwargs", "json_schema", "metadata")
 
 # These would let a request bring a template, which is code, or cut a prompt short.
 _TEMPLATE_CONTROLS = {
@@ -63,7 +67,7 @@ class Sampling(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
     ] = 0.0
     min_tokens: Annotated[int, Meta(ge=0, description="Do not stop within this many tokens.")] = 0
     repetition_penalty: Annotated[
-        float, Meta(gt=0, le=100, description="Above 1, discourages tokens seen so far.")
+        float, Meta(ge=0.01, le=100, description="Above 1, discourages tokens seen so far.")
     ] = 1.0
     presence_penalty: Annotated[
         float,
@@ -180,8 +184,15 @@ class Request(Sampling, kw_only=True, frozen=True, forbid_unknown_fields=True):
         return limit if isinstance(limit, list) else [limit] * len(self.prompts)
 
     @property
+    def has_chat(self) -> bool:
+        return any(isinstance(prompt[0], dict) for prompt in self.prompts)
+
+    @property
     def first_prompt(self) -> int:
         return self.part.first_prompt if self.part else 0
+
+
+_OPTIONAL = {field.name for field in msgspec.structs.fields(Request) if not field.required}
 
 
 def check_id(request_id: str) -> str:
@@ -219,15 +230,7 @@ def check_limits(data: bytes) -> None:
 
 
 def validate(fields: Any) -> Request:
-    if isinstance(fields, dict):
-        for name in fields:
-            if name not in Request.__struct_fields__:
-                hint = suggest(_OTHER_APIS.get(name) or name, Request.__struct_fields__)
-                raise RequestError(f"unknown field {name[:80]!r}; {hint}")
-    try:
-        request = msgspec.convert(fields, Request, str_keys=True)
-    except msgspec.ValidationError as error:
-        raise RequestError(str(error)) from None
+    request = _convert(_normalize(fields))
     if request.sequences > MAX_SEQUENCES:
         raise RequestError(
             f"`prompts` times `n_samples_per_prompt` is {request.sequences:,} sequences, over the "
@@ -242,6 +245,48 @@ def validate(fields: Any) -> Request:
     if contradiction := next(_contradictions(request), None):
         raise RequestError(contradiction)
     return request
+
+
+def _normalize(fields: Any) -> dict[str, Any]:
+    """Accept what other APIs have taught people to write, or show the form that is meant."""
+    if not isinstance(fields, dict):
+        raise RequestError(strict_json.FORM)
+    for name in fields:
+        if name not in Request.__struct_fields__:
+            hint = suggest(OTHER_APIS.get(name) or name, Request.__struct_fields__)
+            raise RequestError(f"unknown field {name[:80]!r}; {hint}")
+    match fields.get("prompts"):
+        case str():
+            raise RequestError('`prompts` is a list; give one text as ["Hello"]')
+        case [int(), *_]:
+            raise RequestError("`prompts` is a list; give one prompt's token ids as [[15, 27]]")
+        case dict() | [dict(), *_]:
+            example = '[[{"role": "user", "content": "Hello"}]]'
+            raise RequestError(f"`prompts` is a list; give one conversation as {example}")
+    given = {k: value for k, value in fields.items() if value is not None or k not in _OPTIONAL}
+    if given.get("top_k") == -1:
+        del given["top_k"]
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
+    return given
+
+
+def _convert(fields: dict[str, Any]) -> Request:
+    with suppress(msgspec.ValidationError):  # most requests need no walk over their token ids
+        return msgspec.convert(fields, Request, str_keys=True)
+    whole = {k: value if k in FREE_FORM else _whole(value) for k, value in fields.items()}
+    try:
+        return msgspec.convert(whole, Request, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise RequestError(str(error)) from None
+
+
+def _whole(value: Any) -> Any:
+    """8.0 as 8, since some JSON writers have only floats. Chat messages are left alone."""
+    if isinstance(value, list | tuple):
+        return [_whole(item) for item in value]
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -275,7 +320,7 @@ def _contradictions(r: Request) -> Iterator[str]:
         yield "`json_schema` and `regex` decide the end: drop `ignore_eos` and `min_tokens`"
     if r.return_kept_ids and not (r.temperature and (r.top_k or r.top_p < 1 or r.min_p)):
         yield "`return_kept_ids` needs `top_k`, `top_p` or `min_p`, and a `temperature` above 0"
-    if (r.tools or r.chat_template_kwargs) and not any(isinstance(p[0], dict) for p in r.prompts):
+    if (r.tools or r.chat_template_kwargs) and not r.has_chat:
         yield "`tools` and `chat_template_kwargs` need prompts that are chat messages"
     for name in sorted(r.chat_template_kwargs.keys() & _TEMPLATE_CONTROLS):
         yield f"`chat_template_kwargs` cannot set {name!r}"

@@ -11,6 +11,7 @@ from rollout_spool.errors import RequestError
 
 MAX_DEPTH = 32
 MAX_TOKENS = 2_000_000  # strings and brackets: decoded, each takes far more memory than its text
+FORM = 'a request is one JSON object, as in {"prompts": ["first", "second"], "max_tokens": 8}'
 
 _TOKEN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)(\s*+:)?|[\[\]{}]|NaN|Infinity', re.DOTALL)
 
@@ -26,14 +27,6 @@ class _Level:
     items: int = 0
 
 
-def _whole_or_float(text: str) -> int | float:
-    number = float(text)
-    return int(number) if number.is_integer() and abs(number) < 2**53 else number
-
-
-_decoder = msgspec.json.Decoder(float_hook=_whole_or_float)
-
-
 def decode(data: bytes, max_items_by_field: dict[str, int]) -> Any:
     """Decode `data`, after checking its limits without building anything."""
     try:
@@ -41,7 +34,7 @@ def decode(data: bytes, max_items_by_field: dict[str, int]) -> Any:
             data = data.decode("utf-16").encode()
         data = data.removeprefix(codecs.BOM_UTF8)
         scan(data, max_items_by_field)
-        return _decoder.decode(data)
+        return msgspec.json.decode(data)
     except msgspec.ValidationError as error:
         raise RequestError(str(error)) from None
     except msgspec.DecodeError as error:
@@ -53,6 +46,7 @@ def decode(data: bytes, max_items_by_field: dict[str, int]) -> Any:
 def scan(data: bytes, max_items_by_field: dict[str, int]) -> None:
     """Refuse repeated keys, NaN, and structure beyond the limits."""
     levels: list[_Level] = []
+    closed = False
     for count, token in enumerate(_TOKEN.finditer(data)):
         if count > MAX_TOKENS:
             raise RequestError(f"the request holds over {MAX_TOKENS:,} strings and brackets")
@@ -61,6 +55,9 @@ def scan(data: bytes, max_items_by_field: dict[str, int]) -> None:
             raise RequestError(f"{token[0].decode()} at byte {token.start()} is not a JSON number")
         if first in b"]}":
             del levels[-1:]
+            closed = not levels
+        elif closed and first in b"[{":
+            raise MalformedJSONError(f"the file holds several JSON values, as JSONL does; {FORM}")
         elif token[2] and levels:
             level = levels[-1]
             level.key = key = msgspec.json.decode(token[1])

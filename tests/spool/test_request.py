@@ -32,10 +32,27 @@ def test_three_fields_are_a_whole_request_with_neutral_defaults():
         CLEAN.encode("utf-16"),
         json.dumps(FIELDS, indent=4).replace("\n", "\r\n").encode() + b"\r\n",
         with_fields(max_tokens=8.0, prompts=[FIELDS["prompts"][0], [15.0, 27]], temperature=1),
+        with_fields(top_k=-1),
+        with_fields(top_k=None, top_p=None, stop=None, temperature=None, logit_bias=None),
     ],
 )
 def test_a_file_saved_another_way_means_the_same(data):
     assert request.parse(data) == request.parse(CLEAN.encode())
+
+
+def test_one_stop_string_needs_no_list():
+    assert request.parse(with_fields(stop="</a>")).stop == ["</a>"]
+
+
+@pytest.mark.parametrize("max_tokens", [8, 8.0])
+def test_numbers_that_no_type_describes_stay_as_written(max_tokens):
+    numbers = {"whole": 20.0, "list": [1.0, 1, -0.0, 1e22, 2**53 + 1]}
+    call = {"role": "assistant", "tool_calls": [{"function": {"arguments": numbers}}]}
+    fields = {"prompts": [[call], [7]], "tools": [numbers], "metadata": numbers}
+    fields |= {"chat_template_kwargs": numbers, "json_schema": numbers}
+    parsed = request.parse(with_fields(max_tokens=max_tokens, **fields))
+    assert repr({name: getattr(parsed, name) for name in fields}) == repr(fields)
+    assert repr(parsed.max_tokens) == "8"
 
 
 @pytest.mark.parametrize(
@@ -50,11 +67,11 @@ def test_a_file_saved_another_way_means_the_same(data):
         (with_fields(temperature=float("-inf")), "Infinity at byte"),
         (with_fields(temperature=0.001), "`temperature` must be 0"),
         (with_fields(temperature="0.5"), r"\$.temperature"),
-        (with_fields(top_k=-1), r"\$.top_k"),
+        (with_fields(top_k=-2), r"\$.top_k"),
         (with_fields(min_p=1.5), r"\$.min_p"),
-        (with_fields(repetition_penalty=0), r"\$.repetition_penalty"),
+        (with_fields(repetition_penalty=1e-40), r"\$.repetition_penalty"),
         (with_fields(top_logprobs=1000), r"\$.top_logprobs"),
-        (with_fields(stop="END"), r"\$.stop"),
+        (with_fields(stop=7), r"\$.stop"),
         (with_fields(stop=[""]), r"\$.stop\[0\]"),
         (with_fields(min_tokens=9), "`min_tokens` is more than `max_tokens`"),
         (with_fields(min_tokens=2, ignore_eos=True), "`min_tokens` forbids EOS"),
@@ -72,7 +89,12 @@ def test_a_file_saved_another_way_means_the_same(data):
         (with_fields(max_tokens=8.5), r"\$.max_tokens"),
         (with_fields(max_tokens=True), r"\$.max_tokens"),
         (with_fields(seed=-1), r"\$.seed"),
-        (with_fields(prompts="hello"), r"Expected `array`.*\$.prompts"),
+        (with_fields(max_tokens=None), r"\$.max_tokens"),
+        (with_fields(prompts="hello"), r'one text as \["Hello"\]'),
+        (with_fields(prompts=[15, 27]), r"token ids as \[\[15, 27\]\]"),
+        (with_fields(prompts=[{"role": "user"}]), r'one conversation as \[\[{"role"'),
+        (with_fields(prompts={"role": "user"}), r'one conversation as \[\[{"role"'),
+        (f"{CLEAN}\n{CLEAN}\n".encode(), "as JSONL does; a request is one JSON object, as in"),
         (with_fields(prompts=[]), r"\$.prompts"),
         (with_fields(prompts=["a", ""]), "prompt 1 is empty"),
         (with_fields(prompts=[[]]), "prompt 0 is empty"),
@@ -83,7 +105,7 @@ def test_a_file_saved_another_way_means_the_same(data):
         (b'{"prompts": ["a"], "max_tokens": 1}', "missing required field `weights_dir`"),
         (CLEAN[:30].encode(), "not complete"),
         (b"", "not complete"),
-        (b"[]", "Expected `object`"),
+        (b"[]", "a request is one JSON object"),
         (b'{"weights_dir": "\xe9"}', "UTF-8"),
     ],
 )
