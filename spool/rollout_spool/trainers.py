@@ -1,10 +1,13 @@
 """A trainer's heartbeat: the timestamp of trainers/<name>/. Workers on any host can follow it."""
 
-import threading
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
+from rollout_spool import trainer_beat
 from rollout_spool.files import is_gone
 from rollout_spool.layout import Spool
 from rollout_spool.roster import Silence
@@ -14,23 +17,22 @@ _EVERY_S = 0.5
 
 @contextmanager
 def beating(spool: Spool, name: str) -> Iterator[None]:
-    folder, done = spool.trainers / name, threading.Event()
-
-    def beat() -> None:
-        while not done.wait(_EVERY_S):
-            with suppress(OSError):
-                folder.make()
-                folder.touch()
-
+    folder, trainer_pid = spool.trainers / name, os.getpid()
     folder.make()
-    thread = threading.Thread(target=beat, name="rollout-heartbeat", daemon=True)
-    thread.start()
+    arguments = map(str, (folder.path, folder.mode, trainer_pid, _EVERY_S))
+    beater = subprocess.Popen(
+        [sys.executable, "-I", "-S", trainer_beat.__file__, *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C and Ctrl-Z are the trainer's to handle
+    )
     try:
         yield
     finally:
-        done.set()
-        thread.join()
-        folder.remove_if_empty()
+        if os.getpid() == trainer_pid:  # not a forked data loader that is unwinding
+            beater.kill()
+            beater.wait()
+            folder.remove_if_empty()
 
 
 def wait_for_end_of_trainer(spool: Spool, name: str, lease_s: float) -> None:
