@@ -2,23 +2,25 @@
 
 A pruner first makes an empty folder for each version that it wants gone, then looks at what is
 needed, then removes a version by renaming it into its folder. Whoever comes to need a version first
-makes that visible (a request, a manifest), then removes any such folders. So either the pruner sees
-the need, or its rename fails, or the other side sees that the version is gone.
+makes that visible (a request, a manifest, a pin), then removes any such folders. So either the
+pruner sees the need, or its rename fails, or the other side sees that the version is gone.
 """
 
 import errno
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rollout_spool import claims, request, tickets, weights
-from rollout_spool.errors import RequestError, WeightsError
+from rollout_spool import claims, pins, request, tickets, weights
+from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.files import Folder, ignoring_gone, is_gone, nonce
 from rollout_spool.layout import Spool
 from rollout_spool.manifest import read_manifest, sibling, version_name, versions_in
 
 _ABANDONED_S = 3600.0  # a half-written or half-removed checkpoint that has stood still this long
+_UNFINISHED = re.compile(r"(partial|doomed\.\d+)\.[0-9a-f]{16}")
 
 
 @dataclass(frozen=True, order=True)
@@ -41,6 +43,11 @@ def version_at(spool: Spool, location: str) -> Version | None:
     return None
 
 
+def version_under(spool: Spool, location: str) -> Version | None:
+    """The published version that the weights at `location` are, or are an adapter on."""
+    return version_at(spool, location) or _base_of(spool, location)
+
+
 def cancel_prune(spool: Spool, version: Version) -> bool:
     """Call after making a need visible. False means that the version had already gone."""
     run, name = spool.checkpoints / version.run, version_name(version.number)
@@ -50,6 +57,12 @@ def cancel_prune(spool: Spool, version: Version) -> bool:
     return name in run.names()
 
 
+def delete(folders: list[Folder]) -> None:
+    for folder in folders:
+        with suppress(OSError):  # NFS keeps a file that is open on this host, for now
+            replace(folder, parts=folder.parts[:-1]).remove_tree(folder.parts[-1])
+
+
 def prune(
     spool: Spool,
     keep: int,
@@ -57,39 +70,48 @@ def prune(
     run: str | None = None,
     older_than_s: float = 0.0,
     dry_run: bool = False,
+    delete: Callable[[list[Folder]], None] = delete,
 ) -> list[Folder]:
-    """Remove all but the last `keep` versions of a run, or of each. Returns what was removed."""
-    now, tombstones = spool.now(), {}
+    """Remove all but the last `keep` versions of a run, or of each. Returns what was removed.
+
+    Up to the call of `delete` it only renames folders, which no crashed NFS client can hold up.
+    """
+    now, tombstones, abandoned = spool.now(), {}, list[Folder]()
     for name in [run] if run else spool.checkpoints.subfolders():
         folder = spool.checkpoints / name
-        if not dry_run:
-            _clear_abandoned(folder, now)
-        for number in versions_in(folder.names())[: -max(1, keep)]:
-            version = Version(name, number)
+        abandoned += [*_abandoned(folder, now), *pins.lapsed(folder, now)]
+        versions = [Version(name, number) for number in versions_in(folder.names())]
+        for version in [v for v in versions if _is_published(v.folder(spool))][: -max(1, keep)]:
             with ignoring_gone():
                 if not older_than_s or now - version.folder(spool).stamp() > older_than_s:
-                    tombstones[version] = folder / f"doomed.{version_name(number)}.{nonce()}"
-    if not tombstones:
-        return []
+                    tombstone_name = f"doomed.{version_name(version.number)}.{nonce()}"
+                    tombstones[version] = folder / tombstone_name
     try:
         for tombstone in [] if dry_run else tombstones.values():
             tombstone.make()
-        return _remove_unneeded(spool, tombstones, dry_run)
+        return _remove_unneeded(spool, tombstones, dry_run) if tombstones else []
     finally:
-        for version, tombstone in [] if dry_run else tombstones.items():
-            with suppress(OSError):  # NFS keeps a file that is open on this host, for now
-                (spool.checkpoints / version.run).remove_tree(tombstone.parts[-1])
+        if not dry_run and (abandoned or tombstones):
+            delete([*tombstones.values(), *abandoned])
+
+
+def _is_published(folder: Folder) -> bool:
+    """A user's own checkpoint can be named by its step or its date, too."""
+    try:
+        return read_manifest(folder.path) is not None
+    except WeightsError:  # ours, and damaged
+        return True
 
 
 def _remove_unneeded(
     spool: Spool, tombstones: dict[Version, Folder], dry_run: bool
 ) -> list[Folder]:
-    asked = list(_asked_for(spool))
-    present = [
-        Version(run, number)
-        for run in spool.checkpoints.subfolders()
-        for number in versions_in((spool.checkpoints / run).names())
-    ]
+    asked, now = list(_asked_for(spool)), spool.now()
+    present, pinned = list[Version](), set[Version]()
+    for name in spool.checkpoints.subfolders():
+        run = spool.checkpoints / name
+        present += [Version(name, number) for number in versions_in(run.names())]
+        pinned |= {Version(name, number) for number in pins.held(run, now)}
     bases = {version: _base_of(spool, version.folder(spool).path) for version in present}
     needed: set[Version] = set()
 
@@ -99,7 +121,7 @@ def _remove_unneeded(
             version = bases.get(version)
 
     for version in present:
-        if version not in tombstones:
+        if version not in tombstones or version in pinned:
             need(version)
     for location, follows in set(asked):
         named = version_at(spool, location)
@@ -143,9 +165,9 @@ def _base_of(spool: Spool, location: str) -> Version | None:
 def _asked_for(spool: Spool) -> Iterator[tuple[str, bool]]:
     """The location that each unfinished request names, and whether it follows its run."""
     for request_id in spool.ids(spool.tickets.names()):
-        ticket = tickets.read(spool, request_id)
-        for summary in ticket.parts if ticket else []:
-            if summary.staged and spool.tmp.has(summary.staged):
+        with suppress(SetupError):  # damaged, or not ours, so nothing is queued from it
+            ticket = tickets.read(spool, request_id)
+            for summary in tickets.still_staged(spool, ticket) if ticket else []:
                 yield weights.locate(summary.weights_dir, spool.root), summary.follow
     read: set[claims.RequestFile] = set()
     # A file that slips away from one look is caught by the next, whichever way it moved.
@@ -175,11 +197,10 @@ def _read_all(
         yield weights.locate(asked.weights_dir, spool.root), asked.follow
 
 
-def _clear_abandoned(run: Folder, now: float) -> None:
-    for name in run.names():
-        if name.startswith(("partial.", "doomed.")):
-            folder = run / name
-            with ignoring_gone():
-                times = [info.st_mtime for n in folder.names() if (info := folder.stat(n))]
-                if now - max([folder.stamp(), *times]) > _ABANDONED_S:
-                    run.remove_tree(name)
+def _abandoned(run: Folder, now: float) -> Iterator[Folder]:
+    for name in filter(_UNFINISHED.fullmatch, run.names()):
+        folder = run / name
+        with ignoring_gone():
+            times = [info.st_mtime for n in folder.names() if (info := folder.stat(n))]
+            if now - max([folder.stamp(), *times]) > _ABANDONED_S:
+                yield folder

@@ -6,6 +6,8 @@ ticket lists files staged in tmp/. Anyone who reads it moves those into the queu
 moved only once.
 """
 
+from typing import TypeVar
+
 import msgspec
 
 from rollout_spool import claims
@@ -13,6 +15,8 @@ from rollout_spool.errors import RequestError, SetupError
 from rollout_spool.layout import Spool
 from rollout_spool.request import Request, digest
 from rollout_spool.result import Result
+
+T = TypeVar("T")
 
 
 class RequestSummary(msgspec.Struct, kw_only=True):
@@ -57,9 +61,8 @@ def issue(
     if ticket is None and (existing := _digest_without_ticket(spool, request_id)):
         ticket = read(spool, request_id) or Ticket(existing, [])
     while ticket is None:
-        summaries = [
-            msgspec.structs.replace(summary, staged=spool.stage(data)) for summary, data in parts
-        ]
+        staged = {summary.request_id: spool.stage(data) for summary, data in _scattered(parts)}
+        summaries = [msgspec.structs.replace(s, staged=staged[s.request_id]) for s, _ in parts]
         spool.tmp.sync()
         ticket = Ticket(digest(whole), summaries)
         if not spool.put_new(
@@ -87,16 +90,29 @@ def read(spool: Spool, request_id: str) -> Ticket | None:
         raise SetupError(f"{spool.tickets.path}/{name} is damaged: {error}", "bad_spool") from None
 
 
+def still_staged(spool: Spool, ticket: Ticket) -> list[RequestSummary]:
+    present = set(spool.tmp.has(*(part.staged for part in ticket.parts if part.staged)))
+    return [part for part in ticket.parts if part.staged in present]
+
+
 def enqueue_staged(spool: Spool, ticket: Ticket) -> None:
     """Queue whichever parts are still staged: the submitter may have died half way."""
-    for summary in ticket.parts:
-        if summary.staged and spool.tmp.has(summary.staged):
-            spool.tmp.move(summary.staged, spool.requests, spool.file_name(summary.request_id))
-            spool.requests.sync()
+    if parts := still_staged(spool, ticket):
+        for part in _scattered(parts):
+            spool.tmp.move(part.staged or "", spool.requests, spool.file_name(part.request_id))
+        spool.requests.sync()
 
 
 def discard(spool: Spool, request_id: str) -> None:
     spool.tickets.remove(spool.file_name(request_id))
+
+
+def _scattered(parts: list[T]) -> list[T]:
+    """Workers claim the oldest first. In this order each gets parts from all over the batch.
+
+    So a batch that is sorted by difficulty is dealt evenly.
+    """
+    return [parts[index] for index in sorted(range(len(parts)), key=lambda i: i * 0.618034 % 1)]
 
 
 def _digest_without_ticket(spool: Spool, request_id: str) -> str | None:

@@ -271,3 +271,19 @@ def test_a_real_model_across_two_hosts(cluster, rig, tmp_path):
         rig.a.call(shutil.copytree, source, latest, dirs_exist_ok=True)
         result = cluster.collect(cluster.submit("Hello", weights_dir=latest, max_tokens=8), 200)
         assert models.gap(result, model) < models.TOLERANCE
+
+
+@only_v4
+def test_a_host_that_crashes_after_a_load_does_not_stall_the_next_publishes(cluster, rig):
+    """Last in the file, since the server goes on waiting for the dead host."""
+    run = rig.export / cluster.name / "checkpoints/policy"
+    cluster.worker(rig.b)
+    _, loaded = cluster.as_trainer(trainer.seconds_to_publish, 1)
+    assert cluster.collect(cluster.submit(weights_dir=loaded)).weights_version == 1
+    inode = rig.server.sh(f"stat -c %i {run}/00000001/config.json").strip()
+    assert f":{inode} " in rig.server.sh("cat /proc/locks")  # b holds a delegation
+    rig.b.crash()
+    seconds = [cluster.as_trainer(trainer.seconds_to_publish, v, keep=1)[0] for v in (2, 3, 4)]
+    assert max(seconds) < 20  # the default lease; a blocked deletion lasts 103 s
+    assert rig.server.sh(f"cd {run}; ls -d 0*").split() == ["00000004"]
+    assert rig.server.sh(f"find {run} -inum {inode}")  # its deletion is indeed blocked

@@ -62,6 +62,14 @@ def save_and_use(root, values):
     return served
 
 
+def seconds_to_publish(root, value, **options):
+    """Returns them with the version's path."""
+    folder = scripted.save(f"/run/tmp/trainer-{value}", value)
+    began = time.monotonic()
+    path = client(root).publish(folder, **options).path
+    return time.monotonic() - began, path
+
+
 def seconds_until_timeout(root, request_id, timeout):
     began = time.monotonic()
     try:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from rollout_spool import retention, weights
 from rollout_spool.errors import SetupError, WeightsError
+from rollout_spool.files import Folder
 from rollout_spool.layout import Spool
 from rollout_spool.manifest import Base, Manifest, read_manifest, version_name
 from rollout_spool.request import check_id
@@ -21,6 +22,8 @@ if TYPE_CHECKING:  # these need numpy or torch, so they are imported on first us
     from rollout_client.publishing.writer import Draft
 
 log = logging.getLogger(__name__)
+
+_DELETE_WAIT_S = 2.0
 
 
 class PublishOptions(TypedDict, total=False):
@@ -64,6 +67,13 @@ class _Run:
     deltas: int = 0  # since the last full checkpoint
 
 
+def _delete_in_background(folders: list[Folder]) -> None:
+    """On NFS 4, deleting a file blocks for 100 s once a host that read it has crashed."""
+    thread = threading.Thread(target=retention.delete, args=(folders,), name="rollout-prune")
+    thread.start()
+    thread.join(_DELETE_WAIT_S)
+
+
 class Publisher:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
@@ -87,13 +97,21 @@ class Publisher:
             raise SetupError("`full_every` and `keep` must be at least 1")
         state, outcome = self._runs[check_id(run)], Future[Published]()
         source, ranks = self._source(model, tokenizer, dtype, witness)
-        state.lock.acquire()
         draft: Future[Draft] = Future()
+        state.lock.acquire()
         try:
             if ranks is None or ranks.writes:
-                draft.set_result(self._draft(source, state, base, delta, full_every, background))
-        except BaseException as error:
-            draft.set_exception(error)
+                try:
+                    draft.set_result(
+                        self._draft(source, state, base, delta, full_every, background)
+                    )
+                except Exception as error:  # every rank gets it, as the outcome
+                    draft.set_exception(error)
+            if ranks and (background or not ranks.writes):
+                source.exhaust()
+        except BaseException:
+            state.lock.release()
+            raise
 
         def write() -> Manifest:
             try:
@@ -114,12 +132,6 @@ class Publisher:
             finally:
                 state.lock.release()
 
-        try:
-            if ranks and (background or not ranks.writes):
-                source.exhaust()
-        except BaseException:
-            state.lock.release()
-            raise
         if background:
             threading.Thread(target=finish, name="rollout-publish").start()
         else:
@@ -210,7 +222,7 @@ class Publisher:
         state.last, state.deltas = manifest, state.deltas + 1 if manifest.delta else 0
         if keep is not None:
             try:
-                retention.prune(self._spool, keep, run=run)
+                retention.prune(self._spool, keep, run=run, delete=_delete_in_background)
             except (OSError, SetupError) as error:  # such as a request that cannot be read
                 log.warning("old checkpoints stay, as it is unclear which are needed: %s", error)
         return manifest
