@@ -1,25 +1,35 @@
 """The client for asyncio. However many calls wait, one thread watches the spool for them."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, Unpack
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from typing import Any, TypeVar, Unpack
 
 from rollout_client import build_request
+from rollout_client.batch import Batch
 from rollout_client.build_request import Options
 from rollout_client.client import Path, RolloutClient
-from rollout_client.collector import timed_out
+from rollout_client.collector import Arrivals, Collector
+from rollout_client.deadline import Deadline
+from rollout_client.submitter import Submitter
 from rollout_spool.errors import RolloutError
+from rollout_spool.layout import Spool
 from rollout_spool.result import Result
 
 __all__ = ["AsyncRolloutClient"]
 
+T = TypeVar("T")
+
 
 class AsyncRolloutClient:
-    """The calls of `RolloutClient`, as coroutines. `sync` is the client beneath, for the rest."""
+    """The calls of `RolloutClient`, as coroutines. `sync` is a plain client, for the rest."""
 
     def __init__(self, spool: Path, *, worker_wait_s: float = 2.0) -> None:
         self.sync = RolloutClient(spool, worker_wait_s=worker_wait_s)
+        self._spool = Spool(spool, create=False)
+        self._submitter = Submitter(self._spool)
+        self._collector = Collector(self._spool, worker_wait_s)
 
     async def submit(
         self,
@@ -31,7 +41,7 @@ class AsyncRolloutClient:
         **options: Unpack[Options],
     ) -> str:
         fields = dict(options, prompts=prompts, weights_dir=weights_dir, max_tokens=max_tokens)
-        return await asyncio.to_thread(self.sync._queue, fields, request_id, spread=False)
+        return await asyncio.to_thread(self._submitter.submit, fields, request_id, split=False)
 
     async def generate(
         self,
@@ -41,22 +51,26 @@ class AsyncRolloutClient:
         max_tokens: int | Sequence[int],
         request_id: str | None = None,
         timeout: float | None = None,
+        keep: bool = False,
         max_staleness: int | None = None,
         **options: Unpack[Options],
     ) -> Result:
         """Cancelling the task cancels the request too, unless it was given an id."""
         fields = dict(options, prompts=prompts, weights_dir=weights_dir, max_tokens=max_tokens)
-        queueing = asyncio.ensure_future(
-            asyncio.to_thread(self.sync._queue, fields, request_id, spread=True)
+        queueing = asyncio.get_running_loop().run_in_executor(
+            None, lambda: self._submitter.submit(fields, request_id, split=True)
         )
         try:
             queued = await asyncio.shield(queueing)
-            return await self.collect(queued, timeout, max_staleness=max_staleness)
+            return await self.collect(queued, timeout, keep, max_staleness=max_staleness)
         except asyncio.CancelledError:
-            if request_id is None:
-                with suppress(RolloutError):  # it was refused, or had just been collected
-                    await asyncio.to_thread(self.sync._collector.abandon, await queueing)
+            if request_id is None:  # nobody knows its id, so nobody will come for it
+                await asyncio.shield(self._discard_once_queued(queueing))
             raise
+
+    async def _discard_once_queued(self, queueing: "asyncio.Future[str]") -> None:
+        with suppress(RolloutError):  # it was refused
+            await self.discard(await queueing)
 
     async def score(
         self,
@@ -81,14 +95,38 @@ class AsyncRolloutClient:
         *,
         max_staleness: int | None = None,
     ) -> Result:
-        collector = self.sync._collector
+        """A call that is cancelled leaves the result in the spool."""
+        deadline, news = Deadline(timeout), asyncio.Event()
+        with self._collector.naming_timeouts([request_id], deadline):
+            batch = await _run(deadline, Batch, self._spool, request_id)
+            wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
+            with closing(Arrivals(self._collector.watcher, [batch], wake)) as arrivals:
+                while not batch.ended:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(deadline.left):
+                            await news.wait()
+                    news.clear()
+                    for _, part_id in arrivals.due(deadline):
+                        if arrivals.take(batch, part_id, await _run(deadline, batch.read, part_id)):
+                            break
+            result = await _run(deadline, batch.result, max_staleness)
         try:
-            async with asyncio.timeout(timeout):
-                for part_id in await asyncio.to_thread(collector.parts_of, request_id):
-                    await asyncio.wrap_future(collector.watcher.expect(part_id))
-        except TimeoutError:
-            raise timed_out(request_id, timeout) from None
-        return await asyncio.to_thread(collector.collect, request_id, timeout, keep, max_staleness)
+            if not keep:
+                with suppress(TimeoutError):
+                    await _run(deadline, batch.hand_over)
+        except asyncio.CancelledError:
+            await asyncio.shield(asyncio.to_thread(batch.take_back))
+            raise
+        return result
 
     async def cancel(self, request_id: str) -> bool:
         return await asyncio.to_thread(self.sync.cancel, request_id)
+
+    async def discard(self, request_id: str) -> bool:
+        return await asyncio.to_thread(self.sync.discard, request_id)
+
+
+async def _run(deadline: Deadline, call: Callable[..., T], *arguments: object) -> T:
+    """`Deadline.run`, on one of the loop's threads."""
+    async with asyncio.timeout(deadline.left_for_io):
+        return await asyncio.to_thread(call, *arguments)

@@ -4,6 +4,8 @@ import json
 import os
 import secrets
 import time
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, TypedDict
 
 import msgspec
@@ -15,7 +17,9 @@ from rollout_spool.files import nonce
 from rollout_spool.layout import Spool
 from rollout_spool.request import Part, Request
 
-_SMALLEST_PART = 16  # sequences
+_SEQUENCES_PER_WORKER = 16  # the fewest that are worth a further worker
+_TOKENS_PER_PART = 2048  # the fewest, by `max_tokens`, that are worth a further part
+_PARTS_PER_WORKER = 16
 
 
 class Options(TypedDict, total=False):
@@ -24,7 +28,7 @@ class Options(TypedDict, total=False):
     n_samples_per_prompt: int
     temperature: float
     top_p: float
-    top_k: int
+    top_k: int | None
     min_p: float
     min_tokens: int
     repetition_penalty: float
@@ -35,7 +39,7 @@ class Options(TypedDict, total=False):
     return_kept_ids: bool
     json_schema: dict[str, Any] | None
     regex: str | None
-    stop: list[str]
+    stop: str | list[str] | None
     stop_token_ids: list[int]
     ignore_eos: bool
     tools: list[dict[str, Any]] | None
@@ -59,7 +63,7 @@ def draft(spool: Spool, fields: dict[str, Any]) -> Request:
     """A valid request, stamped with the present state of its weights."""
     try:
         plain = msgspec.to_builtins(fields, enc_hook=_plain)
-        json.dumps(plain.get("metadata"), allow_nan=False)  # NaN would come back as null
+        json.dumps(_free_form(plain), allow_nan=False)  # NaN would arrive as null
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the request cannot be written as JSON: {error}") from None
     drafted = request.validate(plain)
@@ -87,6 +91,15 @@ def scoring_fields(completions: Any) -> dict[str, Any]:
     return {"completions": rows, "n_samples_per_prompt": len(rows[0]), "max_tokens": longest}
 
 
+def _free_form(fields: dict[str, Any]) -> list[Any]:
+    """The values that no type describes: a few options, and chat messages."""
+    values = [fields.get(name) for name in request.FREE_FORM]
+    for prompt in prompts if isinstance(prompts := fields["prompts"], list | tuple) else []:
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], dict):
+            values.append(prompt)
+    return values
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -104,8 +117,15 @@ def encode(drafted: Request) -> bytes:
     return data
 
 
-def most_parts(whole: Request) -> int:
-    return min(len(whole.prompts), whole.sequences // _SMALLEST_PART)
+def count_parts(whole: Request, count_workers: Callable[[], int]) -> int:
+    """A part for each worker, and more if the work is long: parts are what workers share out."""
+    by_sequences = whole.sequences // _SEQUENCES_PER_WORKER
+    by_tokens = sum(whole.token_limits) * whole.n_samples_per_prompt // _TOKENS_PER_PART
+    if whole.session or len(whole.prompts) == 1 or max(by_sequences, by_tokens) < 2:
+        return 1
+    workers = max(1, count_workers())
+    count = max(min(by_sequences, workers), min(by_tokens, _PARTS_PER_WORKER * workers))
+    return min(count, len(whole.prompts))
 
 
 def split(whole: Request, request_id: str, count: int) -> dict[str, Request]:
@@ -116,14 +136,20 @@ def split(whole: Request, request_id: str, count: int) -> dict[str, Request]:
     bounds = [len(whole.prompts) * index // count for index in range(count + 1)]
     return {
         f"{stem}.{index}": replace(
-            whole,
-            prompts=whole.prompts[first : bounds[index + 1]],
-            completions=whole.completions and whole.completions[first : bounds[index + 1]],
-            max_tokens=whole.max_tokens
-            if isinstance(whole.max_tokens, int)
-            else whole.max_tokens[first : bounds[index + 1]],
+            _select(whole, slice(first, end)),
             seed=seed,
             part=Part(request_id, whole.first_prompt + first),
         )
-        for index, first in enumerate(bounds[:-1])
+        for index, (first, end) in enumerate(pairwise(bounds))
     }
+
+
+def _select(whole: Request, rows: slice) -> Request:
+    limit = whole.max_tokens
+    part = replace(
+        whole,
+        prompts=whole.prompts[rows],
+        completions=whole.completions and whole.completions[rows],
+        max_tokens=limit if isinstance(limit, int) else limit[rows],
+    )
+    return part if part.has_chat else replace(part, tools=None, chat_template_kwargs={})

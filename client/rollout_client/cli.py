@@ -1,8 +1,14 @@
 """The `rollout-spool` command."""
 
+import inspect
 import io
 import json
+import os
+import stat
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,25 +16,21 @@ import msgspec
 import typer
 
 from rollout_client import display
+from rollout_client.availability import launched_worker
 from rollout_client.client import RolloutClient
 from rollout_client.engine_setup import TESTED_VLLM, build_engine_venv
 from rollout_client.ops.commands import COMMANDS
 from rollout_client.pools import cli as pool_commands
 from rollout_client.reporting import Json, SpoolOption, reporting
-from rollout_spool import request
-from rollout_spool.errors import RequestError, printable
-from rollout_spool.launch.flags import add_flags, read_flags
+from rollout_spool import request, strict_json
+from rollout_spool.errors import RequestError, SetupError, printable
+from rollout_spool.launch.flags import add_flags, flag, new_app, read_flags, version_option
 from rollout_spool.launch.settings import engine_venv
 from rollout_spool.layout import Spool
 from rollout_spool.request import Request
 from rollout_spool.result import Result
 
-app = typer.Typer(
-    help="Ask a spool's workers for rollouts.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
+app = new_app(no_args_is_help=True)
 
 Timeout = Annotated[float | None, typer.Option(help="Give up waiting after this many seconds.")]
 Prompts = Annotated[list[str] | None, typer.Argument(help="Text prompts.", show_default=False)]
@@ -38,6 +40,14 @@ File = Annotated[
     typer.Option(help="A request in JSON, or - for stdin. Flags override its fields."),
 ]
 NewId = Annotated[str | None, typer.Option(help="Name the request, so that a retry is harmless.")]
+WorkerWait = Annotated[
+    float, typer.Option(help="Give up once no worker has been alive for this many seconds.")
+]
+
+
+@app.callback()
+def rollout_spool(version: Annotated[bool, version_option("rollout-spool")] = False) -> None:
+    """Ask a spool's workers for rollouts."""
 
 
 def generate(
@@ -47,16 +57,18 @@ def generate(
     chat: Chat = False,
     request_id: NewId = None,
     timeout: Timeout = None,
+    worker_wait_s: WorkerWait = 2.0,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
     """Submit a request and print its rollouts."""
     with reporting(as_json):
         fields = _fields(prompts, file, chat, flags)
-        client = RolloutClient(spool)
-        with display.progress(Spool(spool)):
-            result = client.generate(**fields, request_id=request_id, timeout=timeout)
+        with display.progress(opened := _open_once_made(spool)):
+            client = RolloutClient(opened.root, worker_wait_s=worker_wait_s)
+            result = client.generate(**fields, request_id=request_id, timeout=timeout, keep=True)
         _print_result(result, as_json)
+        client.discard(result.request_id)
 
 
 def submit(
@@ -71,12 +83,15 @@ def submit(
     """Queue a request and print its id."""
     with reporting(as_json):
         fields = _fields(prompts, file, chat, flags)
+        if not os.path.exists(os.path.expanduser(spool)):
+            print(printable(f"rollout-spool: making a new spool in {spool}"), file=sys.stderr)
         request_id = RolloutClient(spool).submit(**fields, request_id=request_id)
-        _print(as_json, {"request_id": request_id}, request_id)
+        with _output_of(request_id):
+            _print(as_json, {"request_id": request_id}, request_id)
 
 
 for _command in (generate, submit):
-    add_flags(_command, Request, typer.Option, without=("prompts", "part"))
+    add_flags(_command, Request, typer.Option, ("prompts", "part"), hidden=request.OTHER_APIS)
     app.command()(_command)
 
 
@@ -85,14 +100,18 @@ def collect(
     request_id: str,
     spool: SpoolOption,
     timeout: Timeout = None,
+    worker_wait_s: WorkerWait = 2.0,
     keep: Annotated[bool, typer.Option("--keep", help="Leave the result in the spool.")] = False,
     as_json: Json = False,
 ) -> None:
     """Wait for a request and print its rollouts."""
     with reporting(as_json):
         with display.progress(Spool(spool, create=False)):
-            result = RolloutClient(spool).collect(request_id, timeout, keep)
+            client = RolloutClient(spool, worker_wait_s=worker_wait_s)
+            result = client.collect(request_id, timeout, keep=True)
         _print_result(result, as_json)
+        if not keep:
+            client.discard(request_id)
 
 
 @app.command()
@@ -102,6 +121,15 @@ def cancel(request_id: str, spool: SpoolOption, as_json: Json = False) -> None:
         done = RolloutClient(Spool(spool, create=False).root).cancel(request_id)
         text = f"{request_id} {'is cancelled' if done else 'had already ended'}"
         _print(as_json, {"request_id": request_id, "cancelled": done}, text)
+
+
+@app.command()
+def discard(request_id: str, spool: SpoolOption, as_json: Json = False) -> None:
+    """End a request and remove its record, so that its id is free."""
+    with reporting(as_json):
+        done = RolloutClient(Spool(spool, create=False).root).discard(request_id)
+        text = f"{request_id} {'is discarded' if done else 'is not in the spool'}"
+        _print(as_json, {"request_id": request_id, "discarded": done}, text)
 
 
 @app.command()
@@ -138,19 +166,43 @@ def schema(
 for _operation in COMMANDS:
     app.command()(_operation)
 app.add_typer(pool_commands.app, name="pool")
+for _info in app.registered_commands + pool_commands.app.registered_commands:
+    _info.short_help = inspect.getdoc(_info.callback)  # or the list of commands cuts it short
 
 
 def _fields(
     prompts: list[str] | None, file: typer.FileBinaryRead | None, chat: bool, flags: dict[str, Any]
 ) -> dict[str, Any]:
+    for name, ours in request.OTHER_APIS.items():
+        if flags[name] is not None:
+            right = "the prompts as arguments, or --file" if ours == "prompts" else flag(ours)
+            raise RequestError(f"there is no {flag(name)}; give {right}")
     fields = request.decode(file.read(request.MAX_BYTES + 1)) if file else {}
     if not isinstance(fields, dict):
-        raise RequestError("the request must be a JSON object")
+        raise RequestError(strict_json.FORM)
     if prompts:
         fields["prompts"] = [[{"role": "user", "content": p}] if chat else p for p in prompts]
+    elif chat:
+        raise RequestError("--chat is for prompts that are given as arguments")
     fields |= read_flags(Request, flags)
     request.validate(fields)
     return fields
+
+
+def _open_once_made(spool: Path) -> Spool:
+    """Only a worker that is just starting makes up for a spool that is not there."""
+    announced = False
+    while True:
+        try:
+            return Spool(spool, create=False)
+        except SetupError as error:
+            if not (awaited := launched_worker(os.path.expanduser(spool), [])):
+                message = f"{error.message}; check --spool, or start a worker on it first"
+                raise SetupError(message, error.code) from None
+        if not announced:
+            print(f"waiting for a worker: {awaited}", file=sys.stderr)
+            announced = True
+        time.sleep(0.2)
 
 
 def _print(as_json: bool, record: Any, text: str) -> None:
@@ -158,12 +210,27 @@ def _print(as_json: bool, record: Any, text: str) -> None:
 
 
 def _print_result(result: Result, as_json: bool) -> None:
-    _print(as_json, result, "") if as_json else display.show_result(result)
+    with _output_of(result.request_id):
+        _print(as_json, result, "") if as_json else display.show_result(result)
+
+
+@contextmanager
+def _output_of(request_id: str) -> Iterator[None]:
+    """Once this block has ended, what it printed is written. If not, say how to get it again."""
+    try:
+        yield
+        sys.stdout.flush()
+        if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
+            os.fsync(sys.stdout)  # NFS reports a full disk no sooner
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        sys.exit(f"rollout-spool: cannot write the output: {error}; collect {request_id} again")
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a collected result must print in any locale
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if not isinstance(sys.stdout, io.TextIOWrapper):
+        sys.exit("rollout-spool: standard output is closed")
+    sys.stdout.reconfigure(errors="backslashreplace")  # a result must print in any locale
     try:
         app()
     except OSError as error:

@@ -1,23 +1,23 @@
 """`RolloutClient`: publish weights, submit requests, and collect checked results."""
 
 import os
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Unpack
 
-from rollout_client import build_request, sleeping
+from rollout_client import build_request, pinning, sleeping
+from rollout_client.batch import Batch, discard
 from rollout_client.build_request import Options
 from rollout_client.collector import Collector
+from rollout_client.deadline import Deadline
 from rollout_client.publishing.publisher import Published, Publisher, PublishOptions
-from rollout_spool import retention, tickets, trainers
-from rollout_spool.errors import RequestError, WeightsError
+from rollout_client.submitter import Submitter
+from rollout_spool import trainers
+from rollout_spool.errors import RequestError
 from rollout_spool.layout import Spool
-from rollout_spool.request import Request, check_id
+from rollout_spool.request import check_id
 from rollout_spool.result import Result
-from rollout_spool.roster import Roster
-from rollout_spool.tickets import RequestSummary
 
 Path = str | os.PathLike[str]
 
@@ -25,22 +25,26 @@ Path = str | os.PathLike[str]
 class RolloutClient:
     """Talks to the workers of one spool. Safe to share between threads.
 
-    A wait raises `WorkerError` once no worker has been alive for `worker_wait_s`. Where workers
-    come and go, as on a preemptible cluster, set that higher or to `math.inf`.
+    A wait raises `WorkerError` once no worker has been alive for `worker_wait_s`, unless a pool or
+    this host is starting one. Where workers come and go by other means, as on a preemptible
+    cluster, set that higher or to `math.inf`.
     """
 
     def __init__(self, spool: Path, *, worker_wait_s: float = 2.0) -> None:
         self._spool = Spool(spool)
         self._worker_wait_s = worker_wait_s
+        self._submitter = Submitter(self._spool)
         self._collector = Collector(self._spool, worker_wait_s)
         self._publisher = Publisher(self._spool)
-        self._roster = Roster(self._spool)
-        self._roster_lock = threading.Lock()
 
     @property
     def spool(self) -> str:
         """The absolute path of the spool."""
         return self._spool.root
+
+    @property
+    def worker_wait_s(self) -> float:
+        return self._worker_wait_s
 
     def __getstate__(self) -> tuple[str, float]:
         return self._spool.root, self._worker_wait_s
@@ -63,6 +67,10 @@ class RolloutClient:
         """Like `publish`, but returns as soon as the weights may be changed again."""
         return self._publisher.publish(model, tokenizer, **options, background=True)
 
+    def pin(self, weights: Path) -> AbstractContextManager[None]:
+        """Within this block, no process prunes this version or what it stands on."""
+        return pinning.pinned(self._spool, weights)
+
     def submit(
         self,
         prompts: Sequence[Any],
@@ -74,7 +82,7 @@ class RolloutClient:
     ) -> str:
         """Queue one request and return its id. The same id and content twice make one request."""
         fields = dict(options, prompts=prompts, weights_dir=weights_dir, max_tokens=max_tokens)
-        return self._queue(fields, request_id, spread=False)
+        return self._submitter.submit(fields, request_id, split=False)
 
     def generate(
         self,
@@ -84,17 +92,18 @@ class RolloutClient:
         max_tokens: int | Sequence[int],
         request_id: str | None = None,
         timeout: float | None = None,
+        keep: bool = False,
         max_staleness: int | None = None,
         **options: Unpack[Options],
     ) -> Result:
         """Submit and collect. A large batch is spread over the live workers."""
         fields = dict(options, prompts=prompts, weights_dir=weights_dir, max_tokens=max_tokens)
-        queued = self._queue(fields, request_id, spread=True)
+        queued = self._submitter.submit(fields, request_id, split=True)
         try:
-            return self.collect(queued, timeout, max_staleness=max_staleness)
+            return self.collect(queued, timeout, keep, max_staleness=max_staleness)
         except KeyboardInterrupt:
             if request_id is None:  # nobody knows its id, so nobody will come for it
-                self._collector.abandon(queued)
+                self.discard(queued)
             raise
 
     def score(
@@ -126,28 +135,49 @@ class RolloutClient:
         With `max_staleness`, a result raises if any token is from weights more than that many
         versions behind the newest of their run.
         """
-        return self._collector.collect(request_id, timeout, keep, max_staleness)
+        deadline = Deadline(timeout)
+        [(batch, result)] = self._collector.results([request_id], deadline, max_staleness)
+        if not keep:
+            with suppress(TimeoutError):
+                deadline.run(batch.hand_over)
+        return result
 
     def as_completed(
-        self, request_ids: Iterable[str], *, enough: int | None = None, timeout: float | None = None
+        self,
+        request_ids: Iterable[str],
+        *,
+        enough: int | None = None,
+        cancel_rest: bool = True,
+        timeout: float | None = None,
     ) -> Iterator[Result]:
-        """Collect results in the order they finish. With `enough` in, the rest are cancelled."""
+        """Collect results in the order they finish, and stop once `enough` are in.
+
+        The rest are then discarded. With `cancel_rest=False` they run on, to be collected later.
+        """
         if enough is not None and enough < 1:
             raise RequestError("`enough` must be at least 1")
-        left = dict.fromkeys(request_ids)
-        for count, request_id in enumerate(self._collector.ended(list(left), timeout), 1):
-            result = self.collect(request_id, timeout)
-            del left[request_id]
-            if count == enough:
+        left, deadline = dict.fromkeys(request_ids), Deadline(timeout)
+        for count, (batch, result) in enumerate(self._collector.results(left, deadline), 1):
+            del left[batch.request_id]
+            if count == enough and cancel_rest:
                 for unwanted in left:
-                    self._collector.abandon(unwanted)
-                yield result
-                return
+                    self.discard(unwanted)
+            with suppress(TimeoutError):
+                deadline.run(batch.hand_over)
             yield result
+            if count == enough:
+                return
 
     def cancel(self, request_id: str) -> bool:
         """End a request with a `cancelled` record. False means that it had already ended."""
-        return self._collector.cancel(request_id)
+        return Batch(self._spool, request_id).cancel()
+
+    def discard(self, request_id: str) -> bool:
+        """End a request if need be and remove its record, so that its id is free.
+
+        False means that the spool has no such request.
+        """
+        return discard(self._spool, request_id)
 
     def sleep(self, worker_id: str | None = None, *, timeout: float | None = None) -> None:
         """Have a worker, or all, finish what runs and give up the GPU. Returns when they have."""
@@ -160,43 +190,3 @@ class RolloutClient:
     def heartbeat(self, name: str) -> AbstractContextManager[None]:
         """Within this block, workers with the setting `trainer=name` stay up; then they exit."""
         return trainers.beating(self._spool, check_id(name))
-
-    def _queue(self, fields: dict[str, Any], given_id: str | None, *, spread: bool) -> str:
-        request_id = build_request.new_request_id() if given_id is None else check_id(given_id)
-        if isinstance(known := fields["weights_dir"], Published) and not fields.get("weights_id"):
-            fields["weights_id"] = known.weights_id
-        request = build_request.draft(self._spool, fields)
-        data = build_request.encode(request)
-        if spread and (count := self._parts_for(request)) > 1:
-            files = [
-                (RequestSummary.of(part_id, part, encoded := build_request.encode(part)), encoded)
-                for part_id, part in build_request.split(request, request_id, count).items()
-            ]
-            tickets.issue(self._spool, request_id, data, files)
-        elif given_id is not None:
-            tickets.issue(
-                self._spool, given_id, data, [(RequestSummary.of(given_id, request, data), data)]
-            )
-        else:
-            self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
-            self._collector.summaries[request_id] = RequestSummary.of(request_id, request, data)
-        self._protect_weights(request, request_id)
-        return request_id
-
-    def _parts_for(self, request: Request) -> int:
-        if (most := build_request.most_parts(request)) < 2:
-            return 1
-        with self._roster_lock:
-            return min(most, sum(worker.serving for worker in self._roster.look()))
-
-    def _protect_weights(self, request: Request, request_id: str) -> None:
-        """Foil a pruner that looked at the queue just before this request was in it."""
-        if "checkpoints/" not in request.weights_dir:
-            return
-        location = os.path.join(self._spool.root, request.weights_dir)
-        version = retention.version_at(self._spool, location)
-        # One that cannot be cancelled has its record, perhaps from long ago under this id.
-        if version and not retention.cancel_prune(self._spool, version) and self.cancel(request_id):
-            self._collector.abandon(request_id)
-            message = f"{location} does not exist: it has been pruned; raise `keep`"
-            raise WeightsError(message, "weights_not_found", request_id=request_id)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from rollout_spool.errors import RolloutError
+from rollout_spool.errors import RolloutError, WorkerError
 
 SpoolOption = Annotated[Path, typer.Option("--spool", help="The spool folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for errors too.")]
@@ -25,4 +25,6 @@ def reporting(as_json: bool) -> Iterator[None]:
             print(json.dumps(record | {"request_id": error.request_id}))
         else:
             print(f"rollout-spool: {error.code}: {error}", file=sys.stderr)
+            if isinstance(error, WorkerError) and error.request_id:
+                print(f"The request's id is {error.request_id}.", file=sys.stderr)
         raise typer.Exit(1) from None

@@ -2,27 +2,45 @@
 
 import time
 
+from rollout_client.availability import check_spool
 from rollout_client.deadline import Deadline
 from rollout_spool.errors import CollectTimeoutError, WorkerError
 from rollout_spool.layout import Spool
-from rollout_spool.roster import Roster
+from rollout_spool.roster import Roster, Worker
 
 
 def switch(spool: Spool, worker_id: str | None, *, asleep: bool, timeout: float | None) -> None:
     roster, deadline = Roster(spool), Deadline(timeout)
-    chosen = {w.worker_id for w in roster.look() if w.alive and worker_id in (None, w.worker_id)}
+
+    def alive() -> list[Worker]:  # a dead worker holds no memory
+        check_spool(spool)
+        return [worker for worker in roster.look() if worker.alive]
+
+    chosen = {w.worker_id for w in alive() if worker_id in (None, w.worker_id)}
     if not chosen:
         raise WorkerError(f"{spool.root} has no live worker{f' {worker_id}' if worker_id else ''}")
     for name in chosen:
         spool.put(spool.sleep, name, b"") if asleep else spool.sleep.remove(name)
-    while waiting := [
-        worker.worker_id
-        for worker in roster.look()
-        if worker.worker_id in chosen
-        and worker.alive  # a dead worker holds no memory either
-        and (worker.status is not None and worker.status.state == "sleeping") != asleep
-    ]:
+    while True:
+        workers = [worker for worker in alive() if worker.worker_id in chosen]
+        waiting = [w for w in workers if w.serving and _is_asleep(w) != asleep]
+        if not waiting:
+            break
         if deadline.left == 0:
             state = "asleep" if asleep else "awake"
-            raise CollectTimeoutError(f"worker {waiting[0]} is not {state} after {timeout} s")
+            message = f"worker {waiting[0].worker_id} is not {state} after {timeout} s"
+            raise CollectTimeoutError(message)
         time.sleep(0.02)
+    # A failed worker may take its GPU back at any time. But one worker awake is enough to go on.
+    failed = [worker.status for worker in workers if worker.status and not worker.serving]
+    if failed and (asleep or len(failed) == len(workers)):
+        raise WorkerError(
+            f"worker {failed[0].worker_id} cannot {'sleep' if asleep else 'wake'}, since it has "
+            f"failed: {failed[0].cause}",
+            "worker_failed",
+            detail=spool.log_tail(failed[0].worker_id),
+        )
+
+
+def _is_asleep(worker: Worker) -> bool:
+    return worker.status is not None and worker.status.state == "sleeping"

@@ -7,11 +7,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from rollout_client.availability import check_spool
 from rollout_spool.errors import CollectTimeoutError, WorkerError
 from rollout_spool.heartbeat import WorkerStatus, read_status
 from rollout_spool.launch.flags import write_flags
@@ -87,6 +88,7 @@ class WorkerProcess:
             status = read_status(self._spool, self.worker_id)
             if status and is_done(status) and (not exited or status.state == "stopped"):
                 return
+            check_spool(self._spool)
             if exited:
                 raise self._failure(status)
             if timeout is not None and time.monotonic() - began > timeout:
@@ -111,7 +113,7 @@ def spawn_worker(
     *,
     engine: str = "auto",
     python: str | os.PathLike[str] | None = None,
-    gpus: Sequence[int] | None = None,
+    gpus: int | Sequence[int] | None = None,
     tp: int = 1,
     gpu_mem_util: float = 0.85,
     dtype: str = "auto",
@@ -131,7 +133,7 @@ def spawn_worker(
     settings |= {
         "engine": engine,
         "python": python,
-        "gpus": None if gpus is None else list(gpus),
+        "gpus": list(gpus) if isinstance(gpus, Iterable) and not isinstance(gpus, str) else gpus,
         "tp": tp,
         "gpu_mem_util": gpu_mem_util,
         "dtype": dtype,

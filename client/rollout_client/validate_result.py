@@ -8,7 +8,7 @@ import msgspec
 from rollout_spool.errors import RequestError, ResultError, WeightsError, error_for
 from rollout_spool.files import list_names
 from rollout_spool.manifest import run_of, versions_in
-from rollout_spool.result import COLUMNS, Extras, Result
+from rollout_spool.result import COLUMNS, Result
 from rollout_spool.tickets import RequestSummary
 
 _decoder = msgspec.json.Decoder(Result)
@@ -99,6 +99,7 @@ def merge(request_id: str, parts: list[Result]) -> Result:
         for name in (*COLUMNS, "provenance")
         if getattr(parts[0], name) is not None
     }
+    prompt_token_ids = [ids for part in parts for ids in part.prompt_token_ids]
     gaps = [part.witness_gap for part in parts if part.witness_gap is not None]
     return msgspec.structs.replace(
         max(parts, key=lambda part: part.weights_version or 0),
@@ -108,7 +109,7 @@ def merge(request_id: str, parts: list[Result]) -> Result:
         skipped_prompts=skipped,
         engine_reloaded=any(part.engine_reloaded for part in parts),
         generate_seconds=max(part.generate_seconds for part in parts),
-        extras=Extras(prompt_token_ids=[ids for part in parts for ids in part.prompt_token_ids]),
+        extras=msgspec.structs.replace(parts[0].extras, prompt_token_ids=prompt_token_ids),
         **joined,
     )
 

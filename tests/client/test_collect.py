@@ -1,18 +1,25 @@
 import json
 import os
+import shutil
 import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from rollout_client import (
     CancelledError,
     CollectTimeoutError,
+    EngineError,
     RequestError,
     ResultError,
     RolloutClient,
+    SetupError,
     WorkerError,
 )
-from tests.support import Site, until
+from rollout_spool import claims
+from tests import scripted
+from tests.support import BIN, REPO, Site, until
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +92,60 @@ def test_waiting_for_a_request_that_was_deleted_ends(site):
     os.remove(site.root / f"requests/{request_id}.json")
     with pytest.raises(RequestError, match="has no request"):
         site.collect(request_id)
+
+
+def test_a_result_that_cannot_be_removed_is_still_returned(served, monkeypatch):
+    def refuse(spool, request_id):
+        raise PermissionError
+
+    monkeypatch.setattr(claims, "remove_result", refuse)
+    assert served.generate().completions
+
+
+def test_a_deleted_spool_ends_a_wait_and_is_named_by_later_calls(site):
+    client = RolloutClient(site.root, worker_wait_s=float("inf"))
+    request_id = site.submit()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.collect, request_id, 60)
+        shutil.rmtree(site.root)
+        with pytest.raises(SetupError, match="has been deleted"):
+            waiting.result()
+    for call in site.submit, client.sleep, lambda: client.collect("x"):
+        with pytest.raises(SetupError, match="has been deleted"):
+            call()
+
+
+def test_a_refused_part_ends_its_batch_at_once_and_stays_its_cause(site):
+    site.worker()
+    prompts = [site.gated] * 7 + ["refuse"]
+    with pytest.raises(EngineError, match="scripted refusal") as caught:
+        site.generate(*prompts, max_tokens=2048)
+    assert (site.files("requests", "claimed"), len(site.files("results"))) == ([], 8)
+    with pytest.raises(EngineError, match="scripted refusal"):
+        list(RolloutClient(site.root).as_completed([caught.value.request_id]))
+    assert site.client.discard(caught.value.request_id)
+    assert site.files() == []
+
+
+def test_a_daemon_that_is_slow_to_start_is_waited_for_by_name(site, caplog):
+    client, request_id = RolloutClient(site.root, worker_wait_s=0), site.submit()
+    script = f"read go; exec {BIN}/rollout-worker --spool spool --engine {scripted.NAME}"
+    options = {"cwd": site.folder, "env": os.environ | {"PYTHONPATH": str(REPO)}}
+    with subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, **options) as daemon:
+        try:
+            with ThreadPoolExecutor() as pool:
+                waiting = pool.submit(client.collect, request_id, 60)
+                reason = f"process {daemon.pid} is starting rollout-worker"
+                until(lambda: reason in caplog.text or waiting.done())
+                with pytest.raises(CollectTimeoutError, match=reason):
+                    client.collect(request_id, timeout=0)
+                elsewhere = RolloutClient(site.folder / "other", worker_wait_s=0)
+                with pytest.raises(WorkerError):
+                    elsewhere.generate(["a"], weights_dir=site.a, max_tokens=1, timeout=60)
+                daemon.stdin.close()
+                assert waiting.result().completions
+        finally:
+            daemon.terminate()
 
 
 def test_with_no_worker_collect_raises_and_the_request_stays(site):

@@ -1,11 +1,7 @@
-import asyncio
-import threading
-
 import pytest
 
 from rollout_client import CollectTimeoutError, EngineError, WorkerError
-from rollout_client.aio import AsyncRolloutClient
-from tests.support import until
+from tests.support import plant_worker, until
 
 
 def test_results_come_as_they_finish(site):
@@ -27,6 +23,17 @@ def test_once_enough_are_in_the_rest_are_cancelled_and_cleared(site):
     until(lambda: len(site.journal("abort")) == 3 and site.files() == [])
 
 
+def test_the_rest_can_run_on_into_the_next_step(site):
+    site.worker()
+    slow, quick = site.submit(site.gated), site.submit()
+    [first] = site.client.as_completed([slow, quick], enough=1, cancel_rest=False, timeout=60)
+    site.until_running(site.gated)
+    site.gate.touch()
+    [second] = site.client.as_completed([slow], timeout=60)
+    assert (first.request_id, second.request_id) == (quick, slow)
+    assert (len(site.journal("add")), site.journal("abort"), site.files()) == (2, [], [])
+
+
 def test_an_error_or_a_timeout_leaves_the_other_requests_alone(site):
     site.worker()
     slow = site.submit(site.gated)
@@ -36,44 +43,6 @@ def test_an_error_or_a_timeout_leaves_the_other_requests_alone(site):
         list(site.client.as_completed([slow], timeout=0.1))
     site.gate.touch()
     assert site.collect(slow).completions
-
-
-def test_a_thousand_waiting_coroutines_share_one_watcher(site):
-    site.worker(max_sequences=1000)
-    client, before = AsyncRolloutClient(site.root), threading.active_count()
-
-    async def main():
-        options = {"weights_dir": site.a, "max_tokens": 1}
-        calls = [client.generate([site.gated], metadata={"n": n}, **options) for n in range(1000)]
-        everything = asyncio.gather(*calls)
-        await asyncio.to_thread(site.until_running, site.gated, 1000)
-        threads = threading.active_count() - before
-        site.gate.touch()
-        return threads, await everything
-
-    threads, results = asyncio.run(main())
-    assert threads < 50  # the watcher's few, and asyncio's pool
-    assert [result.metadata["n"] for result in results] == list(range(1000))
-
-
-def test_cancelling_a_task_cancels_its_request_but_a_timeout_does_not(site):
-    site.worker()
-    client, options = AsyncRolloutClient(site.root), {"weights_dir": site.a, "max_tokens": 1}
-
-    async def main():
-        task = asyncio.create_task(client.generate([site.gated], **options))
-        await asyncio.to_thread(site.until_running, site.gated)
-        task.cancel()
-        with pytest.raises(asyncio.CancelledError):
-            await task
-        assert site.files() == []
-        request_id = await client.submit([site.gated], **options)
-        with pytest.raises(CollectTimeoutError):
-            await client.collect(request_id, timeout=0.1)
-        site.gate.touch()
-        return await client.collect(request_id)
-
-    assert asyncio.run(main()).completions
 
 
 def test_a_worker_finishes_its_work_before_it_sleeps_and_takes_none_until_woken(site):
@@ -91,6 +60,17 @@ def test_a_worker_finishes_its_work_before_it_sleeps_and_takes_none_until_woken(
     assert site.status(worker).state == "sleeping"
     site.client.wake(timeout=60)
     assert site.collect(waiting).completions
+
+
+def test_a_failed_worker_is_named_once_the_others_sleep(site):
+    healthy = site.worker()
+    plant_worker(site.spool, "broken", state="failed", cause="no GPU", lease_s=1000)
+    with pytest.raises(WorkerError, match="broken cannot sleep, since it has failed: no GPU"):
+        site.client.sleep(timeout=60)
+    assert site.status(healthy).state == "sleeping"
+    site.client.wake(timeout=60)
+    with pytest.raises(WorkerError, match="broken cannot wake"):
+        site.client.wake("broken", timeout=60)
 
 
 def test_there_must_be_a_worker_to_put_to_sleep(site):

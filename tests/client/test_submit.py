@@ -6,10 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from rollout_client import RequestError, RolloutClient, WeightsError
+from rollout_client import CollectTimeoutError, RequestError, RolloutClient, WeightsError
 from rollout_client.build_request import Options
+from rollout_spool import request, tickets
+from rollout_spool.layout import Spool
 from rollout_spool.request import Request
 from tests import scripted
+from tests.publishing import publish
 
 
 def test_importing_the_client_pulls_in_nothing_heavy():
@@ -40,6 +43,8 @@ def test_submit_writes_one_file_and_takes_arrays(site):
         ({"n": 2}, "n_samples_per_prompt"),
         ({"temperature": float("nan")}, "temperature"),
         ({"prompts": "hello"}, "prompts"),
+        ({"prompts": [[{"role": "user", "score": float("inf")}]]}, "cannot be written as JSON"),
+        ({"tools": [{"default": float("nan")}]}, "cannot be written as JSON"),
         ({"prompts": [object()]}, "it holds a object"),
         ({"prompts": ["\ud800"]}, "not valid Unicode"),
     ],
@@ -91,6 +96,91 @@ def test_an_id_is_free_again_once_collected(site):
     site.worker()
     for prompt in ([1], [2], [1]):
         assert site.generate(prompt, request_id="x").prompt_token_ids == [prompt]
+
+
+def test_a_restarted_trainer_that_publishes_the_same_weights_gets_its_request(site):
+    site.worker()
+    site.record(site.submit(weights_dir=publish(site, 1), request_id="step-1"))
+    site.submit(site.gated, weights_dir=publish(site, 1), request_id="step-2", follow=True)
+    restarted = RolloutClient(site.root)
+    again = publish(site, 1, client=restarted, keep=1)
+    fields = {"weights_dir": again, "max_tokens": 3}
+    assert restarted.submit([site.gated], request_id="step-2", follow=True, **fields) == "step-2"
+    for prompt, request_id, other in [
+        ("other", "step-1", {}),
+        ("hello", "step-1", {"weights_dir": publish(site, 2, run="other")}),
+        (site.gated, "step-2", {"weights_dir": publish(site, 1, run="other"), "follow": True}),
+    ]:
+        with pytest.raises(RequestError, match="other content or weights"):
+            restarted.submit([prompt], request_id=request_id, **fields | other)
+    result = restarted.generate(["hello"], request_id="step-1", **fields)
+    assert (result.weights_id, result.weights_version) == (again.weights_id, 1)
+    assert [entry["prompt"] for entry in site.journal("add")].count("hello") == 1
+
+
+def test_discard_frees_an_id_that_ended_in_an_error(site):
+    site.worker()
+    with pytest.raises(WeightsError):
+        site.generate(weights_dir=site.folder / "late/weights", request_id="step-7")
+    late = scripted.save(site.folder / "late/weights", 7)
+    assert site.client.discard("step-7")
+    assert (site.files(), site.client.discard("step-7")) == ([], False)
+    assert site.generate(weights_dir=late, request_id="step-7").logprobs == [[[-7.0] * 3]]
+
+
+def test_discard_ends_a_running_request_whose_id_can_be_used_at_once(site):
+    site.worker()
+    site.submit(site.gated, request_id="x")
+    site.until_running(site.gated)
+    assert site.client.discard("x")
+    site.submit([5], request_id="x")
+    site.gate.touch()
+    assert site.collect("x").prompt_token_ids == [[5]]
+    assert site.files() == []
+
+
+def queued_parts(site, prompts, **fields):
+    """The parts that `generate` makes while no worker is there."""
+    with pytest.raises(CollectTimeoutError):
+        site.generate(*prompts, request_id="x", timeout=0, **fields)
+    paths = (f"requests/{part.request_id}.json" for part in tickets.read(site.spool, "x").parts)
+    return [request.parse((site.root / path).read_bytes()) for path in paths]
+
+
+@pytest.mark.parametrize(
+    ("fields", "count"),
+    [
+        ({"max_tokens": 8}, 1),
+        ({"max_tokens": 128}, 4),
+        ({"max_tokens": [2048] * 3 + [1] * 61}, 3),
+        ({"max_tokens": 4096}, 16),
+        ({"max_tokens": 4096, "session": "s"}, 1),
+    ],
+)
+def test_long_work_is_split_into_parts_for_workers_to_share(site, fields, count):
+    prompts = [[token] for token in range(64)]
+    parts = queued_parts(site, prompts, **fields)
+    assert len(parts) == count
+    assert [prompt for part in parts for prompt in part.prompts] == prompts
+
+
+def test_a_part_without_chat_messages_is_valid_beside_one_with_tools(site):
+    parts = queued_parts(site, ["text", [{"role": "user"}]], tools=[{"a": 1}], max_tokens=2048)
+    assert [part.tools for part in parts] == [None, [{"a": 1}]]
+
+
+def test_the_first_parts_in_the_queue_come_from_all_over_the_batch(site, monkeypatch):
+    staged, stage = [], Spool.stage
+    monkeypatch.setattr(Spool, "stage", lambda s, data: staged.append(data) or stage(s, data))
+    queued_parts(site, ["a"] * 16, max_tokens=2048)
+    assert {request.parse(data).first_prompt // 4 for data in staged[:5]} == {0, 1, 2, 3}
+
+
+def test_what_other_apis_take_works_here(site):
+    site.worker()
+    options = {"top_k": -1, "top_p": None, "stop": "</a>", "logit_bias": {np.int64(5): -100}}
+    result = site.generate(**options, max_tokens=2.0, timeout=1e10, metadata={"reward": 20.0})
+    assert (len(result.completions[0][0]), repr(result.metadata)) == (2, "{'reward': 20.0}")
 
 
 def test_threads_share_a_client(site):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests import models
+from tests import models, scripted
 from tests.support import BIN, REPO, VLLM_PYTHON, missing
 
 TRAINER = """
@@ -42,6 +42,29 @@ def from_git(folder):
     run(*git, "--work-tree", REPO, "add", "--all", cwd=REPO)
     run(*git, "--work-tree", REPO, "commit", "--message", "snapshot", cwd=REPO)
     return f"git+file://{folder}"
+
+
+BARE = """
+import importlib.util, sys
+from rollout_client import Result, RolloutClient, to_tensors
+from rollout_spool.result import Extras
+
+assert not importlib.util.find_spec("torch")
+client = RolloutClient("spool")
+print([client.publish(sys.argv[1], delta=True).kind for _ in range(2)])
+fields = {"completions": [[[7]]], "logprobs": [[[-1.0]]], "finish_reasons": [["stop"]]}
+result = Result(request_id="x", extras=Extras(prompt_token_ids=[[5]]), **fields)
+print(to_tensors(result, framework="numpy").input_ids.tolist())
+"""
+
+
+@pytest.mark.install
+def test_a_bare_install_publishes_deltas_and_makes_arrays(tmp_path):
+    python = tmp_path / "venv/bin/python"
+    run(BIN / "uv", "venv", "--python", sys.executable, tmp_path / "venv")
+    run(BIN / "uv", "pip", "install", "--python", python, from_wheel(tmp_path / "source"))
+    output = run(python, "-c", BARE, scripted.save(tmp_path / "weights"), cwd=tmp_path)
+    assert output.splitlines() == ["['full', 'delta']", "[[5, 7]]"]
 
 
 @pytest.mark.install

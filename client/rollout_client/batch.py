@@ -1,0 +1,148 @@
+"""A submitted request as its caller sees it: one id, however many parts it was split into."""
+
+import logging
+import threading
+
+import msgspec
+
+from rollout_client import validate_result
+from rollout_client.availability import naming_a_deleted_spool
+from rollout_spool import claims, tickets, weights
+from rollout_spool.errors import RequestError, ResultError, RolloutError
+from rollout_spool.layout import Spool
+from rollout_spool.request import check_id
+from rollout_spool.result import Result
+from rollout_spool.tickets import RequestSummary
+
+log = logging.getLogger(__name__)
+
+# This process's requests that have no ticket, until their records are checked. The ids are random.
+_summaries: dict[str, RequestSummary] = {}
+
+
+def remember(summary: RequestSummary) -> None:
+    _summaries[summary.request_id] = summary
+
+
+def unknown_request(spool: Spool, request_id: str) -> RequestError:
+    return RequestError(
+        f"{spool.root} has no request {request_id}: it was never submitted, or has been collected",
+        "unknown_request",
+        request_id=request_id,
+    )
+
+
+def discard(spool: Spool, request_id: str) -> bool:
+    """End a request if need be, and remove its records. False means that there was none."""
+    try:
+        batch = Batch(spool, request_id)
+    except RequestError as error:
+        if error.code != "unknown_request":
+            raise
+        return False
+    batch.cancel()
+    batch.remove()
+    return True
+
+
+class Batch:
+    """Nothing here waits for a worker. Every call but `check` may block on the filesystem."""
+
+    def __init__(self, spool: Spool, request_id: str) -> None:
+        self.request_id = check_id(request_id)
+        self._spool = spool
+        self._parts: dict[str, RequestSummary | None] = {request_id: _summaries.get(request_id)}
+        self._ticket = None
+        self._records: dict[str, bytes] = {}
+        self._results: dict[str, Result] = {}
+        self._errors: dict[str, RolloutError] = {}
+        self._removal = threading.Lock()
+        self._removed = self._kept = False
+        if self._parts[request_id] is None:
+            with naming_a_deleted_spool(spool):
+                if ticket := tickets.read(spool, request_id):
+                    tickets.enqueue_staged(spool, ticket)
+                    self._ticket, self._parts = ticket, {p.request_id: p for p in ticket.parts}
+                elif claims.find(spool, request_id) is None:
+                    raise unknown_request(spool, request_id)
+
+    @property
+    def part_ids(self) -> list[str]:
+        """The ids under which the records appear."""
+        return list(self._parts)
+
+    @property
+    def ended(self) -> bool:
+        """Whether `result` can be called. One failed part ends a batch."""
+        return bool(self._errors) or len(self._results) == len(self._parts)
+
+    def read(self, part_id: str) -> bytes | None:
+        return self._spool.results.read(self._spool.file_name(part_id))
+
+    def check(self, part_id: str, record: bytes) -> None:
+        """Take in a part's record. It holds the GIL for as long as the decoding takes."""
+        path = f"{self._spool.results.path}/{self._spool.file_name(part_id)}"
+        self._records[part_id] = record
+        try:
+            summary = self._parts[part_id]
+            self._results[part_id] = validate_result.check(record, part_id, summary, path)
+        except RolloutError as error:
+            error.request_id = self.request_id
+            self._errors[part_id] = error
+        if not isinstance(self._errors.get(part_id), ResultError):
+            _summaries.pop(part_id, None)
+
+    def result(self, max_staleness: int | None) -> Result:
+        if self._errors:
+            raise self._fail()
+        result = validate_result.merge(self.request_id, [self._results[p] for p in self._parts])
+        result.weights_dir = weights.locate(result.weights_dir or "", self._spool.root)
+        if max_staleness is not None:
+            validate_result.check_staleness(result, result.weights_dir, max_staleness)
+        return result
+
+    def _fail(self) -> RolloutError:
+        """Cancel the other parts, and find the error that came first."""
+        self.cancel()
+        for part_id in self._parts:
+            # An earlier collector may have cancelled the part that we met, because of another.
+            if any(error.code != "cancelled" for error in self._errors.values()):
+                break
+            if part_id not in self._records and (record := self.read(part_id)) is not None:
+                self.check(part_id, record)
+        return min(self._errors.values(), key=lambda error: error.code == "cancelled")
+
+    def cancel(self) -> bool:
+        """False means that every part had ended."""
+        with naming_a_deleted_spool(self._spool):
+            unanswered = [part_id for part_id in self._parts if part_id not in self._records]
+            return sum(claims.cancel(self._spool, part_id) for part_id in unanswered) > 0
+
+    def remove(self) -> None:
+        if self._ticket:  # first: left alone, it would stand for a request that no longer exists
+            tickets.discard(self._spool, self.request_id)
+        for part_id in self._parts:
+            claims.remove_result(self._spool, part_id)
+            _summaries.pop(part_id, None)
+
+    def hand_over(self) -> None:
+        """Remove the records of a result that the caller is about to get, whatever happens here."""
+        with self._removal:
+            if not self._kept:
+                self._removed = True
+                try:
+                    self.remove()
+                except OSError as error:
+                    log.warning("result %s stays until gc: %s", self.request_id, error)
+
+    def take_back(self) -> None:
+        """The caller has gone. Undo a `hand_over`, or forestall one that has yet to start."""
+        with self._removal:
+            self._kept = True
+            if self._removed:
+                spool = self._spool
+                for part_id, record in self._records.items():
+                    spool.put_new(spool.results, spool.file_name(part_id), record)
+                if self._ticket:
+                    ticket = msgspec.json.encode(self._ticket)
+                    spool.put_new(spool.tickets, spool.file_name(self.request_id), ticket)

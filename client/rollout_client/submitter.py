@@ -1,0 +1,78 @@
+"""From a caller's arguments to files in the queue."""
+
+import os
+import threading
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollout_client import batch, build_request
+from rollout_client.availability import naming_a_deleted_spool
+from rollout_client.publishing.publisher import Published
+from rollout_spool import retention, tickets
+from rollout_spool.errors import WeightsError
+from rollout_spool.layout import Spool
+from rollout_spool.request import Request, check_id
+from rollout_spool.roster import Roster
+from rollout_spool.tickets import RequestSummary
+
+
+class Submitter:
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._roster = Roster(spool)
+        self._roster_lock = threading.Lock()
+
+    def submit(self, fields: dict[str, Any], given_id: str | None, *, split: bool) -> str:
+        request_id = build_request.new_request_id() if given_id is None else check_id(given_id)
+        if isinstance(known := fields["weights_dir"], Published) and not fields.get("weights_id"):
+            fields["weights_id"] = known.weights_id
+        request = build_request.draft(self._spool, fields)
+        with naming_a_deleted_spool(self._spool):
+            if given_id is not None:
+                request = self._as_first_submitted(request, request_id)
+            count = build_request.count_parts(request, self._count_workers) if split else 1
+            data = build_request.encode(request)
+            summary = RequestSummary.of(request_id, request, data)
+            if count > 1:
+                parts = build_request.split(request, request_id, count)
+                tickets.issue(self._spool, request_id, data, [_file(*p) for p in parts.items()])
+            elif given_id is not None:
+                tickets.issue(self._spool, request_id, data, [(summary, data)])
+            else:
+                self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
+                batch.remember(summary)
+            self._protect_weights(request, request_id)
+        return request_id
+
+    def _as_first_submitted(self, request: Request, request_id: str) -> Request:
+        """A restarted trainer publishes the same weights again, as another version."""
+        if request.weights_id is None or not (ticket := tickets.read(self._spool, request_id)):
+            return request
+        first = ticket.parts[0]
+        same_run = os.path.dirname(first.weights_dir) == os.path.dirname(request.weights_dir)
+        if first.weights_id == request.weights_id and (same_run or not request.follow):
+            return replace(request, weights_dir=first.weights_dir)
+        return request
+
+    def _count_workers(self) -> int:
+        with self._roster_lock:
+            return sum(worker.serving for worker in self._roster.look())
+
+    def _protect_weights(self, request: Request, request_id: str) -> None:
+        """Foil a pruner that looked at the queue just before this request was in it."""
+        if "checkpoints/" not in request.weights_dir:
+            return
+        location = os.path.join(self._spool.root, request.weights_dir)
+        version = retention.version_at(self._spool, location)
+        if version and not retention.cancel_prune(self._spool, version):
+            queued = batch.Batch(self._spool, request_id)
+            if queued.cancel():  # else it has its record, perhaps from long ago under this id
+                queued.remove()
+                message = f"{location} does not exist: it has been pruned; raise `keep`"
+                raise WeightsError(message, "weights_not_found", request_id=request_id)
+
+
+def _file(part_id: str, part: Request) -> tuple[RequestSummary, bytes]:
+    data = build_request.encode(part)
+    return RequestSummary.of(part_id, part, data), data
