@@ -7,7 +7,7 @@ from vllm import EngineArgs
 from vllm.platforms import current_platform
 
 from rollout_spool.errors import SetupError
-from rollout_worker.engines.vllm.folders import without_rival_files
+from rollout_worker.engines.vllm.checkpoint_fixes import without_rival_files
 from rollout_worker.model import Model
 
 

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.platforms import current_platform
 
-from rollout_worker.engines.vllm.folders import without_rival_files
+from rollout_worker.engines.vllm.checkpoint_fixes import without_rival_files
 
 
 def _keep_lora_off_the_experts() -> None:
