@@ -113,11 +113,14 @@ class AsyncRolloutClient:
         try:
             if not keep:
                 with suppress(TimeoutError):
-                    await _run(deadline, batch.hand_over)
+                    await _run(deadline, batch.remove_collected)
         except asyncio.CancelledError:
-            await asyncio.shield(asyncio.to_thread(batch.take_back))
+            await asyncio.shield(asyncio.to_thread(batch.restore))
             raise
         return result
+
+    async def partial(self, request_id: str) -> Result:
+        return await asyncio.to_thread(self.sync.partial, request_id)
 
     async def cancel(self, request_id: str) -> bool:
         return await asyncio.to_thread(self.sync.cancel, request_id)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 
 import msgspec
 
@@ -10,11 +11,14 @@ from rollout_client.availability import naming_a_deleted_spool
 from rollout_spool import claims, tickets, weights
 from rollout_spool.errors import RequestError, ResultError, RolloutError
 from rollout_spool.layout import Spool
+from rollout_spool.partial import partial
 from rollout_spool.request import check_id
 from rollout_spool.result import Result
 from rollout_spool.tickets import RequestSummary
 
 log = logging.getLogger(__name__)
+
+_UNREADABLE_S = 0.01  # between tries at a record that NFS lists but will not yet open
 
 # This process's requests that have no ticket, until their records are checked. The ids are random.
 _summaries: dict[str, RequestSummary] = {}
@@ -95,11 +99,37 @@ class Batch:
     def result(self, max_staleness: int | None) -> Result:
         if self._errors:
             raise self._fail()
-        result = validate_result.merge(self.request_id, [self._results[p] for p in self._parts])
-        result.weights_dir = weights.locate(result.weights_dir or "", self._spool.root)
+        result = self._join([self._results[part_id] for part_id in self._parts])
         if max_staleness is not None:
-            validate_result.check_staleness(result, result.weights_dir, max_staleness)
+            validate_result.check_staleness(result, result.weights_dir or "", max_staleness)
         return result
+
+    def partial(self) -> Result:
+        """The records of the parts that have ended, joined with what is saved of the others."""
+        with naming_a_deleted_spool(self._spool):
+            parts = [self._partial_of(part_id) for part_id in self._parts]
+        if self._errors:
+            raise self._first_error()
+        return self._join([part for part in parts if part is not None])
+
+    def _partial_of(self, part_id: str) -> Result | None:
+        while (saved := partial(self._spool, part_id)) is None:
+            if (record := self.read(part_id)) is not None:
+                self.check(part_id, record)
+                return self._results.get(part_id)
+            if claims.find(self._spool, part_id) is None:
+                raise unknown_request(self._spool, self.request_id)
+            claims.deliver(self._spool, claims.undelivered(self._spool))  # its worker may be dead
+            time.sleep(_UNREADABLE_S)
+        return saved
+
+    def _join(self, parts: list[Result]) -> Result:
+        result = validate_result.merge(self.request_id, parts)
+        result.weights_dir = weights.locate(result.weights_dir or "", self._spool.root)
+        return result
+
+    def _first_error(self) -> RolloutError:
+        return min(self._errors.values(), key=lambda error: error.code == "cancelled")
 
     def _fail(self) -> RolloutError:
         """Cancel the other parts, and find the error that came first."""
@@ -110,7 +140,7 @@ class Batch:
                 break
             if part_id not in self._records and (record := self.read(part_id)) is not None:
                 self.check(part_id, record)
-        return min(self._errors.values(), key=lambda error: error.code == "cancelled")
+        return self._first_error()
 
     def cancel(self) -> bool:
         """False means that every part had ended."""
@@ -125,8 +155,8 @@ class Batch:
             claims.remove_result(self._spool, part_id)
             _summaries.pop(part_id, None)
 
-    def hand_over(self) -> None:
-        """Remove the records of a result that the caller is about to get, whatever happens here."""
+    def remove_collected(self) -> None:
+        """`remove`, for a result that its caller is to get even if that fails."""
         with self._removal:
             if not self._kept:
                 self._removed = True
@@ -135,8 +165,8 @@ class Batch:
                 except OSError as error:
                     log.warning("result %s stays until gc: %s", self.request_id, error)
 
-    def take_back(self) -> None:
-        """The caller has gone. Undo a `hand_over`, or forestall one that has yet to start."""
+    def restore(self) -> None:
+        """The caller has gone. Undo `remove_collected`, or forestall it if it has yet to start."""
         with self._removal:
             self._kept = True
             if self._removed:

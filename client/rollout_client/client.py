@@ -139,7 +139,7 @@ class RolloutClient:
         [(batch, result)] = self._collector.results([request_id], deadline, max_staleness)
         if not keep:
             with suppress(TimeoutError):
-                deadline.run(batch.hand_over)
+                deadline.run(batch.remove_collected)
         return result
 
     def as_completed(
@@ -163,10 +163,17 @@ class RolloutClient:
                 for unwanted in left:
                     self.discard(unwanted)
             with suppress(TimeoutError):
-                deadline.run(batch.hand_over)
+                deadline.run(batch.remove_collected)
             yield result
             if count == enough:
                 return
+
+    def partial(self, request_id: str) -> Result:
+        """What workers have saved so far. It waits for nothing, and ends nothing.
+
+        A sample that is unfinished has None as its finish reason and its text.
+        """
+        return Batch(self._spool, request_id).partial()
 
     def cancel(self, request_id: str) -> bool:
         """End a request with a `cancelled` record. False means that it had already ended."""

@@ -80,14 +80,15 @@ def merge(request_id: str, parts: list[Result]) -> Result:
     """The result of a split batch, as if it had been served whole."""
     if len(parts) == 1:
         return parts[0]
+    begun = [part for part in parts if part.weights_id] or parts  # a partial result may have none
     follows = parts[0].weight_spans is not None
-    if len(ids := {str(part.weights_id) for part in parts}) > 1 and not follows:
+    if len(ids := {part.weights_id for part in begun if part.weights_id}) > 1 and not follows:
         raise WeightsError(
             f"the parts of the batch were served from different weights: {', '.join(sorted(ids))}",
             "weights_changed",
             request_id=request_id,
         )
-    if len({part.logprob_convention for part in parts}) > 1:
+    if len({part.logprob_convention for part in begun}) > 1:
         message = "the parts of the batch come from workers with different `logprobs` settings"
         raise ResultError(message, request_id=request_id)
     firsts = accumulate((len(part.completions) for part in parts), initial=0)
@@ -100,16 +101,17 @@ def merge(request_id: str, parts: list[Result]) -> Result:
         if getattr(parts[0], name) is not None
     }
     prompt_token_ids = [ids for part in parts for ids in part.prompt_token_ids]
+    extras = next((p.extras for p in parts if p.extras.template_arguments), parts[0].extras)
     gaps = [part.witness_gap for part in parts if part.witness_gap is not None]
     return msgspec.structs.replace(
-        max(parts, key=lambda part: part.weights_version or 0),
+        max(begun, key=lambda part: part.weights_version or 0),
         witness_gap=max(gaps, default=None),
         request_id=request_id,
         request_digest=None,
         skipped_prompts=skipped,
         engine_reloaded=any(part.engine_reloaded for part in parts),
         generate_seconds=max(part.generate_seconds for part in parts),
-        extras=msgspec.structs.replace(parts[0].extras, prompt_token_ids=prompt_token_ids),
+        extras=msgspec.structs.replace(extras, prompt_token_ids=prompt_token_ids),
         **joined,
     )
 

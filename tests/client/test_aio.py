@@ -48,7 +48,7 @@ def test_cancelling_a_task_cancels_its_request_but_a_timeout_does_not(site):
     assert asyncio.run(main()).completions
 
 
-@pytest.mark.parametrize("step", ["read", "result", "remove", "hand_over"])
+@pytest.mark.parametrize("step", ["read", "result", "remove", "remove_collected"])
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_an_await_that_is_cancelled_at_any_step_leaves_the_result(site, monkeypatch, step, when):
     fields = {"weights_dir": site.a, "max_tokens": 2048, "request_id": "x"}

@@ -17,6 +17,7 @@ from rollout_client import (
     SetupError,
     WorkerError,
 )
+from rollout_client.pools.pending import PendingWorkers
 from rollout_spool import claims
 from tests import scripted
 from tests.support import BIN, REPO, Site, until
@@ -146,6 +147,20 @@ def test_a_daemon_that_is_slow_to_start_is_waited_for_by_name(site, caplog):
                 assert waiting.result().completions
         finally:
             daemon.terminate()
+
+
+def test_a_pool_that_is_queued_is_waited_for_until_it_leaves_the_queue(site, monkeypatch, caplog):
+    queue = ["job 812 of pool gen is waiting (Resources)"]
+    monkeypatch.setattr(PendingWorkers, "reason", lambda _: queue[0])
+    client, request_id = RolloutClient(site.root, worker_wait_s=0), site.submit()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.collect, request_id, 60)
+        until(lambda: queue[0] in caplog.text or waiting.done())
+        with pytest.raises(CollectTimeoutError, match="job 812 of pool gen"):
+            client.collect(request_id, timeout=1)
+        queue[0] = None
+        with pytest.raises(WorkerError, match="no worker serves"):
+            waiting.result()
 
 
 def test_with_no_worker_collect_raises_and_the_request_stays(site):

@@ -47,6 +47,11 @@ def test_gpus_are_counted_within_the_trainers_own(site, monkeypatch, visible, pi
     assert site.journal("start")[0]["env"]["CUDA_VISIBLE_DEVICES"] == pinned
 
 
+def test_one_gpu_needs_no_list(site):
+    site.worker(gpus=1, env={"CUDA_VISIBLE_DEVICES": "4,7"})
+    assert site.journal("start")[0]["env"]["CUDA_VISIBLE_DEVICES"] == "7"
+
+
 def test_temp_and_cache_go_where_they_are_told_and_temp_is_cleared(site, tmp_path):
     with site.worker(tmp_dir=tmp_path / "t", cache_dir=tmp_path / "c"):
         env = site.journal("start")[0]["env"]

@@ -275,7 +275,6 @@ def test_a_real_model_across_two_hosts(cluster, rig, tmp_path):
 
 @only_v4
 def test_a_host_that_crashes_after_a_load_does_not_stall_the_next_publishes(cluster, rig):
-    """Last in the file, since the server goes on waiting for the dead host."""
     run = rig.export / cluster.name / "checkpoints/policy"
     cluster.worker(rig.b)
     _, loaded = cluster.as_trainer(trainer.seconds_to_publish, 1)
