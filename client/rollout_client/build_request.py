@@ -62,7 +62,10 @@ def new_request_id() -> str:
 def draft(spool: Spool, fields: dict[str, Any]) -> Request:
     """A valid request, stamped with the present state of its weights."""
     try:
-        plain = msgspec.to_builtins(fields, enc_hook=_plain)
+        plain = msgspec.to_builtins(fields | {"prompts": None}, enc_hook=_plain)
+        plain["prompts"] = msgspec.to_builtins(  # bytes are refused below, not sent as base64
+            fields["prompts"], enc_hook=_plain, builtin_types=(bytes, bytearray)
+        )
         json.dumps(_free_form(plain), allow_nan=False)  # NaN would arrive as null
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the request cannot be written as JSON: {error}") from None

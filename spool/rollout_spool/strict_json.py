@@ -13,7 +13,11 @@ MAX_DEPTH = 32
 MAX_TOKENS = 2_000_000  # strings and brackets: decoded, each takes far more memory than its text
 FORM = 'a request is one JSON object, as in {"prompts": ["first", "second"], "max_tokens": 8}'
 
-_TOKEN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)(\s*+:)?|[\[\]{}]|NaN|Infinity', re.DOTALL)
+_TOKEN = re.compile(
+    rb'[^"\[\]{}NI]*+'  # skips a list of token ids at once, several times faster than a search
+    rb'(?P<token>(?P<string>"(?:[^"\\]++|\\.)*+"?)(?P<colon>\s*+:)?|(?P<nan>NaN|Infinity)|.|\Z)',
+    re.DOTALL,
+)
 
 
 class MalformedJSONError(RequestError):
@@ -50,17 +54,19 @@ def scan(data: bytes, max_items_by_field: dict[str, int]) -> None:
     for count, token in enumerate(_TOKEN.finditer(data)):
         if count > MAX_TOKENS:
             raise RequestError(f"the request holds over {MAX_TOKENS:,} strings and brackets")
-        first = data[token.start()]
-        if first in b"NI":
-            raise RequestError(f"{token[0].decode()} at byte {token.start()} is not a JSON number")
+        start = token.start("token")
+        if token["nan"]:
+            raise RequestError(f"{token['nan'].decode()} at byte {start} is not a JSON number")
+        if (first := data[start : start + 1]) in (b"", b"N", b"I"):  # the end, or not JSON
+            return
         if first in b"]}":
             del levels[-1:]
             closed = not levels
         elif closed and first in b"[{":
             raise MalformedJSONError(f"the file holds several JSON values, as JSONL does; {FORM}")
-        elif token[2] and levels:
+        elif token["colon"] and levels:
             level = levels[-1]
-            level.key = key = msgspec.json.decode(token[1])
+            level.key = key = msgspec.json.decode(token["string"])
             if key in level.keys:  # msgspec would take the last one, silently
                 raise RequestError(f"the key {key[:80]!r} appears twice")
             level.keys.add(key)

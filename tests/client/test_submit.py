@@ -45,6 +45,7 @@ def test_submit_writes_one_file_and_takes_arrays(site):
         ({"prompts": "hello"}, "prompts"),
         ({"prompts": [[{"role": "user", "score": float("inf")}]]}, "cannot be written as JSON"),
         ({"tools": [{"default": float("nan")}]}, "cannot be written as JSON"),
+        ({"prompts": [b"hello"]}, "got `bytes`"),
         ({"prompts": [object()]}, "it holds a object"),
         ({"prompts": ["\ud800"]}, "not valid Unicode"),
     ],
