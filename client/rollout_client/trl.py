@@ -7,6 +7,7 @@ That is private to TRL, hence the bound on its version.
 
 import copy
 import hashlib
+import time
 from typing import Any
 
 import trl
@@ -16,10 +17,18 @@ from rollout_client.client import Path, RolloutClient
 from rollout_client.publishing import live
 from rollout_client.publishing.publisher import PublishOptions
 from rollout_spool.errors import RequestError, SetupError
+from rollout_spool.layout import Spool
+from rollout_spool.roster import Roster
 
 __all__ = ["GRPOTrainer"]
 
 _TESTED = "1.20."
+_WAIT_FOR_ENGINES_S = 120.0
+_NO_KEPT_IDS = (
+    "with top_p, top_k or min_p, vllm_importance_sampling_correction needs the tokens that each "
+    "was drawn from. Set top_p=1.0, top_k=0 and min_p=None, or set "
+    "vllm_importance_sampling_correction=False, or use another worker"
+)
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc,name-defined]
@@ -39,20 +48,28 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc,name-defined]
             raise SetupError(
                 f"this trainer needs trl {_TESTED}x, and {trl.__version__} is installed"
             )
-        if args is not None:
+        client = spool if isinstance(spool, RolloutClient) else RolloutClient(spool)
+        if args is not None:  # TRL's defaults need nothing that a worker could lack
+            _check_config(args, client)
             args = copy.copy(args)
             args.use_vllm = False
         super().__init__(model, reward_funcs, args, *positional, **keywords)
-        correcting = self.vllm_importance_sampling_correction
-        if (
-            correcting
-            and self.loss_type == "vespo"
-            and "token" not in self.vllm_importance_sampling_mode
-        ):
-            raise SetupError("the vespo loss needs a token-level vllm_importance_sampling_mode")
-        client = spool if isinstance(spool, RolloutClient) else RolloutClient(spool)
         self.vllm_generation = _SpoolGeneration(self, client, publish or {})
         self.use_vllm, self.vllm_mode, self._last_loaded_step = True, "server", -1
+
+    # TRL publishes when the step changes. But the weights also change within a step: when a
+    # checkpoint or the best model is loaded, or an optimizer swaps in its averages to evaluate.
+
+    def train(self, *positional: Any, **keywords: Any) -> Any:
+        self._last_loaded_step = -1
+        return super().train(*positional, **keywords)
+
+    def evaluation_loop(self, *positional: Any, **keywords: Any) -> Any:
+        self._last_loaded_step = -1
+        try:
+            return super().evaluation_loop(*positional, **keywords)
+        finally:
+            self._last_loaded_step = -1
 
 
 class _SpoolGeneration:
@@ -60,7 +77,8 @@ class _SpoolGeneration:
         self._trainer = trainer
         self._client = client
         self._publish = publish
-        self._options = _sampling_options(trainer)
+        self._options: dict[str, Any] = {"stop_token_ids": list(trainer.eos_token_ids)}
+        self._options |= _sampling_options(trainer.args)
         self._weights = ""
         self._calls = 0
 
@@ -69,9 +87,9 @@ class _SpoolGeneration:
         model = live.unwrap(trainer.model)
         if trainer.accelerator.is_main_process or live.is_sharded(model):
             weights = self._client.publish(model, trainer._tokenizer, **self._publish)
-            published = [weights.path.removeprefix(self._client._spool.root)]
+            published = [weights.path.removeprefix(self._client.spool)]
         # Ranks on other hosts may have the spool at another path.
-        self._weights = self._client._spool.root + broadcast_object_list(published)[0]
+        self._weights = self._client.spool + broadcast_object_list(published)[0]
 
     def generate(
         self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None
@@ -88,29 +106,72 @@ class _SpoolGeneration:
         key = trainer.args.seed, trainer.accelerator.process_index, trainer.state.global_step
         seed = int(hashlib.sha256(repr((*key, self._calls)).encode()).hexdigest()[:13], 16)
         options: dict[str, Any] = {"seed": seed} | self._options
-        result = self._client.generate(prompts, weights_dir=self._weights, **options)
+        try:
+            result = self._client.generate(prompts, weights_dir=self._weights, **options)
+        except RequestError as error:  # from a worker that came after the check
+            if error.code == "unsupported" and "return_kept_ids" in str(error):
+                raise SetupError(f"{_NO_KEPT_IDS}. A worker says: {error}") from error
+            raise
+        reshaped = options["return_kept_ids"] or options["temperature"] not in (0, 1)
+        correcting = trainer.vllm_importance_sampling_correction
+        if correcting and reshaped and result.logprob_convention == "raw":
+            raise SetupError(
+                "vllm_importance_sampling_correction needs logprobs after temperature and filters, "
+                'and this worker has logprobs="raw"'
+            )
         logprobs = [[[logprob] for logprob in row[0]] for row in result.logprobs]
         kept = [row[0] for row in result.kept_token_ids] if result.kept_token_ids else None
         return prompts, [row[0] for row in result.completions], logprobs, None, kept
 
 
-def _sampling_options(trainer: Any) -> dict[str, Any]:
+def _check_config(args: Any, client: RolloutClient) -> None:
+    """Refuse what cannot train, before a model is loaded."""
+    correcting = args.vllm_importance_sampling_correction
+    by_token = "token" in args.vllm_importance_sampling_mode
+    if correcting and args.loss_type == "vespo" and not by_token:
+        raise SetupError("the vespo loss needs a token-level vllm_importance_sampling_mode")
+    options = _sampling_options(args)
+    needs = {
+        "return_kept_ids": _NO_KEPT_IDS,
+        "regex": "vllm_structured_outputs_regex needs a worker that has grammars",
+        "json_schema": "a json_schema in generation_kwargs needs a worker that has grammars",
+    }
+    if needs := {name: advice for name, advice in needs.items() if options.get(name)}:
+        for worker_id, unsupported in _unsupported_by_worker(client).items():
+            for name in sorted(needs.keys() & unsupported.keys()):
+                raise SetupError(f"{needs[name]}. Worker {worker_id} says: {unsupported[name]}")
+
+
+def _unsupported_by_worker(client: RolloutClient) -> dict[str, dict[str, str]]:
+    """Any live worker may get a request. One that has just started is given time to tell."""
+    roster, deadline = Roster(Spool(client.spool)), time.monotonic() + _WAIT_FOR_ENGINES_S
+    while True:
+        statuses = [worker.status for worker in roster.look() if worker.serving]
+        known = {s.worker_id: s.unsupported for s in statuses if s and s.state != "starting"}
+        if known or not statuses or time.monotonic() > deadline:
+            return known
+        time.sleep(0.2)
+
+
+def _sampling_options(args: Any) -> dict[str, Any]:
     options = {
-        "max_tokens": trainer.max_completion_length or 2**31 - 1,
-        "temperature": trainer.temperature,
-        "top_p": trainer.top_p,
-        "top_k": max(trainer.top_k or 0, 0),
-        "min_p": trainer.min_p or 0.0,
-        "repetition_penalty": trainer.repetition_penalty,
-        "stop_token_ids": list(trainer.eos_token_ids),
-        "regex": trainer.args.vllm_structured_outputs_regex,
+        "max_tokens": args.max_completion_length or 2**31 - 1,
+        "temperature": args.temperature,
+        "top_p": args.top_p,
+        "top_k": max(args.top_k or 0, 0),
+        "min_p": args.min_p or 0.0,
+        "repetition_penalty": args.repetition_penalty,
+        "regex": args.vllm_structured_outputs_regex,
         "return_text": False,
-        **(trainer.args.generation_kwargs or {}),
+        **(args.generation_kwargs or {}),
     }
     # The sampler's logprobs are over the tokens that it kept. Without that set, TRL's are over the
     # whole vocabulary, and every importance ratio is biased.
-    filtered = options["top_p"] < 1 or options["top_k"] or options["min_p"]
-    correcting = trainer.vllm_importance_sampling_correction and options["temperature"]
-    if correcting and options["regex"] and not filtered:
-        raise SetupError("with a regex, the importance correction needs top_k; or turn it off")
+    filtered = options["top_p"] < 1 or (options["top_k"] or 0) > 0 or options["min_p"]
+    correcting = args.vllm_importance_sampling_correction and options["temperature"]
+    if correcting and (options["regex"] or options.get("json_schema")) and not filtered:
+        raise SetupError(
+            "with a regex or a json_schema, also set top_k, or set "
+            "vllm_importance_sampling_correction=False"
+        )
     return options | {"return_kept_ids": bool(filtered and correcting)}

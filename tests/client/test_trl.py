@@ -6,9 +6,12 @@ import subprocess
 
 import pytest
 from peft import LoraConfig
+from transformers import TrainerCallback
 
+from rollout_client import RolloutClient, SetupError
 from tests import models
-from tests.client.trl_run import train
+from tests import small_models as small
+from tests.client.trl_run import build, train
 from tests.support import BIN, REPO
 
 pytestmark = pytest.mark.model
@@ -18,7 +21,7 @@ GAP = "sampling/sampling_logp_difference/max"
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return models.save(models.tiny(1), tmp_path_factory.mktemp("model"))
+    return small.save(small.tiny(1), tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +54,51 @@ def test_the_importance_correction_reaches_the_loss(spool, model, tmp_path):
     assert [entry["grad_norm"] for entry in logs] == [0, 0, 0]
 
 
+def test_evaluating_after_the_best_model_is_loaded_samples_that_model(spool, model, tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "earliness"}
+    each_step = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps"}
+    trainer, _ = build(
+        spool, model, tmp_path, save_steps=1, per_device_eval_batch_size=4, **best, **each_step
+    )
+
+    class PreferTheFirst(TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **_):
+            metrics["eval_earliness"] = -state.global_step
+
+    trainer.add_callback(PreferTheFirst())
+    trainer.train()
+    assert trainer.state.best_global_step == 1
+    assert any(entry.get("grad_norm") for entry in trainer.state.log_history if entry["step"] > 1)
+    trainer.evaluate()
+    assert trainer.state.log_history[-1][f"eval_{GAP}"] < models.TOLERANCE
+
+
+def test_a_regex_on_a_worker_without_grammars_is_refused_before_loading(spool, tmp_path):
+    with pytest.raises(SetupError, match=r"vllm_structured_outputs_regex needs .* the vllm engine"):
+        build(spool, tmp_path / "no model", tmp_path, vllm_structured_outputs_regex="a", top_k=5)
+
+
+def test_raw_logprobs_are_refused_where_they_would_bias_the_correction(model, tmp_path):
+    with (
+        models.real_worker(tmp_path / "spool", "transformers", logprobs="raw"),
+        pytest.raises(SetupError, match='has logprobs="raw"'),
+    ):
+        train(tmp_path / "spool", model, tmp_path)
+
+
+@pytest.mark.vllm
+def test_filtered_sampling_trains_on_the_v2_runner(model, tmp_path):
+    with models.real_worker(spool := tmp_path / "spool", "vllm-v2") as worker:
+        # With `use_vllm`, TRL's own config demands a `top_k`.
+        for filters in {"top_p": 0.95, "top_k": 20}, {"top_p": 0.7, "use_vllm": False}:
+            assert_in_step(train(spool, model, tmp_path, **filters)[0])
+        result = RolloutClient(spool).generate(
+            ["a"], weights_dir=max((spool / "checkpoints/policy").iterdir()), max_tokens=1
+        )
+    assert result.witness_gap < models.TOLERANCE
+    assert "V2 model runner with async scheduling" in worker.log_path.read_text()
+
+
 @pytest.mark.vllm
 def test_two_ranks_train_through_vllm(model, tmp_path):
     launch = [
@@ -60,7 +108,10 @@ def test_two_ranks_train_through_vllm(model, tmp_path):
         "--master-port=29641",
     ]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    with models.real_worker(tmp_path / "spool", "vllm"):
+    with models.real_worker(tmp_path / "spool", "vllm", {"VLLM_USE_V2_MODEL_RUNNER": "0"}):
+        # While it is up: the V1 runner gives no kept ids, and the trainer says so before loading.
+        with pytest.raises(SetupError, match=r"vllm_importance_sampling_correction=False.* V1"):
+            build(tmp_path / "spool", tmp_path / "no model", tmp_path, top_p=0.95, top_k=20)
         command = [*launch, "-m", "tests.client.trl_run", tmp_path / "spool", model, tmp_path]
         subprocess.run(command, cwd=REPO, env=env, check=True, timeout=400)
     (logs, first), (_, second) = (

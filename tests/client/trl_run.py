@@ -11,17 +11,20 @@ from trl import GRPOConfig
 from rollout_client.trl import GRPOTrainer
 
 
-def train(spool, model, output, peft_config=None, **config):
+def build(spool, model, output, peft_config=None, **config):
+    """A trainer, and the list in which it leaves the completions that it rewards."""
     seen = []
 
     def reward(completion_ids, **_):
         seen.extend(completion_ids)
-        return [float(ids[0] % 2) for ids in completion_ids]
+        return [float(sum(ids)) for ids in completion_ids]
 
     config = {
         "num_generations": 4,
         "per_device_train_batch_size": 4,
         "learning_rate": 1e-2,
+        "save_strategy": "no",
+        "use_vllm": True,  # as in a script written for TRL's own vLLM
     } | config
     args = GRPOConfig(
         str(output),
@@ -32,12 +35,15 @@ def train(spool, model, output, peft_config=None, **config):
         use_cpu=True,
         bf16=False,
         report_to="none",
-        save_strategy="no",
-        use_vllm=True,  # as in a script written for TRL's own vLLM
         **config,
     )
     prompts = Dataset.from_list([{"prompt": f"Number {n}:"} for n in range(8)])
-    trainer = GRPOTrainer(str(model), reward, args, prompts, spool=spool, peft_config=peft_config)
+    options = {"eval_dataset": prompts.select([0]), "spool": spool, "peft_config": peft_config}
+    return GRPOTrainer(str(model), reward, args, prompts, **options), seen
+
+
+def train(*positional, **config):
+    trainer, seen = build(*positional, **config)
     trainer.train()
     return [entry for entry in trainer.state.log_history if "loss" in entry], seen
 
