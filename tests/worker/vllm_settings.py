@@ -50,12 +50,13 @@ def check_arguments():
         if field.name in refused.ARGUMENTS and isinstance(field.default, int | str | None):
             assert not refusal(**{field.name: field.default}), field.name
 
+    nested = {}
     for name, kind in EngineArgs.__annotations__.items():
         configs = list(filter(dataclasses.is_dataclass, (kind, *typing.get_args(kind))))
         if configs and name in REVIEWED["arguments"]["kernels"]:
             passing = {f for f in names_of(configs[0]) if not refusal(**{name: {f: "anything"}})}
-            unreviewed = passing ^ set(REVIEWED["nested"].get(name, ()))
-            assert not unreviewed, f"{name} has the unreviewed fields {sorted(unreviewed)}"
+            nested[name] = sorted(passing ^ set(REVIEWED["nested"].get(name, ())))
+    assert not any(nested.values()), f"these nested fields are unreviewed: {nested}"
 
 
 def check_variables():

@@ -74,9 +74,11 @@ def main():
         sleep=["level"],
     )
     check(ModelConfig, "dtype", "max_model_len", "enforce_eager", "is_moe", "is_hybrid")
+    check(ModelConfig, "is_attention_free")
     check(ModelConfig, "served_model_name", "registry", "get_num_layers", "get_and_verify_max_len")
     check(CacheConfig, "num_gpu_blocks", "num_gpu_blocks_override", "kv_cache_memory_bytes")
     check(VllmConfig, "lora_config", "compute_hash")
+    check(convert.StructuredOutputsParams, "_backend")
     check(LoRAConfig, "max_lora_rank")
     check(InprocClient, "shutdown")
     check(OutputProcessor, "request_states")

@@ -31,7 +31,8 @@ class _KeyedOnSignature(ModelConfig):  # type: ignore[misc]
 
 def build_config(arguments: dict[str, Any], model: Model) -> Any:
     config = _create(arguments)
-    if arguments.get("max_num_seqs") is None and config.model_config.is_hybrid:
+    has_states = config.model_config.is_hybrid or config.model_config.is_attention_free
+    if has_states and arguments.get("max_num_seqs") is None:
         limit = _states_that_fit(config, model)
         if limit < config.scheduler_config.max_num_seqs:
             config = _create(arguments | {"max_num_seqs": limit})

@@ -32,12 +32,13 @@ from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
-from rollout_spool.errors import RequestError, SetupError
+from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Sampling
 from rollout_worker.engines.base import Engine, Sample, Sequence
 from rollout_worker.engines.vllm import kept_ids
 from rollout_worker.engines.vllm.arguments import engine_args, lora_args
+from rollout_worker.engines.vllm.checkpoint_fixes import fit_to_vllm
 from rollout_worker.engines.vllm.config import build_config, describe_config, uses_v2_runner
 from rollout_worker.engines.vllm.convert import RunningSequence, sampling_params
 from rollout_worker.engines.vllm.model_args import reloads_in_place, with_model_args
@@ -69,9 +70,15 @@ class VllmEngine(Engine):
         self._lora: Any = None
         self._vocabulary_id = ""
         self._is_v2 = False
+        self._grammar_backend: str | None = None
         self._no_kept_ids = kept_ids.why_unavailable()
         self._running: dict[int, RunningSequence] = {}
         self._with_stop_strings: dict[int, RunningSequence] = {}
+
+    def inspect(self, folder: str, adapter_folder: str | None) -> Model:
+        model = super().inspect(folder, adapter_folder)
+        fit_to_vllm(model)
+        return model
 
     def unsupported(self) -> dict[str, str]:
         return {"return_kept_ids": self._no_kept_ids} if self._no_kept_ids else {}
@@ -89,7 +96,7 @@ class VllmEngine(Engine):
             return False  # each sequence is bound to having an adapter, or to having none
         if model.adapter:
             return bool(same_base and lora and model.adapter.rank <= lora.max_lora_rank)
-        if same_base or lora:  # a reload beneath LoRA layers is untested
+        if same_base or lora:  # some models' loaders cannot see through LoRA layers
             return same_base
         return reloads_in_place(config)
 
@@ -129,6 +136,11 @@ class VllmEngine(Engine):
         self._lora = adapter and LoRARequest("policy", 1, adapter.folder)
         if self._lora and not self._llm.add_lora(self._lora):
             raise RuntimeError("vLLM would not load the adapter")
+        if self._lora and (skipped := self._llm.collective_rpc("unapplied_lora", args=(1,))[0]):
+            raise WeightsError(
+                f"vLLM cannot apply an adapter to {skipped[0]}; leave that layer out of "
+                "`target_modules`"
+            )
 
     def progress(self) -> dict[int, int]:
         return {key: len(running.token_ids) for key, running in self._running.items()}
@@ -148,14 +160,31 @@ class VllmEngine(Engine):
                 sequence = _reseeded(sequence)
             prompt = {"type": "token", "prompt_token_ids": sequence.prompt}
             try:
+                params = sampling_params(sequence)
                 request_id = self._llm.add_request(
-                    str(sequence.id), prompt, sampling_params(sequence), lora_request=self._lora
+                    str(sequence.id), prompt, params, lora_request=self._lora
                 )
             except (ValueError, VLLMValidationError) as error:
                 raise RequestError(f"vLLM refuses these options: {error}") from error
+            if params.structured_outputs:
+                self._check_grammar_backend(params.structured_outputs._backend)
             running = self._running[sequence.id] = RunningSequence(sequence, self._llm, request_id)
             if sequence.find_stop:
                 self._with_stop_strings[sequence.id] = running
+
+    def _check_grammar_backend(self, needed: str) -> None:
+        """vLLM picks a backend for each grammar, but compiles them all with the first one's.
+
+        xgrammar then skips the keywords that it lacks. Only a private field tells what was picked.
+        """
+        self._grammar_backend = self._grammar_backend or needed
+        if self._grammar_backend == "xgrammar" != needed:
+            args = {"structured_outputs_config": {"backend": needed}}
+            raise RequestError(
+                "this grammar uses a feature that xgrammar lacks, and the engine already runs on "
+                f"xgrammar; start a worker with engine_args={args}",
+                "unsupported",
+            )
 
     def step(self) -> list[Sample]:
         ended = {int(out.request_id): out.outputs[0].finish_reason for out in self._llm.step()}

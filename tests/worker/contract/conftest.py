@@ -34,7 +34,8 @@ def spool(engine, tmp_path_factory):
 @pytest.fixture(scope="package")
 def worker(engine, spool):
     args = {"enable_sleep_mode": True} if engine == "vllm" and models.VLLM_ON_GPU else {}
-    with models.real_worker(spool, engine, engine_args=args) as worker:
+    # Saving progress this often makes most samples arrive in pieces.
+    with models.real_worker(spool, engine, engine_args=args, progress_every_s=0.1) as worker:
         yield worker
 
 

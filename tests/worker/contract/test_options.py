@@ -111,6 +111,8 @@ def test_output_follows_a_grammar_or_is_refused(engine, generate):
     assert json.loads(generate(json_schema=schema, max_tokens=40).texts[0][0]) in schema["enum"]
     with pytest.raises(RequestError, match="vLLM refuses"):
         generate(regex="(")
+    with pytest.raises(RequestError, match=r"xgrammar lacks.*'backend': 'guidance'"):
+        generate(json_schema={"type": "number", "multipleOf": 7})  # it would allow any number
 
 
 @pytest.mark.v2

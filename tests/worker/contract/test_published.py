@@ -98,20 +98,3 @@ def test_the_witness_gap_is_on_the_result(client, generate):
         < generate(weights_dir=rounded).witness_gap
     )
     assert generate().witness_gap is None
-
-
-def test_fifty_swaps_leave_memory_and_descriptors_flat(client, generate):
-    large = [small.tiny(seed, vocab_size=32_768) for seed in (5, 6)]  # so that a leak shows
-    pair = [client.publish(model, tokenizer(), run="flat") for model in large]
-
-    def after_swaps(count):
-        usage = []
-        for swap in range(count):
-            result = generate(weights_dir=pair[swap % 2], max_tokens=1)
-            process = psutil.Process(result.provenance[0].engine_pid)
-            usage.append((process.memory_info().rss, process.num_fds()))
-        return process.pid, *map(min, zip(*usage[-6:], strict=True))
-
-    (pid, memory, descriptors), after = after_swaps(10), after_swaps(50)
-    assert (after[0], after[2]) == (pid, descriptors)
-    assert after[1] - memory < 2 * pair[0].bytes_written  # a copy a swap would be fifty times it

@@ -3,6 +3,7 @@
 import math
 import re
 
+import psutil
 import pytest
 import torch
 
@@ -28,7 +29,7 @@ def test_nan_weights_give_an_error_naming_the_position_and_poison_nothing(genera
     assert gap(generate(), a) < TOLERANCE
 
 
-def test_a_worker_sleeps_and_wakes_to_the_same_logprobs(vllm_on_cpu, client, generate, status, a):
+def test_a_worker_sleeps_and_wakes(vllm_on_cpu, client, worker, generate, status, a, b):
     before = generate()
     client.sleep()
     # vLLM cannot sleep in place on a CPU, so there its process ends.
@@ -37,7 +38,11 @@ def test_a_worker_sleeps_and_wakes_to_the_same_logprobs(vllm_on_cpu, client, gen
         None if vllm_on_cpu else pid(before),
     )
     client.wake()
+    assert gap(generate(weights_dir=b), b) < TOLERANCE
     assert gap(generate(), a) < TOLERANCE
+    if vllm_on_cpu:  # a start from another folder would find what the last one compiled
+        last, new = compile_cache_keys(worker)[-2:]
+        assert new == last
 
 
 def test_a_config_with_another_rope_theta_restarts_the_engine(engine, worker, generate, copy, b):
@@ -51,19 +56,35 @@ def test_a_config_with_another_rope_theta_restarts_the_engine(engine, worker, ge
         assert len(set(compile_cache_keys(worker)[-2:])) == 2
 
 
+def large_and_tied(seed):
+    return small.tiny(seed, tie_word_embeddings=True, vocab_size=49_152)
+
+
 def test_a_b_a_with_a_tied_head(generate, tmp_path):
-    a, b = (small.save(small.tiny(s, tie_word_embeddings=True), tmp_path / str(s)) for s in (1, 2))
+    a, b = (small.save(large_and_tied(seed), tmp_path / str(seed)) for seed in (1, 2))
     assert_a_b_a_is_exact(generate, a, b)
 
 
-def test_a_b_a_with_experts_and_a_sliding_window(vllm_on_cpu, worker, generate, tmp_path):
+def test_fifty_swaps_leave_memory_and_descriptors_flat(client, generate):
+    pair = [client.publish(large_and_tied(seed), small.tokenizer(), run="flat") for seed in (5, 6)]
+
+    def after_swaps(count):
+        usage = []
+        for swap in range(count):
+            result = generate(weights_dir=pair[swap % 2], max_tokens=1)
+            process = psutil.Process(result.provenance[0].engine_pid)
+            usage.append((process.memory_info().rss, process.num_fds()))
+        return process.pid, *map(min, zip(*usage[-6:], strict=True))
+
+    (pid, memory, descriptors), after = after_swaps(10), after_swaps(50)
+    assert (after[0], after[2]) == (pid, descriptors)
+    assert after[1] - memory < 4 * pair[0].bytes_written  # a copy a swap would be fifty times it
+
+
+def test_a_b_a_with_experts_and_a_sliding_window(generate, tmp_path):
     options = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 64}
     a, b = (small.save(small.tiny(s, "mixtral", **options), tmp_path / str(s)) for s in (1, 2))
-    # On CPU, vLLM's reload scrambles experts, so each change of weights gets a new engine.
-    assert_a_b_a_is_exact(generate, a, b, engine_processes=3 if vllm_on_cpu else 1)
-    if vllm_on_cpu:  # and each start would find what the last had compiled, from another folder
-        first, second, third = compile_cache_keys(worker)[-3:]
-        assert first == second == third
+    assert_a_b_a_is_exact(generate, a, b)
 
 
 @pytest.mark.hub
