@@ -35,7 +35,7 @@ def padding_of(model: Any) -> Padding:
             "batch; use the vllm engine"
         )
     # Some take a token's position from the cache's width. Llama 4 scales its queries by that.
-    by_width = "position_ids" not in _arguments(type(model)) or getattr(
+    by_width = "position_ids" not in _arguments(model.__class__) or getattr(
         model.config.get_text_config(), "attn_temperature_tuning", False
     )
     return Padding(in_prompts=not (by_width or recurrent), in_cache=not by_width)
@@ -98,7 +98,7 @@ class KvBatch:
 
     def _forward(self, model: Any, ids: list[list[int]], positions: torch.Tensor) -> torch.Tensor:
         keyword = (
-            "cache" if "cache" in _arguments(type(model)) else "past_key_values"
+            "cache" if "cache" in _arguments(model.__class__) else "past_key_values"
         )  # its old name
         logits: torch.Tensor = model(
             input_ids=torch.tensor(ids, device=model.device),

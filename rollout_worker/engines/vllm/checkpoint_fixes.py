@@ -3,6 +3,7 @@
 Each fix has a cell in tests/families, which fails if vLLM changes its way.
 """
 
+import json
 import os
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from rollout_worker.runner.checkpoints.tensor_table import read_tensor_table
 
 def fit_to_vllm(model: Model) -> None:
     """Raise if vLLM would get an inspected model wrong. The adapter's copy may be rewritten."""
-    model_type = model.signature_parts["model_type"].strip('"')
+    model_type = json.loads(model.signature_parts["model_type"])
     if model_type in ("deepseek_v2", "deepseek_v3"):
         _require_split_experts(model.folder)
     if model.adapter is None:
