@@ -6,7 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from rollout_client import CollectTimeoutError, RequestError, RolloutClient, WeightsError
+from rollout_client import (
+    CollectTimeoutError,
+    RequestError,
+    RolloutClient,
+    WeightsError,
+    spawn_worker,
+)
 from rollout_client.build_request import Options
 from rollout_spool import request, tickets
 from rollout_spool.layout import Spool
@@ -182,6 +188,26 @@ def test_what_other_apis_take_works_here(site):
     options = {"top_k": -1, "top_p": None, "stop": "</a>", "logit_bias": {np.int64(5): -100}}
     result = site.generate(**options, max_tokens=2.0, timeout=1e10, metadata={"reward": 20.0})
     assert (len(result.completions[0][0]), repr(result.metadata)) == (2, "{'reward': 20.0}")
+
+
+@pytest.mark.model
+def test_numbers_reach_a_chat_template_as_they_were_written(site):
+    from tests import models
+
+    weights = models.save(models.tiny(0), site.folder / "tiny")
+    template = "{{ tools | tojson }} {{ messages | tojson }} {{ budget }}"
+    (weights / "chat_template.jinja").write_text(template)
+    call = {"type": "function", "function": {"name": "heat", "arguments": {"to": 20.0}}}
+    messages = [{"role": "assistant", "content": "", "tool_calls": [call]}]
+    tools = [{"type": "function", "function": {"name": "heat", "parameters": {"minimum": 5.0}}}]
+    with spawn_worker(site.root, engine="transformers"):
+        options = {"tools": tools, "chat_template_kwargs": {"budget": 1.0}, "timeout": 300}
+        result = site.generate(messages, weights_dir=weights, **options)
+    expected = models.tokenizer().apply_chat_template(
+        messages, tools=tools, chat_template=template, budget=1.0, tokenize=False
+    )
+    assert "20.0" in expected
+    assert models.tokenizer().decode(result.prompt_token_ids[0]) == expected
 
 
 def test_threads_share_a_client(site):
