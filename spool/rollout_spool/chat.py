@@ -107,14 +107,18 @@ def _best_form(apply: Callable[[Sequence[Message]], str], messages: list[Message
 def _forms(messages: list[Message]) -> Iterator[list[Message]]:
     """The messages as given, and then with their texts and tool arguments in other forms."""
     seen: list[list[Message]] = []
-    for calls in (lambda message: message, _with_json_arguments):
-        for convert in (lambda content: content, _as_parts, as_string):
+    for calls in (_as_given, _with_json_arguments):
+        for convert in (_as_given, _as_parts, as_string):
             chat = messages
             if seen:  # some templates also need every message to have content
                 chat = [calls(m | {"content": convert(_content(m))}) for m in messages]
             if chat not in seen:
                 seen.append(chat)
                 yield chat
+
+
+def _as_given(value: Any) -> Any:
+    return value
 
 
 def _content(message: Message) -> Any:

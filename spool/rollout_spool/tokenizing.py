@@ -1,0 +1,53 @@
+"""Loading a checkpoint's tokenizer, and plain text to tokens, alike in a worker and a gateway."""
+
+import hashlib
+import os
+from typing import Any
+
+import msgspec
+
+from rollout_spool.errors import WeightsError
+from rollout_spool.weights import tokenizer_files
+
+
+class _ProcessorTemplate(msgspec.Struct):
+    chat_template: str
+
+
+def load(auto_tokenizer: Any, source: str, **options: Any) -> Any:
+    """`auto_tokenizer` is transformers' class, which this package does not import."""
+    if os.path.exists(os.path.join(source, "tokenizer.json")):
+        # With mistral-common installed, as it is beside vLLM, tekken.json would be read instead.
+        options["mistral_format"] = False
+    tokenizer = auto_tokenizer.from_pretrained(source, **options)
+    # Older vision models keep their template with the processor.
+    processors = os.path.join(source, "chat_template.json")
+    if not getattr(tokenizer, "chat_template", None) and os.path.exists(processors):
+        with open(processors, "rb") as file:
+            found = msgspec.json.decode(file.read(), type=_ProcessorTemplate)
+        tokenizer.chat_template = found.chat_template
+    # The first call clears any truncation saved in tokenizer.json. That write must not meet a
+    # call on another thread.
+    tokenizer.encode("a")
+    return tokenizer
+
+
+def files_digest(folder: str) -> str:
+    """Equal for two folders that hold the same tokenizer files."""
+    paths = tokenizer_files(folder)
+    if not paths:  # transformers would build an empty one
+        raise WeightsError(f"{folder} has no tokenizer files; call tokenizer.save_pretrained on it")
+    state = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb") as file:
+            state.update(os.path.relpath(path, folder).encode() + file.read())
+    return state.hexdigest()
+
+
+def encode_text(tokenizer: Any, text: str) -> list[int]:
+    ids: list[int] = tokenizer.encode(text)
+    bos = tokenizer.bos_token_id
+    if ids[:2] == [bos, bos]:  # the text brought its own, and the tokenizer may have added one
+        own: list[int] = tokenizer.encode(text, add_special_tokens=False)
+        return own if own[:1] == [bos] else ids
+    return ids
