@@ -32,3 +32,16 @@ def byte_tokenizer(chat_template):
 @functools.cache
 def tokenizer_for(name):
     return byte_tokenizer((FOLDER / f"{name}.jinja").read_text())
+
+
+def _tool(name):
+    properties = {
+        "city": {"type": "string", "description": "Where"},
+        "days": {"type": "integer", "description": "How far ahead"},
+    }
+    parameters = {"type": "object", "properties": properties, "required": ["city"]}
+    function = {"name": name, "description": f"Looks up the {name}.", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+TOOLS = [_tool("weather"), _tool("tides")]

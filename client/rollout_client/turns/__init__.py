@@ -1,0 +1,1 @@
+"""Between chat messages and the tokens of a conversation that is never tokenized twice."""
