@@ -1,0 +1,135 @@
+"""What a session has sampled, as a tree: a turn that extends another is its child."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+
+from rollout_client.episode import Episode, Turn
+from rollout_spool.chat import Message
+
+_NODE_BYTES = 2000  # about what Python spends on a node, apart from its tokens and texts
+
+
+@dataclass(slots=True, eq=False)
+class Prompt:
+    """What a call adds to the turn that it extends. Its samples share one."""
+
+    parent: "Node | None"
+    added: "array[int]"
+    messages: list[Message] = field(default_factory=list)  # if it came as chat
+    template: dict[str, object] = field(default_factory=dict)
+    text: str | None = None  # if it came as text
+
+    def token_ids(self) -> list[int]:
+        return (self.parent.token_ids() + self.added if self.parent else self.added).tolist()
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    prompt: Prompt
+    sampled: "array[int]"
+    logprobs: "array[float]"
+    turn: Turn
+    message: Message | None = None  # the sample, if the prompt came as chat
+    text: str | None = None  # the sample, if the prompt came as text
+
+    def path(self) -> list["Node"]:
+        nodes = [node := self]
+        while node.prompt.parent:
+            nodes.append(node := node.prompt.parent)
+        return nodes[::-1]
+
+    def token_ids(self) -> "array[int]":
+        token_ids = array("i")
+        for node in self.path():
+            token_ids += node.prompt.added
+            token_ids += node.sampled
+        return token_ids
+
+    def messages(self) -> list[Message]:
+        path = self.path()
+        if not all(node.message for node in path):
+            return []
+        return [m for node in path if node.message for m in (*node.prompt.messages, node.message)]
+
+
+class History:
+    """One thread adds to it. Any may ask for its episodes."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.size = 0  # bytes
+        self._children: dict[Node | None, list[Node]] = {}
+
+    def children(self, parent: Node | None) -> list[Node]:
+        return self._children.get(parent, [])
+
+    def add(self, nodes: list[Node]) -> None:
+        for prompt in {node.prompt for node in nodes}:
+            texts = prompt.messages, prompt.text, None if prompt.parent else prompt.template
+            self.size += 4 * len(prompt.added) + len(msgspec.json.encode(texts))
+        for node in nodes:
+            self._children.setdefault(node.prompt.parent, []).append(node)
+            texts_size = len(msgspec.json.encode((node.message, node.text, node.turn)))
+            self.size += _NODE_BYTES + 12 * len(node.sampled) + texts_size
+        self.nodes += nodes
+
+    def twin(self, new: Node) -> Node | None:
+        """A turn in which the same weights drew the same tokens from the same prompt."""
+        for node in self.children(new.prompt.parent):
+            if (node.turn, node.sampled, node.message is None) == (
+                new.turn,
+                new.sampled,
+                new.message is None,
+            ) and node.prompt.added == new.prompt.added:
+                return node
+        return None
+
+    def extended(
+        self,
+        advance: Callable[[Node, int], int | None],
+        preferred: Callable[[Node, int], bool] = lambda node, position: False,
+    ) -> tuple[Node | None, int]:
+        """The last turn that a prompt repeats, and where in the prompt that turn ends.
+
+        `advance` gives the position after a node, if the prompt has it at the position given.
+        Of turns that read the same, the newest that nothing extends yet is taken.
+        """
+
+        def matches() -> Iterator[tuple[Node, int]]:
+            pending: list[tuple[Node | None, int]] = [(None, 0)]
+            while pending:
+                parent, start = pending.pop()
+                for node in reversed(self.children(parent)):
+                    if (end := advance(node, start)) is not None:
+                        pending.append((node, end))
+                        yield node, end
+
+        found = list(matches())
+        furthest = max((end for _, end in found), default=0)
+        best = [node for node, end in found if end == furthest]
+        if not best:
+            return None, 0
+        return max(best, key=lambda n: (preferred(n, furthest), not self.children(n))), furthest
+
+    def episodes(self, session: str) -> list[Episode]:
+        """One for each last turn. A sample that several share is masked in all but the first."""
+        nodes = list(self.nodes)
+        parents = {node.prompt.parent for node in nodes}
+        counted: set[Node] = set()
+        episodes = []
+        for last in (node for node in nodes if node not in parents):
+            token_ids = last.token_ids().tolist()
+            mask, logprobs = [0] * len(token_ids), [0.0] * len(token_ids)
+            own = [node for node in last.path() if node not in counted]
+            counted.update(own)
+            for node in own:
+                mask[node.turn.start : node.turn.end] = [1] * len(node.sampled)
+                logprobs[node.turn.start : node.turn.end] = node.logprobs
+            turns = [node.turn for node in own]
+            # Copies, so that the trainer's edits cannot reach the record.
+            messages, template = msgspec.to_builtins((last.messages(), last.prompt.template))
+            episodes.append(Episode(token_ids, mask, logprobs, turns, messages, template, session))
+        return episodes

@@ -1,0 +1,64 @@
+"""The weights that the gateway serves, and their tokenizer."""
+
+import os
+import weakref
+from contextlib import ExitStack
+from typing import Any
+
+from rollout_client.client import Path, RolloutClient
+from rollout_client.publishing.publisher import Published
+from rollout_spool import retention, tokenizing, weights
+from rollout_spool.errors import WeightsError, describe
+from rollout_spool.layout import Spool
+
+
+class Policy:
+    """One set of weights. Pruning spares them until the last call that uses them has ended."""
+
+    def __init__(
+        self,
+        client: RolloutClient,
+        weights_dir: Path,
+        previous: "Policy | None",
+        trust_remote_code: bool,
+    ) -> None:
+        location = weights.locate(os.path.expanduser(weights_dir), os.getcwd())
+        self.weights_dir: Path = weights_dir if isinstance(weights_dir, Published) else location
+        pins = ExitStack()
+        self.release = weakref.finalize(self, pins.close)
+        if retention.version_at(Spool(client.spool), location):
+            pins.enter_context(client.pin(location))
+        source = _tokenizer_source(weights.identify(location, client.spool))
+        self._files: str = tokenizing.files_digest(source) if os.path.isabs(source) else source
+        if previous and previous._files == self._files:
+            self.tokenizer: Any = previous.tokenizer
+            return
+        self.tokenizer = _load(source, trust_remote_code)
+        if previous and _rules(previous.tokenizer) != _rules(self.tokenizer):
+            raise WeightsError(
+                f"{location} has another vocabulary or chat template than the weights before it, "
+                "so open sessions could not go on; start a new gateway for it"
+            )
+
+
+def _tokenizer_source(found: weights.Weights) -> str:
+    """An adapter that has no tokenizer of its own uses its base's, as in a worker."""
+    if found.base and not weights.tokenizer_files(found.location):
+        return found.base.location
+    return found.location
+
+
+def _load(source: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    name, _, revision = (source, "", "") if os.path.isabs(source) else source.partition("@")
+    try:
+        return tokenizing.load(
+            AutoTokenizer, name, revision=revision or None, trust_remote_code=trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise WeightsError(f"cannot load the tokenizer of {source}: {describe(error)}") from error
+
+
+def _rules(tokenizer: Any) -> tuple[Any, ...]:
+    return tokenizer.get_vocab(), tokenizer.chat_template
