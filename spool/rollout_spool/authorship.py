@@ -11,8 +11,9 @@ from contextlib import suppress
 
 import msgspec
 
+from rollout_spool import progress
 from rollout_spool.files import Folder
-from rollout_spool.heartbeat import read_status
+from rollout_spool.heartbeat import STATE_FILE, read_status
 from rollout_spool.layout import Spool
 
 _NONCE = "[0-9a-f]{16}"
@@ -68,8 +69,8 @@ def is_refused(spool: Spool, name: str, info: os.stat_result) -> bool:
 
 
 def is_progress(spool: Spool, name: str) -> bool:
-    names = _contents(spool.progress / name) if name.endswith(".saved") else None
-    pattern = rf"[0-9]+\.{_NONCE}|(lost|alone)\.(.*\.)?{_NONCE}"
+    names = _contents(spool.progress / name) if name.endswith(progress.SUFFIX) else None
+    pattern = rf"([0-9]+|lost|alone)\.{_NONCE}"
     return names is not None and all(_named(pattern, each) for each in names)
 
 
@@ -79,12 +80,12 @@ def is_trainer(spool: Spool, name: str) -> bool:
 
 def is_worker(spool: Spool, worker_id: str) -> bool:
     folder = spool.workers / worker_id
-    if (names := _contents(folder)) is None or names - {"state.json"}:
+    if (names := _contents(folder)) is None or names - {STATE_FILE}:
         return False
     if status := read_status(spool, worker_id):
         return status.worker_id == worker_id
     # It died before it wrote its state, or lost it in a power cut.
-    info = folder.stat("state.json")
+    info = folder.stat(STATE_FILE)
     return _named(_WORKER_ID, worker_id) and (info is None or info.st_size == 0)
 
 

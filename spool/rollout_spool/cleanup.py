@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from rollout_spool import authorship, claims, retention, tickets
+from rollout_spool import authorship, claims, progress, retention, tickets
 from rollout_spool.errors import RolloutError, SetupError
 from rollout_spool.files import Folder, ignoring_gone
 from rollout_spool.layout import Spool
@@ -165,7 +165,7 @@ def _requests(spool: Spool) -> Iterator[_Item]:
                 "stray record", name, [info], partial(_remove_file, spool.settling, name, info)
             )
     for name, info in saved.items():
-        request_id, folder = name.removesuffix(".saved"), spool.progress / name
+        request_id, folder = name.removesuffix(progress.SUFFIX), spool.progress / name
         ours = stat.S_ISDIR(info.st_mode) and authorship.is_progress(spool, name)
         if ours and request_id not in unfinished:
             files = _files(folder)

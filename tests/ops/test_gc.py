@@ -7,8 +7,8 @@ from unittest import mock
 import msgspec
 import pytest
 
-from rollout_client import Result, RolloutClient
-from rollout_spool import claims, tickets
+from rollout_client import Result
+from rollout_spool import claims, progress, tickets
 from rollout_spool.cleanup import MIN_AGE_S, sweep
 from rollout_spool.files import Folder
 from tests.ops.support import age, run, run_json
@@ -29,12 +29,16 @@ def finish(site, request_id, text=""):
 
 def split_batch(site, request_id):
     """The ids of the two parts of a new batch."""
-    with (
-        mock.patch.object(RolloutClient, "_parts_for", return_value=2),
-        pytest.raises(TimeoutError),
-    ):
-        site.generate("a", "b", n_samples_per_prompt=16, request_id=request_id, timeout=0)
+    with pytest.raises(TimeoutError):
+        site.generate("a", "b", max_tokens=2048, request_id=request_id, timeout=0)
     return [part.request_id for part in tickets.read(site.spool, request_id).parts]
+
+
+def save_progress(site, request_id):
+    writer = progress.Writer(site.spool, request_id, "key", "dead", NONCE, progress.Saved())
+    writer.save(progress.Origin(0, None, "sampled"), [[1]], [], starts=1)
+    writer.mark_alone()
+    progress.mark_lost(site.spool, request_id, NONCE)
 
 
 def litter(site):
@@ -45,9 +49,7 @@ def litter(site):
     claims.remove_result(site.spool, "half-removed")
     (site.root / f"settling/ended.{NONCE}.record").touch()
     claims.refuse(site.spool, claims.waiting(site.spool, site.by_hand("twice")), "of its id")
-    (site.root / "progress/ended.saved").mkdir()
-    for name in f"1.{NONCE}", f"lost.ended.{NONCE}":
-        (site.root / "progress/ended.saved" / name).touch()
+    save_progress(site, "ended")
     (site.root / f"sessions/{NONCE * 2}.session").write_text("dead")
     plant_worker(site.spool, "dead", exited=True)
     for name in ("dead.log", "dead.log.1", "host-0123456789.log"):
@@ -81,6 +83,7 @@ USERS_FILES = {
     "logs/train-1767225600.log": "2026-01-01 00:00:00,000 INFO: loss 3.2",
     "tmp/notes.txt": "notes",
     f"tmp/{NONCE}/shard.bin": "data",
+    "tickets/1234.json": '{"title": "a bug"}',
     "tickets/order.json": '{"digest": "abc", "parts": []}',
     "settling/tank.record": "0.3",
     "refused/prompts.jsonl": "{}",
@@ -94,6 +97,9 @@ USERS_FILES = {
     "progress/model.saved/weights.pt": "data",
     "progress/curve.csv": "1,2",
     "sessions/telegram.session": "data",
+    "checkpoints/exp/00001000/model.safetensors": "data",
+    "checkpoints/exp/00002000/model.safetensors": "data",
+    "checkpoints/exp/partial.run/model.safetensors": "data",
     "checkpoints/last.pt": "data",
     "claimed/notes.txt": "notes",
     "pools/gene.json": "{}",
@@ -169,8 +175,7 @@ def test_checkpoints_count_towards_the_size_limit(site):
 
 def test_a_request_that_has_not_ended_stays_however_old_it_is(site):
     site.submit(request_id="waiting")
-    (site.root / "progress/waiting.saved").mkdir()
-    (site.root / f"progress/waiting.saved/1.{NONCE}").touch()
+    save_progress(site, "waiting")
     (site.spool.claimed / "dead").make()
     claims.claim(site.spool, site.submit(request_id="claimed"), "dead")
     with mock.patch.object(claims, "deliver"):  # the worker dies before it delivers

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from rollout_client import Pool, SetupError
+from rollout_client import Pool, RolloutClient, SetupError, WorkerError
 from rollout_client.pools.pending import PendingWorkers
 from rollout_spool.heartbeat import read_status
 from tests import scripted
@@ -148,6 +148,15 @@ def test_a_pool_gives_up_on_workers_that_keep_failing_until_it_is_launched_again
     until(lambda: site.journal("start"))
     assert site.generate().completions
     assert pool.status().gave_up == {}
+
+
+def test_a_wait_outlasts_a_pools_restarts_and_fails_with_the_cause_once_it_gives_up(site, launch):
+    (broken := site.folder / "broken").touch()
+    launch(size=1, max_restarts=2, engine_args={"broken_while": str(broken)})
+    client = RolloutClient(site.root, worker_wait_s=0)
+    with pytest.raises(WorkerError, match="the GPU has fallen off the bus"):
+        client.generate(["hello"], weights_dir=site.a, max_tokens=1, timeout=120)
+    assert len(site.spool.workers.names()) == 3
 
 
 def test_a_job_that_backs_off_says_why_and_stops_when_told(site, launch):

@@ -21,7 +21,7 @@ _GAUGES = {
     "sequences_left": "Samples that the worker has yet to finish.",
 }
 _COUNTERS = {
-    "tokens": "Tokens in finished samples.",
+    "tokens": "Tokens drawn.",
     "steps": "Steps of the engine.",
     "served": "Requests answered with a result.",
     "errors": "Requests answered with an error.",
