@@ -111,8 +111,9 @@ def real_worker(spool, engine, env=None, subclass=None, **settings):
     if engine == "vllm":
         if not VLLM_PYTHON.exists():
             missing("the vLLM venv is not built; run make test")
+        sized = "kv_cache_memory_bytes" in settings.get("engine_args", ())
         env = {
-            "VLLM_CPU_KVCACHE_SPACE": "1",
+            **({} if sized else {"VLLM_CPU_KVCACHE_SPACE": "1"}),  # which would override that
             "VLLM_HOST_IP": "127.0.0.1",
             "TRITON_F32_DEFAULT": "ieee",  # on a GPU it would round float32 products to 10 bits
         } | (env or {})
