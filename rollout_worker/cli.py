@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from rollout_spool.errors import RolloutError
-from rollout_spool.launch.flags import add_flags
+from rollout_spool.launch.flags import add_flags, new_app, version_option
 from rollout_spool.launch.settings import WorkerSettings, layered_settings, new_worker_id
 from rollout_spool.layout import Spool
 from rollout_spool.request import check_id
@@ -23,6 +23,7 @@ def worker(
     ] = None,
     worker_id: Annotated[str | None, typer.Option(hidden=True)] = None,
     parent_pid: Annotated[int | None, typer.Option(hidden=True)] = None,
+    version: Annotated[bool, version_option("rollout-worker")] = False,
     **flags: Any,
 ) -> None:
     """Serve rollout requests from a spool until SIGTERM."""
@@ -31,7 +32,7 @@ def worker(
 
 
 add_flags(worker, WorkerSettings, typer.Option)
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = new_app()
 app.command()(worker)
 
 

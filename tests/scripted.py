@@ -1,8 +1,9 @@
 """An engine for faults and timing, driven by its prompts and its checkpoint's config.
 
-Prompts: "crash", "raise", "hang", "nan", "refuse", "slow <seconds>", and "until <path>", which runs
-until that file exists. Any other finishes in one step. Tokens follow from the sequence's seed and
-logprobs from the checkpoint's `value`, so a test can tell where a result came from.
+Prompts: "crash", "raise", "hang", "nan", "refuse", "dead end", "kill worker", "slow <seconds>", and
+"until <path>", which runs until that file exists. After "tokenize ", the tokenizer does that. Any
+other finishes in one step. Tokens follow from the sequence's seed and logprobs from the
+checkpoint's `value`, so a test can tell where a result came from.
 """
 
 import ctypes
@@ -14,7 +15,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from rollout_worker import Engine, Model, Sample
+from rollout_worker import Engine, Model, RequestError, Sample
 
 NAME = f"{__name__}:ScriptedEngine"
 
@@ -42,6 +43,8 @@ def act(order):
     verb, _, argument = order.partition(" ")
     if verb == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
+    elif order == "kill worker":
+        os.kill(os.getppid(), signal.SIGKILL)
     elif verb == "raise":
         raise RuntimeError("scripted failure")
     elif verb == "hang":
@@ -81,9 +84,15 @@ class ScriptedEngine(Engine):
             signature=config.get("architecture", ""),
             vocab_size=len(_IDS),
             eos_ids=frozenset(),
-            encode=lambda prompt, _: list(prompt.encode()) if isinstance(prompt, str) else prompt,
+            encode=self.encode,
             decode=lambda token_ids, _: f"{len(token_ids)} tokens",
         )
+
+    def encode(self, prompt, _template):
+        if isinstance(prompt, str) and prompt.startswith("tokenize "):
+            self.note("encode")
+            act(prompt.removeprefix("tokenize ").strip())
+        return list(prompt.encode()) if isinstance(prompt, str) else prompt
 
     def progress(self):
         return dict.fromkeys(self.running, 0)
@@ -117,6 +126,8 @@ class ScriptedEngine(Engine):
                 logprobs[-1] = math.nan
             tokens = tokens_for(sequence.seed, sequence.max_tokens)
             finished.append(Sample(sequence.id, tokens, logprobs, "length"))
+            if order == "dead end":
+                finished[-1].error = RequestError("scripted dead end")
             del self.running[sequence.id]
         if not finished:
             time.sleep(0.005)

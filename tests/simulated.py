@@ -91,7 +91,7 @@ class SimulatedEngine(ScriptedEngine):
         self.due = max(self.due, time.monotonic() - 0.001) + cost
         self.due += costs["prompt_token_s"] * self.unread
         self.drawn, self.read = self.drawn + len(self.running), self.read + self.unread
-        self.unread, logprob = 0, -float(self.value)
+        self.unread, logprob = 0, -float(self.args.get("value", self.value))
         for row in self.running.values():
             row.logprobs.append(logprob)
             if len(row.logprobs) == len(row.tokens):

@@ -63,9 +63,13 @@ class Speedometer:
 
 
 def token_seconds(curve: Curve, sequences: float) -> float:
-    """Between the measured sizes it interpolates, and outside them it assumes the worst."""
+    """Interpolates between the measured sizes.
+
+    Above them it assumes the worst. Below them it guesses that half of a step's time is fixed:
+    a worker that has only ever run full batches must still see the gain in sharing one.
+    """
     if sequences <= curve[0][0]:
-        return curve[0][1]
+        return curve[0][1] * (1 + sequences / curve[0][0]) / 2
     if sequences >= curve[-1][0]:
         return curve[-1][1] * sequences / curve[-1][0]
     at = bisect.bisect(curve, (sequences,))

@@ -10,7 +10,7 @@ import time
 import traceback
 
 from rollout_spool.cleanup import sweep
-from rollout_spool.errors import RolloutError
+from rollout_spool.errors import RolloutError, SetupError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.layout import Spool
 from rollout_spool.trainers import wait_for_end_of_trainer
@@ -80,7 +80,6 @@ def _keep_tidy(spool: Spool, older_than_s: float) -> None:
 def serve(spool: Spool, settings: WorkerSettings, worker_id: str, parent_pid: int | None) -> None:
     with logging_to(spool, worker_id, settings, stderr=parent_pid is None):
         try:
-            log.info("worker %s, pid %d, serves %s", worker_id, os.getpid(), spool.root)
             supervisor = Supervisor(spool, settings, worker_id)
             lifeline = _Lifeline(supervisor, settings, parent_pid)
             for signum in (signal.SIGTERM, signal.SIGINT):
@@ -101,5 +100,6 @@ def serve(spool: Spool, settings: WorkerSettings, worker_id: str, parent_pid: in
                 ).start()
             supervisor.run()
         except Exception as error:
-            log.error("%s", error, exc_info=not isinstance(error, RolloutError))
+            if not isinstance(error, SetupError):  # the command prints that, in one line
+                log.error("%s", error, exc_info=not isinstance(error, RolloutError))
             raise

@@ -43,10 +43,12 @@ class Fleet:
 
     def is_awake(self, worker_id: str) -> bool:
         peer = self.peers.get(worker_id)
-        if peer is None:  # it is newer than the last look, or long gone
-            status = read_status(self._spool, worker_id)
-            return status is not None and status.room > 0
-        return peer.serving and peer.status is not None and peer.status.state not in _LEAVING
+        if peer and not peer.alive:
+            return False
+        if peer and peer.status and peer.status.room > 0:
+            return True
+        status = read_status(self._spool, worker_id)  # it may have started or woken just now
+        return status is not None and status.state not in (*_LEAVING, "stopped", "failed")
 
     def peer_may_load(self, names: Collection[str]) -> bool:
         """Whether some peer has not yet failed on the weights that go by these names."""

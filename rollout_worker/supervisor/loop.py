@@ -12,7 +12,7 @@ from contextlib import suppress
 import msgspec
 
 from rollout_spool import __version__, claims, weights
-from rollout_spool.errors import WorkerError, describe
+from rollout_spool.errors import SetupError, WorkerError, describe
 from rollout_spool.heartbeat import State, WorkerStatus, pid_space
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.layout import Spool
@@ -95,7 +95,11 @@ class Supervisor:
         self._wake()
 
     def run(self) -> None:
-        self._heartbeat.start()
+        try:
+            self._heartbeat.start()
+        except OSError as error:
+            raise SetupError(f"cannot write to {self._spool.root}: {error}", "bad_spool") from None
+        log.info("worker %s, pid %d, serves %s", self._worker_id, os.getpid(), self._spool.root)
         stopping = threading.Event()
         recovery = ClaimRecovery(self._spool, self._worker_id, Roster(self._spool))
         threading.Thread(target=recovery.run, args=(self._fleet, stopping), daemon=True).start()

@@ -21,6 +21,9 @@ class Spool:
 
     def __init__(self, root: str | os.PathLike[str], *, create: bool = True) -> None:
         self.root = os.path.abspath(os.path.expanduser(root))
+        if any("\ud800" <= character <= "\udfff" for character in self.root):
+            # Records and logs hold the path, and they are UTF-8.
+            raise SetupError(f"the path {self.root!a} is not UTF-8; rename it", "bad_spool")
         try:
             refresh_path(self.root)
             if create:

@@ -9,6 +9,7 @@ import time
 from rollout_client import CollectTimeoutError, RolloutClient
 from rollout_spool.heartbeat import read_status
 from rollout_spool.layout import Spool
+from rollout_spool.partial import partial
 from tests import scripted
 
 
@@ -31,6 +32,10 @@ def make_spool(root, mode=0o2770, group=-1):
 def workers(root):
     spool = Spool(root, create=False)
     return [status for name in spool.workers.names() if (status := read_status(spool, name))]
+
+
+def tokens_saved(root, request_id):
+    return len(partial(Spool(root), request_id).completions[0][0])
 
 
 def one_by_one(root, count):

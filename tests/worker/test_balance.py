@@ -38,6 +38,11 @@ def test_an_idle_peer_gets_nearly_half_and_an_equal_one_nothing():
     assert plan_moves(groups(16), 128, curve(), [peer("equal", 120)]) == {}
 
 
+def test_a_worker_that_has_run_one_size_of_batch_shares_it_with_a_newcomer():
+    newcomer = Peer("new", 0, 512, ())
+    assert len(plan_moves(groups(16), 128, ((128, 0.0168),), [newcomer])) >= 4
+
+
 def test_equally_busy_workers_do_not_all_fill_one_idle_peer():
     peers = [peer("idle", 0), peer("a", 128), peer("b", 128)]
     moves = Counter(plan_moves(groups(16), 128, curve(), peers).values())

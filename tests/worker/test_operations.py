@@ -7,6 +7,8 @@ import msgspec
 import pytest
 
 from rollout_client import EngineError, SetupError
+from rollout_spool import __version__
+from rollout_spool.launch.flags import flag
 from rollout_spool.launch.settings import WorkerSettings, layered_settings
 from rollout_worker.supervisor.clock import Rate
 from tests.support import BIN, until
@@ -44,9 +46,33 @@ def test_the_daemon_refuses_a_bad_flag_in_one_line(tmp_path):
     assert "dtype" in done.stderr
 
 
+def test_a_spool_that_is_read_only_or_not_named_in_utf8_is_refused_in_one_line(site):
+    def complaint(*command):
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
+        return done.stderr
+
+    assert "not UTF-8" in complaint(
+        BIN / "rollout-worker", b"--spool=%b/caf\xe9" % bytes(site.folder)
+    )
+    read_only = 'mount --bind -o ro "$1" "$1" && exec "$0" --spool "$1"'
+    command = "unshare", "--map-root-user", "--mount", "sh", "-c", read_only
+    assert "Read-only" in complaint(*command, BIN / "rollout-worker", site.root)
+
+
+def test_the_daemon_has_a_version_and_whole_flag_names_at_80_columns():
+    def output(option):
+        env = os.environ | {"COLUMNS": "80"}
+        return subprocess.check_output([BIN / "rollout-worker", option], env=env, text=True)
+
+    assert __version__ in output("--version")
+    words = output("--help").split()
+    assert [name for name in WorkerSettings.__struct_fields__ if flag(name) not in words] == []
+
+
 def test_a_worker_hands_back_its_work_and_leaves_within_its_time_limit(site):
     request_id = site.submit(site.gated)
-    worker = site.worker(time_limit_s=8, drain_s=1)
+    worker = site.worker(time_limit_s=12, drain_s=1)
     site.until_running(site.gated)
     until(lambda: site.status(worker).exited)
     assert "time limit" in site.status(worker).cause

@@ -17,7 +17,6 @@ _fetched: dict[str, tuple[str, str]] = {}
 def from_hub(hub_id: str, trust_remote_code: bool) -> tuple[str, str]:
     """The local folder of `org/name[@revision]`, and an id that names its commit."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HFValidationError
 
     if hub_id not in _fetched:
         repo, _, revision = hub_id.partition("@")
@@ -29,12 +28,22 @@ def from_hub(hub_id: str, trust_remote_code: bool) -> tuple[str, str]:
                 ignore_patterns=_IN_SUBFOLDERS,
             )
         except Exception as error:
-            # A 4xx is the Hub's answer, but for "too many requests". All else is the way there.
-            status = getattr(getattr(error, "response", None), "status_code", 500)
-            answered = isinstance(error, HFValidationError) or (status < 500 and status != 429)
-            raise (WeightsError if answered else PassingError)(
+            raise (WeightsError if _is_refusal(error) else PassingError)(
                 f"{hub_id} is no folder, and fetching it from the Hub failed: {describe(error)}",
                 "weights_not_found",
             ) from error
         _fetched[hub_id] = folder, f"hub:{repo}@{os.path.basename(folder)}"
     return _fetched[hub_id]
+
+
+def _is_refusal(error: BaseException | None) -> bool:
+    """A bad name, or a 4xx other than "too many requests". All else is trouble on the way."""
+    from huggingface_hub.errors import HFValidationError
+
+    while error is not None:
+        if (response := getattr(error, "response", None)) is not None:
+            return bool(response.status_code < 500 and response.status_code != 429)
+        if isinstance(error, HFValidationError):
+            return True
+        error = error.__cause__
+    return False
