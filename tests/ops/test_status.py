@@ -6,6 +6,7 @@ import time
 import pytest
 
 from rollout_client import RolloutError
+from rollout_client.ops import view
 from rollout_client.ops.observer import Observer
 from rollout_client.ops.snapshot import Probe
 from tests.ops.support import HOSTILE, age, mounted, run, run_json, tree
@@ -120,6 +121,15 @@ def test_a_worker_that_stops_beating_is_silent_then_dead_even_if_looks_are_far_a
     watching.sleep(30)
     assert watching.states() == {"w": "dead"}
     assert not watching.observer.glance().ages_exact
+
+
+def test_a_live_worker_that_has_failed_shows_its_cause_beside_a_healthy_peer(site, watching):
+    watching.beating.append(plant_worker(site.spool, "well", state="idle"))
+    watching.beating.append(plant_worker(site.spool, "ill", state="failed", cause="a full disk"))
+    snapshot = watching.observer.watch()
+    assert Probe().problems(snapshot) == []
+    assert view.workers(snapshot, 200)[1].plain.split()[:2] == ["ill", "failed"]
+    assert view.errors(snapshot)[1].plain == "worker_failed  ill  a full disk"
 
 
 def test_a_worker_that_failed_is_named_with_its_cause(site):

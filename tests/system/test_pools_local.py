@@ -13,7 +13,7 @@ from rollout_client.pools.pending import PendingWorkers
 from rollout_spool.heartbeat import read_status
 from tests import scripted
 from tests.cluster_rig.node import pool_command
-from tests.support import FakeClock, all_gone, family, until
+from tests.support import FakeClock, all_gone, family, plant_worker, until
 
 
 @pytest.fixture
@@ -183,18 +183,18 @@ def test_a_worker_is_not_replaced_once_its_spool_has_been_deleted(site, launch):
     shutil.move(moved, site.root)
 
 
-def test_a_running_job_counts_as_a_worker_to_come_only_for_a_while(site, launch):
-    (job,) = pids(launch(size=1, lease_s=1))
+def test_a_running_job_counts_as_a_worker_to_come_for_two_minutes_of_each_outage(site, launch):
+    launch(size=1)
     until(lambda: site.journal("start"))
-    pending = PendingWorkers(site.spool, clock := FakeClock())
-    until(lambda: PendingWorkers(site.spool).reason() is None)  # its worker is here already
-    (worker := worker_of(job)).suspend()
-    try:
-        assert "has no live worker yet" in until(pending.reason)
-        clock.now += 121
-        assert pending.reason() is None
-    finally:
-        worker.resume()
+    pending, coming = PendingWorkers(site.spool, clock := FakeClock()), []
+    for _ in range(14):
+        coming.append(pending.reason() is not None)
+        clock.now += 10
+    assert coming == [True] * 12 + [False] * 2
+    clock.now += 3600
+    assert "its worker is not serving yet" in pending.reason()
+    plant_worker(site.spool, "stuck", state="failed", lease_s=600)
+    assert PendingWorkers(site.spool).reason() is None
 
 
 def test_a_pool_that_starts_after_this_process_is_not_waited_for(site, launch):

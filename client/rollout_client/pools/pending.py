@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _ASK_EVERY_S = 10.0
 _FIRST_HEARTBEAT_S = 120.0
+_NEW_OUTAGE_S = 30.0  # nobody asks while a worker serves, so a pause this long means that one did
 _ANSWER_S = 60.0
 
 
@@ -35,7 +36,10 @@ class PendingWorkers:
         self._running_since: dict[tuple[str, str], float] = {}
 
     def reason(self) -> str | None:
-        """What a pool's next worker waits for, or None if no worker is known to be coming."""
+        """What a pool's next worker waits for, or None if no worker is known to be coming.
+
+        Call it only while no worker serves.
+        """
         if self._reason is None or self._clock() - self._asked_at >= _ASK_EVERY_S:
             try:
                 self._reason = self._ask()
@@ -46,6 +50,8 @@ class PendingWorkers:
         return self._reason
 
     def _ask(self) -> str | None:
+        if self._clock() - self._asked_at > _NEW_OUTAGE_S:
+            self._running_since = {}
         jobs, now = list(self._jobs()), self._clock()
         self._running_since = {
             (name, job.job_id): self._running_since.get((name, job.job_id), now)
@@ -55,10 +61,13 @@ class PendingWorkers:
         for name, job in jobs:
             if job.state != "running":  # one that is ending may be on its way back to the queue
                 return f"job {job.job_id} of pool {name} is {job.state} {job.detail}".rstrip()
-        if jobs and len(jobs) > sum(worker.alive for worker in Roster(self._spool).look()):
+        # A job whose worker is alive but has failed will not start another.
+        if jobs and len(jobs) > sum(w.alive and not w.serving for w in Roster(self._spool).look()):
             for (name, job_id), since in self._running_since.items():
                 if now - since < _FIRST_HEARTBEAT_S:
-                    return f"job {job_id} of pool {name} is running, but has no live worker yet"
+                    return (
+                        f"job {job_id} of pool {name} is running, but its worker is not serving yet"
+                    )
         return None
 
     def _jobs(self) -> Iterator[tuple[str, Job]]:
