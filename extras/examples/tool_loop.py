@@ -21,15 +21,16 @@ def guess_checker(secret, text):
 
 
 async def play(client, tokenizer, weights, secret):
-    episode = Episode()
-    prompt = [{"role": "user", "content": "Guess my number, from 1 to 9."}]
+    question = {"role": "user", "content": "Guess my number, from 1 to 9."}
+    episode = Episode.start(tokenizer, [question])
     for turn in range(3):
-        result = await client.generate([prompt], weights_dir=weights, max_tokens=16)
+        result = await client.generate(
+            [episode.token_ids], weights_dir=weights, max_tokens=16, session=episode.session
+        )
         episode.add_sample(result)
         if (hint := guess_checker(secret, result.texts[0][0])) is None or turn == 2:
             break
         episode.add_messages(tokenizer, [{"role": "tool", "content": hint}])
-        prompt = episode.token_ids  # never tokenized again
     return episode
 
 

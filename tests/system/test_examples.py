@@ -63,6 +63,14 @@ def test_the_tool_loop(run):
     assert "<|im_start|>tool" in run("tool_loop.py")
 
 
+@pytest.mark.model
+def test_training_an_agent_through_the_gateway(run):
+    output = run("train_agent.py", "--steps=2", "--prompts=1")
+    lines = [json.loads(line) for line in output.splitlines()]
+    assert [line["step"] for line in lines] == [0, 1]
+    assert max(line["kl"] for line in lines) < 1e-6
+
+
 def test_a_request_from_the_shell(site):
     site.worker()
     output = subprocess.check_output([EXAMPLES / "request.sh", site.root, site.a], timeout=60)
