@@ -78,14 +78,14 @@ class History:
 
     def twin(self, new: Node) -> Node | None:
         """A turn in which the same weights drew the same tokens from the same prompt."""
-        for node in self.children(new.prompt.parent):
-            if (node.turn, node.sampled, node.message is None) == (
-                new.turn,
-                new.sampled,
-                new.message is None,
-            ) and node.prompt.added == new.prompt.added:
-                return node
-        return None
+
+        def essence(node: Node) -> tuple[object, ...]:
+            message = node.message or {}
+            reading = message.get("content"), len(message.get("tool_calls", ())), node.text
+            return node.turn, node.sampled, node.prompt.added, reading
+
+        siblings = self.children(new.prompt.parent)
+        return next((node for node in siblings if essence(node) == essence(new)), None)
 
     def extended(
         self,

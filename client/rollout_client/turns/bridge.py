@@ -36,7 +36,8 @@ def bridge(
     template: Mapping[str, Any],
 ) -> list[int]:
     """The tokens that end `reply`, hold `messages`, and open the model's next turn."""
-    if _forgets(tokenizer, tokenizer.get_chat_template(None, template.get("tools"))):
+    source = tokenizer.get_chat_template(template.get("chat_template"), template.get("tools"))
+    if _forgets(tokenizer, source):
         before = _shortened(history)
     else:
         before = _with_calls(history)
@@ -71,12 +72,14 @@ class _Ending:
         chat = [*before, stand_in]
         if (tail := _tail(self._tokenizer, [*chat, *messages], self._template)) is None:
             return None
+        control, stopped = self.control, self._reply.stopped
+        if control and tail.lstrip().startswith(control):
+            return tail.partition(control)[2]
         # Look no further than the first new message, whatever tokens that may spell out.
         blanked = [message | {"content": _NEXT} for message in messages]
         frame = _tail(self._tokenizer, [*chat, *blanked], self._template) or ""
         frame = frame[: shared_start(tail, frame)]
-        control, stopped = self.control, self._reply.stopped
-        if control and (control in frame if stopped else frame.lstrip().startswith(control)):
+        if control and stopped and control in frame:
             return tail.partition(control)[2]
         if "tool_calls" in stand_in:
             if not (stopped and (written := self._overlap(frame))):
