@@ -144,7 +144,7 @@ def test_a_hybrid_model_gets_no_more_sequences_than_it_has_state_blocks(tmp_path
     layers = ["linear_attention"] * 3 + ["full_attention"]
     model = small.tiny(1, "qwen3_5_text", num_hidden_layers=4, layer_types=layers, **linear)
     weights, spool = small.save(model, tmp_path / "weights"), tmp_path / "spool"
-    settings = {"dtype": "bfloat16", "engine_args": {"kv_cache_memory_bytes": 48 * 2**20}}
+    settings = {"dtype": "bfloat16", "engine_args": {"kv_cache_memory_bytes": 32 * 2**20}}
     with models.real_worker(spool, "vllm", **settings) as worker:
         options = {"weights_dir": weights, "max_tokens": 4, "n_samples_per_prompt": 64}
         assert gap(RolloutClient(spool).generate(["a"], **options), model) < 0.25
