@@ -77,7 +77,9 @@ def main():
     check(ModelConfig, "is_attention_free")
     check(ModelConfig, "served_model_name", "registry", "get_num_layers", "get_and_verify_max_len")
     check(CacheConfig, "num_gpu_blocks", "num_gpu_blocks_override", "kv_cache_memory_bytes")
-    check(VllmConfig, "lora_config", "compute_hash")
+    check(VllmConfig, "lora_config")
+    for config in VllmConfig, ModelConfig:
+        assert hasattr(config, "compute_hash") or hasattr(config, "compile_factors")
     check(convert.StructuredOutputsParams, "_backend")
     check(LoRAConfig, "max_lora_rank")
     check(InprocClient, "shutdown")

@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm import EngineArgs, envs
 from vllm.config import ModelConfig
+from vllm.config.utils import hash_factors
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
@@ -23,10 +24,16 @@ class _KeyedOnSignature(ModelConfig):  # type: ignore[misc]
     A graph that serves across a swap also serves after a restart, so the key is the signature.
     """
 
-    def compute_hash(self) -> str:
+    def compute_hash(self) -> Any:
+        return ModelConfig.compute_hash(self._without_path())
+
+    def compile_factors(self) -> Any:  # which takes its place in 0.35
+        return ModelConfig.compile_factors(self._without_path())
+
+    def _without_path(self) -> Any:
         pathless = copy.copy(self)
         pathless.model = self.served_model_name
-        return str(ModelConfig.compute_hash(pathless))
+        return pathless
 
 
 def build_config(arguments: dict[str, Any], model: Model) -> Any:
@@ -54,8 +61,14 @@ def describe_config(config: Any) -> str:
         f"{'with' if scheduler.async_scheduling else 'without'} async scheduling: up to "
         f"{scheduler.max_num_seqs} sequences and {scheduler.max_num_batched_tokens} tokens a step, "
         f"a context of {config.model_config.max_model_len}, {config.cache_config.num_gpu_blocks} "
-        f"cache blocks, config hash {config.compute_hash()}"
+        f"cache blocks, config hash {_config_hash(config)}"
     )
+
+
+def _config_hash(config: Any) -> Any:
+    if hasattr(config, "compute_hash"):
+        return config.compute_hash()
+    return hash_factors(config.compile_factors())[:10]
 
 
 def _create(arguments: dict[str, Any]) -> Any:
