@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from extras.benchmarks import engines, nfs, overhead, report, witness
+from extras.benchmarks import engines, fleet, nfs, overhead, report, witness
 from extras.benchmarks.measure import REPO, Figure, Setup
 
 GROUPS = {
@@ -19,6 +19,7 @@ GROUPS = {
         *(engines.throughput, engines.simple_loop, engines.swaps),
         *(engines.in_flight, engines.transformers_engine),
         *(overhead.latency, overhead.large_results, overhead.backlog, overhead.soak),
+        *(fleet.balance, fleet.sessions, fleet.preemption, fleet.progress_cost),
         *(nfs.nfs_latency, nfs.deltas, witness.witness),
     )
 }

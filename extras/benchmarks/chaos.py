@@ -1,15 +1,19 @@
-"""Kills and freezes workers at random while requests flow, then accounts for every request.
+"""Kills, freezes and hampers workers while requests flow, then accounts for every request.
 
     python -m extras.benchmarks.chaos [--nfs 4.2]
 
-The engine is the tests' scripted one, whose output follows from seed and weights, so that each
-result can be checked to the last token.
+The engine is the tests' simulated one, whose output follows from seed and weights, so that each
+result can be checked to the last token. Some samples are long enough to be saved, resumed and
+moved. The weights are a chain of deltas, so that every load uses the worker's temporary folder.
 """
 
+import glob
 import json
 import math
 import os
 import random
+import resource
+import shutil
 import signal
 import statistics
 import subprocess
@@ -30,25 +34,33 @@ from rollout_client import CollectTimeoutError, RolloutClient, RolloutError
 from rollout_spool.heartbeat import read_status
 from rollout_spool.layout import Spool
 from rollout_worker.supervisor.job import sequence_seed
-from tests import scripted
+from tests import scripted, simulated
 from tests.nfs_rig import GuestDown, Rig
 
 LEASE_S = 3
 
 
-def train(root: str, requests: int, seconds: float) -> dict[str, int]:
-    """Spread the requests over `seconds`, on two checkpoints, and judge each result."""
+def train(root: str, requests: int, seconds: float) -> tuple[dict[str, int], int]:
+    """Spread the requests over `seconds`, on two checkpoints, and judge each result.
+
+    Also returns how many were drawn by more than one worker.
+    """
     client, began = RolloutClient(root, worker_wait_s=math.inf), time.monotonic()
-    weights = [scripted.save(f"{root}/checkpoints/{value}", value) for value in (1, 2)]
+    weights = []
+    for value in 1, 2:
+        folder = scripted.save(f"{root}/trainer", value)
+        (folder / "model.safetensors").write_bytes(b"%d" % value + bytes(100_000))
+        weights.append(client.publish(folder, delta=True))
+    resumed = []
 
     def one(number: int) -> str:
         time.sleep(max(0, began + seconds * number / requests - time.monotonic()))
-        which = number // 50 % 2
+        which, length = number // 50 % 2, 64 if number % 25 else 400
         try:
             result = client.generate(
-                ["slow 0.3"],
+                [[length, 0]],
                 weights_dir=weights[which],
-                max_tokens=16,
+                max_tokens=length,
                 seed=number,
                 request_id=f"named-{number}" if number % 2 else None,
                 timeout=180,
@@ -57,11 +69,13 @@ def train(root: str, requests: int, seconds: float) -> dict[str, int]:
             return "lost"
         except RolloutError as error:
             return f"error {error.code}"
-        expected = [[scripted.tokens_for(sequence_seed(number, 0, 0), 16)]], [[[-1.0 - which] * 16]]
+        tokens = scripted.tokens_for(sequence_seed(number, 0, 0), length)
+        expected = [[tokens]], [[[-1.0 - which] * length]]
+        resumed.append(bool(result.provenance[0].earlier_workers))
         return "correct" if (result.completions, result.logprobs) == expected else "corrupt"
 
     with ThreadPoolExecutor(128) as pool:
-        return dict(Counter(pool.map(one, range(requests))))
+        return dict(Counter(pool.map(one, range(requests)))), sum(resumed)
 
 
 def names_in(folder: str) -> list[str]:
@@ -72,6 +86,16 @@ def engine_pid(root: str, worker_id: str) -> int | None:
     status = read_status(Spool(root), worker_id)
     # A worker whose first engine dies as it starts gives up, which is no fault to recover from.
     return status.engine_pid if status and status.engine else None
+
+
+def fill_temp_folder(pid: int, tmp_dir: str, seconds: float) -> None:
+    """For a while the engine's process can write no file as large as a checkpoint."""
+    with suppress(ProcessLookupError):
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
+        for copy in glob.glob(f"{tmp_dir}/*/mirror-*"):  # so that its next load has to write one
+            shutil.rmtree(copy, ignore_errors=True)
+        time.sleep(seconds)
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
 
 
 class LocalHost:
@@ -89,15 +113,19 @@ class LocalHost:
 class Slot:
     """A place that always has a worker in it, but for the moments after a fault."""
 
-    def __init__(self, host: Any, root: str, observer: Any, observed_root: str) -> None:
-        self.host, self.root = host, root
+    def __init__(
+        self, host: Any, root: str, observer: Any, observed_root: str, scratch: str
+    ) -> None:
+        self.host, self.root, self.scratch = host, root, scratch
         self.observer, self.observed_root = observer, observed_root
         self.start()
 
     def start(self) -> None:
         self.worker_id = f"w{os.urandom(6).hex()}"
         flags = [f"--spool={self.root}", f"--worker-id={self.worker_id}", f"--lease-s={LEASE_S}"]
-        flags += [f"--engine={scripted.NAME}", "--max-sequences=32", "--drain-s=0.1"]
+        flags += [f"--engine={simulated.NAME}", "--max-sequences=32", "--drain-s=0.1"]
+        self.tmp_dir = f"{self.scratch}/{self.worker_id}"
+        flags += ["--progress-every-s=0.5", f"--tmp-dir={self.tmp_dir}"]
         command = [sys.executable, "-m", "rollout_worker", *flags]
         self.process = self.host.spawn(command, {"PYTHONPATH": str(REPO)})
 
@@ -122,6 +150,12 @@ class Slot:
             with suppress(ProcessLookupError):
                 self.host.call(os.kill, pid, signal.SIGKILL)
             return self.recovery_s()
+        if fault == "clean temp":
+            self.host.call(shutil.rmtree, self.tmp_dir, True)
+            return None
+        if fault == "fill temp":
+            self.host.call(fill_temp_folder, pid, self.tmp_dir, 2)
+            return None
         if fault == "freeze":
             self.process.signal(signal.SIGSTOP)
             seconds = self.recovery_s()
@@ -145,18 +179,18 @@ class Slot:
 
 def main(requests: int = 10_000, seconds: float = 270, nfs: str = "", seed: int = 0) -> None:
     faults: dict[str, list[float | None]] = defaultdict(list)
-    kinds = ["kill worker", "kill engine", "freeze", "terminate"]
+    kinds = ["kill worker", "kill engine", "freeze", "terminate", "fill temp", "clean temp"]
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         rig = stack.enter_context(Rig(scratch, 1024)) if nfs else None
         if rig:
             trainer, root = rig.a, f"{rig.a.mount(nfs)}/spool"
-            seen = rig.server, f"{rig.export}/spool"
+            seen = rig.server, f"{rig.export}/spool", "/run/tmp"
             # The last is alone on its host, which can be crashed or cut off.
             slots = [Slot(g, f"{g.mount(nfs)}/spool", *seen) for g in (rig.a, rig.a, rig.b)]
         else:
             trainer, root = LocalHost(), f"{scratch}/spool"
-            seen = trainer, root
+            seen = trainer, root, scratch
             slots = [Slot(trainer, root, *seen) for _ in range(4)]
         done, healthy = threading.Event(), threading.Semaphore(len(slots) - 1)
 
@@ -172,7 +206,7 @@ def main(requests: int = 10_000, seconds: float = 270, nfs: str = "", seed: int 
             with ThreadPoolExecutor(len(slots)) as pool:
                 tormentors = [pool.submit(torment, index) for index in range(len(slots))]
                 try:
-                    outcomes = trainer.call(train, root, requests, seconds, timeout=3600)
+                    outcomes, resumed = trainer.call(train, root, requests, seconds, timeout=3600)
                 finally:
                     done.set()
                 for tormentor in tormentors:
@@ -187,10 +221,13 @@ def main(requests: int = 10_000, seconds: float = 270, nfs: str = "", seed: int 
             folder: len(seen[0].call(names_in, f"{seen[1]}/{folder}"))
             for folder in ("requests", "claimed", "results", "refused")
         }
+        stray = len(seen[0].call(names_in, f"{seen[1]}/progress"))
     report = {
         "requests": requests,
         **{"correct": 0, "lost": 0, "corrupt": 0} | outcomes,
+        "drawn by several workers": resumed,
         "duplicated": sum(left.values()),
+        "progress files left": stray,
         "lease_s": LEASE_S,
         "faults": {fault: summary(times) for fault, times in sorted(faults.items())},
     }

@@ -1,0 +1,240 @@
+"""How well many workers share work. Real supervisors, and a simulated engine with a GPU's costs."""
+
+import itertools
+import math
+import os
+import random
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from extras.benchmarks.measure import REPO, Figure, Setup, interleaved, ratio, seconds
+from rollout_client import RolloutClient, WorkerProcess, spawn_worker
+from rollout_worker.supervisor.job import sequence_seed
+from tests import scripted, simulated
+from tests.simulated import COSTS
+
+SIZES = 4, 8
+_GROUP = 8  # samples of one prompt
+_GROUPS_PER_WORKER = 16
+_MAX_TOKENS = 8000
+
+Prompt = list[int]
+Lengths = list[int]  # of one group's samples
+
+
+class _Fleet(ExitStack):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir=setup.scratch)))
+        self.root, self.counts = folder / "spool", folder / "counts"
+        self.counts.mkdir()
+        self.client = RolloutClient(self.root, worker_wait_s=math.inf)
+        self.options = {"weights_dir": scripted.save(folder / "weights"), "return_text": False}
+
+    def start(self, slowness: float = 1, **settings: object) -> WorkerProcess:
+        arguments = {"slowness": slowness, "counts": str(self.counts)}
+        env = {"PYTHONPATH": str(REPO)}
+        worker = spawn_worker(
+            self.root, engine=simulated.NAME, engine_args=arguments, env=env, **settings
+        )
+        self.callback(worker.stop, drain=False)
+        return worker
+
+    def generate(self, prompts: list[Prompt], seed: int) -> list[Lengths]:
+        result = self.client.generate(
+            prompts, max_tokens=_MAX_TOKENS, n_samples_per_prompt=_GROUP, seed=seed, **self.options
+        )
+        return [list(map(len, row)) for row in result.completions]
+
+    def one_by_one(self, prompts: list[Prompt], seed: int) -> list[Lengths]:
+        options = {"max_tokens": _MAX_TOKENS, "n_samples_per_prompt": _GROUP, **self.options}
+        ids = [
+            self.client.submit([p], seed=1000 * seed + n, **options) for n, p in enumerate(prompts)
+        ]
+        return [list(map(len, self.client.collect(each).completions[0])) for each in ids]
+
+
+def _prompts(typical: list[float], spread: int, dice: random.Random) -> list[Prompt]:
+    return [[round(n), spread, *dice.choices(range(50_000), k=126)] for n in typical]
+
+
+def _cost(groups: list[Lengths]) -> float:
+    """The seconds that the simulated engine takes for these groups, all started at once."""
+    steps, tokens = max(map(max, groups), default=0), sum(map(sum, groups))
+    reading = COSTS["prompt_token_s"] * 128 * len(groups)
+    return COSTS["step_s"] * steps + COSTS["sequence_s"] * tokens + reading
+
+
+def _best_deal(groups: list[Lengths], workers: list[tuple[float, float]]) -> float:
+    """When whole groups would end, dealt by one who knows every length and pays no overhead.
+
+    A worker is its slowness, and when it starts. The deal is greedy, then improved by moving and
+    swapping groups until the last worker can end no sooner.
+    """
+    hands: list[list[Lengths]] = [[] for _ in workers]
+
+    def end(worker: int, hand: list[Lengths]) -> float:
+        return workers[worker][1] + workers[worker][0] * _cost(hand) if hand else 0.0
+
+    for group in sorted(groups, key=lambda group: _cost([group]), reverse=True):
+        hands[min(range(len(hands)), key=lambda w: end(w, [*hands[w], group]))].append(group)
+
+    def improve() -> bool:
+        last = max(range(len(hands)), key=lambda w: end(w, hands[w]))
+        for given, other in itertools.product(hands[last], set(range(len(hands))) - {last}):
+            for taken in None, *hands[other]:
+                ours = [g for g in (*hands[last], taken) if g and g is not given]
+                theirs = [g for g in (*hands[other], given) if g is not taken]
+                if max(end(last, ours), end(other, theirs)) < end(last, hands[last]) - 1e-9:
+                    hands[last], hands[other] = ours, theirs
+                    return True
+        return False
+
+    while improve():
+        pass
+    return max(end(worker, hand) for worker, hand in enumerate(hands))
+
+
+def _contiguous(groups: list[Lengths], size: int) -> float:
+    each = len(groups) // size
+    return max(_cost(groups[first : first + each]) for first in range(0, len(groups), each))
+
+
+def _timed(work: Callable[[], list[Lengths]]) -> tuple[float, list[Lengths]]:
+    began, groups = time.perf_counter(), work()
+    return time.perf_counter() - began, groups
+
+
+def _round(setup: Setup, size: int, seed: int) -> dict[str, float]:
+    dice, count, even = random.Random(seed), size * _GROUPS_PER_WORKER, [(1.0, 0.0)] * size
+    figures = {}
+
+    def mixed() -> list[Prompt]:
+        return _prompts([dice.uniform(200, 800) for _ in range(count)], 25, dice)
+
+    with _Fleet(setup) as fleet:
+        workers = [fleet.start() for _ in range(size)]
+        took, groups = _timed(lambda: fleet.one_by_one(mixed(), seed))
+        figures["a request for each group"] = took / _best_deal(groups, even)
+        by_difficulty = _prompts([100 + 800 * n / count for n in range(count)], 25, dice)
+        took, groups = _timed(lambda: fleet.generate(by_difficulty, seed))
+        figures["one batch sorted by difficulty"] = took / _best_deal(groups, even)
+        long_tailed = _prompts([250 * dice.lognormvariate(0, 0.8) for _ in range(count)], 40, dice)
+        took, groups = _timed(lambda: fleet.generate(long_tailed, seed))
+        figures["tail"] = _contiguous(groups, size) / took
+        figures["tail bound"] = _contiguous(groups, size) / max(_cost([[max(g)]]) for g in groups)
+
+        workers[-1].stop()
+        joined: list[float] = []
+        joiner = threading.Timer(2, lambda: joined.append((fleet.start(), time.perf_counter())[1]))
+        began = time.perf_counter()
+        joiner.start()
+        took, groups = _timed(lambda: fleet.generate(mixed(), seed))
+        joiner.join()
+        late = [*even[1:], (1.0, joined[0] - began)]
+        figures["a worker that joins late"] = took / _best_deal(groups, late)
+
+        workers[0].stop()
+        fleet.start(slowness=3)
+        took, groups = _timed(lambda: fleet.generate(mixed(), seed))
+        figures["a worker 3x slower"] = took / _best_deal(groups, [*even[1:], (3.0, 0.0)])
+    return figures
+
+
+def balance(setup: Setup) -> Iterator[Figure]:
+    for size in SIZES:
+        rounds = [_round(setup, size, seed) for seed in range(setup.repeats)]
+        values = {name: [each[name] for each in rounds] for name in rounds[0]}
+        tail, bound = values.pop("tail"), values.pop("tail bound")
+        for name, ratios in values.items():
+            yield Figure(f"{size} workers, {name} / best deal", "x", ratios, at_most=1.1)
+        yield Figure(
+            f"{size} workers, long tail: contiguous split / spool", "x", tail, at_least=1.4
+        )
+        yield Figure(f"{size} workers, long tail: contiguous split / longest sample", "x", bound)
+
+
+def _agents(setup: Setup, size: int, seed: int) -> float:
+    """The prompt tokens that the engines read, over those that one engine with a cache would."""
+
+    def agent(number: int) -> int:
+        dice, needed = random.Random(seed * 1000 + number), 0
+        history = [64, 30]
+        for turn in range(8):
+            new = dice.choices(range(50_000), k=200 if turn else 1000)
+            history, needed = history + new, needed + len(new)
+            options = {"max_tokens": 500, "session": f"agent-{number}", **fleet.options}
+            history += fleet.client.generate([history], **options).completions[0][0]
+            time.sleep(dice.uniform(0, 0.2))  # its tool
+        return needed
+
+    with _Fleet(setup) as fleet, ThreadPoolExecutor(64) as pool:
+        for _ in range(size):
+            fleet.start()
+        needed = sum(pool.map(agent, range(64)))
+        return simulated.totals(fleet.counts)[1] / needed
+
+
+def sessions(setup: Setup) -> Iterator[Figure]:
+    for size in SIZES:
+        values = [_agents(setup, size, seed) for seed in range(setup.repeats)]
+        yield Figure(
+            f"{size} workers, 64 agents: prompt tokens read / needed", "x", values, at_most=1.15
+        )
+
+
+def _under_fire(setup: Setup, size: int, seed: int) -> float:
+    """The share of drawn tokens that reach a result, with each worker killed once on average."""
+    dice, done = random.Random(seed), threading.Event()
+    prompts = _prompts([dice.uniform(3000, 7000) for _ in range(4 * size)], 15, dice)
+    lengths = [
+        [
+            min(_MAX_TOKENS, simulated.length_of(p, sequence_seed(seed, row, n)))
+            for n in range(_GROUP)
+        ]
+        for row, p in enumerate(prompts)
+    ]
+    longest_s = _best_deal(lengths, [(1.0, 0.0)] * size)
+
+    def kill() -> None:
+        for turn in itertools.count():
+            if done.wait(dice.uniform(0.5, 1.5) * longest_s / size):
+                return
+            os.kill(workers[turn % size].pid, signal.SIGKILL)
+            workers[turn % size] = fleet.start()
+
+    with _Fleet(setup) as fleet, ThreadPoolExecutor(1) as pool:
+        workers = [fleet.start() for _ in range(size)]
+        killer = pool.submit(kill)
+        try:
+            if fleet.generate(prompts, seed) != lengths:
+                raise AssertionError("a sample did not come back whole")
+        finally:
+            done.set()
+        killer.result()
+        return sum(map(sum, lengths)) / simulated.totals(fleet.counts)[0]
+
+
+def preemption(setup: Setup) -> Iterator[Figure]:
+    for size in SIZES:
+        values = [100 * _under_fire(setup, size, seed) for seed in range(setup.repeats)]
+        yield Figure(f"{size} workers, each killed once: tokens kept", "%", values, at_least=90)
+
+
+def progress_cost(setup: Setup) -> Iterator[Figure]:
+    """One worker, with progress as often as by default and with none written."""
+    prompts = _prompts([700] * _GROUPS_PER_WORKER, 0, random.Random(0))
+    with _Fleet(setup) as saving, _Fleet(setup) as plain:
+        saving.start(), plain.start(progress_every_s=86400)
+        raw = interleaved(
+            setup.repeats,
+            saving=lambda: seconds(lambda: saving.generate(prompts, 0)),
+            plain=lambda: seconds(lambda: plain.generate(prompts, 0)),
+        )
+    yield ratio("Speed with progress saved / without", raw, "plain", "saving", at_least=0.98)
