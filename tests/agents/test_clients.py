@@ -95,9 +95,9 @@ def test_granite_calls_a_tool_and_follows_a_schema_on_vllm(tmp_path):
             max_tokens=30,
         )
         session = gateway.session()
-        outcome = run("clients", "agents_sdk.py", session, '{"temperature": 0, "max_tokens": 32}')
+        outcome = run("clients", "agents_sdk.py", session, '{"temperature": 0, "max_tokens": 64}')
     assert json.loads(shaped.choices[0].message.content).keys() == {"warm"}
-    assert outcome["asked"] == ["Oslo"]
+    assert outcome["asked"] == ["Oslo"], outcome
     assert "21" in outcome["answer"]
     (episode,) = session.episodes()
     assert len(episode.turns) == 2

@@ -227,6 +227,13 @@ def test_a_malformed_call_comes_back_as_text(call):
     assert episode.reply(tokenizer) == say(text)
 
 
+def test_arguments_may_be_written_as_a_string_of_json():
+    episode = Episode.start(tokenizer := tokenizer_for("qwen3"), ASK, tools=TOOLS)
+    call = r'{"name": "weather", "arguments": "{\"days\": 3}"}'
+    sample(episode, tokenizer, f"<tool_call>{call}</tool_call><|im_end|>")
+    assert episode.reply(tokenizer)["tool_calls"][0]["function"]["arguments"] == {"days": 3}
+
+
 def test_reasoning_that_the_prompt_opened_is_reasoning():
     episode = Episode.start(tokenizer := tokenizer_for("qwen3_5_think"), ASK)
     sample(episode, tokenizer, "Hmm\n</think>\n\nYes.<|im_end|>")

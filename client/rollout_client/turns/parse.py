@@ -8,6 +8,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from rollout_client.turns.bridge import control_tokens
 from rollout_spool.chat import Message, render
 from rollout_spool.errors import RequestError
@@ -49,20 +51,19 @@ def parse_reply(
     calls_allowed: bool = True,
 ) -> Message:
     """`content`, with `reasoning_content` and `tool_calls` if any. Bad calls stay in the text."""
-    token_ids = list(token_ids)
     if not token_ids or (schema := response_template(tokenizer)) is None:
         return {"role": "assistant", "content": decode(tokenizer, token_ids, special_tokens=False)}
     stop = control_tokens(tokenizer).get(token_ids[-1], "") if stopped else ""
-    prefix = list(prompt[-PROMPT_TAIL:])
-    parser = tokenizer.get_response_parser(schema, prefix=prefix, tools=tools, token_ids=True)
+    text = decode(tokenizer, token_ids, special_tokens=True)
+    prefix = decode(tokenizer, prompt[-PROMPT_TAIL:], special_tokens=True)
+    parser = tokenizer.get_response_parser(schema, prefix=prefix, tools=tools)
     try:
-        parser.feed(token_ids)
+        parser.feed(text)
         parsed, _ = parser.finalize()
         calls = [_call(each) for each in parsed.get("tool_calls", [])]
         if calls and not (stopped and calls_allowed):  # one that was cut off can still parse
             raise ValueError("not a call")
-    except (ValueError, TypeError, KeyError, RecursionError):
-        text = decode(tokenizer, token_ids, special_tokens=True)
+    except (ValueError, TypeError, KeyError, RecursionError, msgspec.DecodeError):
         return {"role": "assistant", "content": text.removesuffix(stop)}
     content = parsed.get("content", "").removesuffix(stop)
     message = {"role": "assistant", "content": content.strip() if calls else content}
@@ -84,7 +85,10 @@ def decode(tokenizer: Any, token_ids: Sequence[int], special_tokens: bool) -> st
 def _call(parsed: Any) -> dict[str, Any]:
     match parsed:
         case {"function": {"name": str(name)} as function}:
-            if isinstance(arguments := function.get("arguments", {}), dict):
+            arguments = function.get("arguments", {})
+            if isinstance(arguments, str):  # some models write them as OpenAI's API does
+                arguments = msgspec.json.decode(arguments)
+            if isinstance(arguments, dict):
                 return {
                     "id": parsed.get("id") or secrets.token_hex(5)[:9],  # Mistral's need nine
                     "type": "function",
@@ -140,7 +144,7 @@ def _from_trl(tokenizer: Any) -> dict[str, Any] | None:
 def _rendered_call(tokenizer: Any, name: str, template: Mapping[str, Any]) -> str:
     """A question and a call in reply, or nothing if the template has no place for calls."""
     call = {"id": "0" * 9, "type": "function", "function": {"name": name, "arguments": {}}}
-    chat = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    chat: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
     try:
         return render(tokenizer, chat, {**template, "add_generation_prompt": False})
     except RequestError:
