@@ -19,6 +19,7 @@ from rollout_client import display
 from rollout_client.availability import launched_worker
 from rollout_client.client import RolloutClient
 from rollout_client.engine_setup import TESTED_VLLM, build_engine_venv
+from rollout_client.gateway.command import gateway
 from rollout_client.ops.commands import COMMANDS
 from rollout_client.pools import cli as pool_commands
 from rollout_client.reporting import Json, SpoolOption, reporting
@@ -163,7 +164,7 @@ def schema(
     print((encoded if as_json else msgspec.json.format(encoded)).decode())
 
 
-for _operation in COMMANDS:
+for _operation in (gateway, *COMMANDS):
     app.command()(_operation)
 app.add_typer(pool_commands.app, name="pool")
 for _info in app.registered_commands + pool_commands.app.registered_commands:
