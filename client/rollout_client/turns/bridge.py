@@ -37,10 +37,7 @@ def bridge(
 ) -> list[int]:
     """The tokens that end `reply`, hold `messages`, and open the model's next turn."""
     source = tokenizer.get_chat_template(template.get("chat_template"), template.get("tools"))
-    if _forgets(tokenizer, source):
-        before = _shortened(history)
-    else:
-        before = _with_calls(history)
+    before = _shortened(history) if _forgets(tokenizer, source) else _with_calls(history)
     ending = _Ending(tokenizer, reply, template)
     replies = list(takewhile(lambda message: message["role"] == "tool", messages))
     text = None
