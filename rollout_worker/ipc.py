@@ -106,6 +106,7 @@ class Loaded(_Message):
     seconds: float
     witness_gap: float | None
     max_sequences: int | None
+    max_model_len: int | None = None
 
 
 class LoadRefused(_Message):

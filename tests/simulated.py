@@ -52,6 +52,7 @@ class SimulatedEngine(ScriptedEngine):
         super().__init__(settings)
         slowness = self.args.get("slowness", 1)
         self.costs = {name: slowness * self.args.get(name, cost) for name, cost in COSTS.items()}
+        self.max_model_len = self.args.get("context", self.max_model_len)
         self.cached, self.unread, self.due = set(), 0, 0.0
         self.drawn = self.read = 0
         folder = self.args.get("counts")

@@ -108,7 +108,8 @@ class EngineRunner:
         self._preparer.release_all_but(new.model)
         gap, held_back = self._check_witness(new)
         seconds = time.monotonic() - began_at
-        self._send(ipc.Loaded(new.weights_id, engine.dtype, seconds, gap, engine.max_sequences))
+        limits = engine.max_sequences, engine.max_model_len
+        self._send(ipc.Loaded(new.weights_id, engine.dtype, seconds, gap, *limits))
         self._report(held_back)
 
     def _check_witness(self, loaded: Prepared) -> tuple[float | None, list[ipc.Output]]:

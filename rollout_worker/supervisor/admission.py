@@ -104,6 +104,6 @@ class Admission:
         for file in sorted(on_disk - known, key=lambda file: file.name):
             if not taking:
                 self._results.hand_back(file, None)
-            elif job := self._intake.open_job(file, self._clock()):
-                log.info("was given request %r", file.request_id, extra=job.tag)
-                self._work.add(job)
+            elif given := self._intake.open_job(file, self._clock()):
+                log.info("was given request %r", file.request_id, extra=given.tag)
+                self._work.add(given)

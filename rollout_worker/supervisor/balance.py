@@ -40,9 +40,9 @@ class Movable:
 
     @property
     def steps_left(self) -> float:
-        """A guess: a sample goes on for as long again as it has run."""
+        """A guess: the longest of its samples goes on for twice as long as it has run."""
         drawn = self.drawn_tokens / self.sequences
-        return min(self.max_tokens - drawn, max(drawn, _LEAST_STEPS_LEFT))
+        return min(self.max_tokens - drawn, max(2 * drawn, _LEAST_STEPS_LEFT))
 
 
 class Speedometer:
@@ -94,8 +94,8 @@ def plan_moves(jobs: list[Movable], held: int, curve: Curve, peers: list[Peer]) 
     """The jobs, by index, that would end sooner on a peer even though it must read them anew."""
     if not curve or not peers:
         return {}
-    # Reading a token costs no more than drawing it does in the fullest batch.
-    prefill_s = min(seconds / sequences for sequences, seconds in curve)
+    # Reading a token is taken to cost half of what drawing it does in the fullest batch.
+    prefill_s = min(seconds / sequences for sequences, seconds in curve) / 2
     pace = token_seconds(curve, held)
     # Peers that are as slow as this worker are making the same moves.
     donors = 1 + sum(

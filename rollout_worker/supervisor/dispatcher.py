@@ -37,6 +37,7 @@ PASSING_TRIES = 6  # with the back-off between them, about 14 s
 # other shares the blame, and in the end fails.
 LOSSES_BEFORE_RUNNING_ALONE = 3
 LOSSES_ALONE_ALLOWED = 5
+WIDEN_AFTER_S = 30.0
 _CHANGES_ALLOWED = 3
 
 
@@ -125,7 +126,8 @@ class Dispatcher:
         for job in self.jobs:
             if job.unsaved and now - job.saved_at >= older_than_s:
                 job.saved_at = now
-                if self._results.save(job) and job in self._suspects:
+                job.movable = self._results.save(job)
+                if job.movable and job in self._suspects:
                     self._suspects.remove(job)
                     job.max_concurrent_jobs = float("inf")
 
@@ -133,6 +135,8 @@ class Dispatcher:
         engine = self._engine
         if engine.phase is not Phase.READY:
             return
+        if any(job.state is JobState.READY for job in self.jobs):
+            self._widen_batch()
         plan = scheduler.plan(self.jobs, engine.weights)
         for job in plan.start:
             self._start(job)
@@ -145,10 +149,7 @@ class Dispatcher:
     def handle(self, event: EngineEvent) -> None:
         match event:
             case WeightsLoaded():
-                self._load_failures.clear()
-                for job in self._waiting_for(event.weights):
-                    job.load_seconds = event.seconds
-                    self._backoff.loaded(job.weights_key)
+                self._loaded(event)
             case ipc.Accepted() if job := self._in_engine.get(event.attempt_id):
                 job.accept(event)
                 self._answer_if_done(job)
@@ -156,7 +157,10 @@ class Dispatcher:
                 for output in event.outputs:
                     self._take(output)
             case ipc.Rejected() if job := self._in_engine.get(event.attempt_id):
-                self.fail(job, event.failure.error())
+                if event.failure.fault is Fault.WORKER:
+                    self._own_trouble([job], event.failure)
+                else:
+                    self.fail(job, event.failure.error())
             case ipc.Stopped() if job := self._in_engine.get(event.attempt_id):
                 self._release(job)
             case Restarted():
@@ -171,13 +175,12 @@ class Dispatcher:
     def weights_failed(self, jobs: list[Job], failure: ipc.Failure, *, in_engine: bool) -> None:
         """Their weights could not be found or loaded, and trying again here will not help."""
         if failure.fault is Fault.WORKER:
-            self._backoff.own_trouble({job.weights_key for job in jobs}, failure.message)
+            self._own_trouble(jobs, failure)
+            return
         for job in jobs:
-            key, weights_id = job.weights_key, job.weights and job.weights.weights_id
-            if failure.fault is Fault.WORKER:
-                self.hand_back(job)
-            elif failure.fault is not Fault.WEIGHTS and self._backoff.leave_to_peers(
-                key, weights_id, whole_queue=in_engine
+            weights_id = job.weights.weights_id if job.weights else None
+            if failure.fault is not Fault.WEIGHTS and self._backoff.leave_to_peers(
+                job.weights_key, weights_id, whole_queue=in_engine
             ):
                 log.warning(
                     "leaving a request to other workers: %s", failure.message, extra=job.tag
@@ -185,6 +188,26 @@ class Dispatcher:
                 self.hand_back(job)
             else:
                 self.fail(job, failure.error())
+
+    def _own_trouble(self, jobs: list[Job], failure: ipc.Failure) -> None:
+        log.error("trouble of this worker's own: %s", failure.message)
+        self._backoff.own_trouble({job.weights_key for job in jobs}, failure.message)
+        for job in jobs:
+            self.hand_back(job)
+
+    def _loaded(self, event: WeightsLoaded) -> None:
+        self._load_failures.clear()
+        for job in self._waiting_for(event.weights):
+            job.load_seconds = event.seconds
+            self._backoff.loaded(job.weights_key)
+
+    def _widen_batch(self) -> None:
+        """Undo the limit that a crash set, step by step, while the engine runs well."""
+        now, running = self._clock(), self._in_engine.values()
+        if running and all(job.advanced and now - job.since >= WIDEN_AFTER_S for job in running):
+            for job in self.jobs:
+                if job not in self._suspects:
+                    job.max_concurrent_jobs *= 2
 
     def _enter(self, job: Job, state: JobState) -> None:
         job.state, job.since = state, self._clock()
@@ -205,6 +228,7 @@ class Dispatcher:
     def _release(self, job: Job) -> None:
         if not self._results.save(job) and job.next_worker:  # a move is not worth its tokens
             self._in_engine.pop(job.attempt_id, None)
+            job.movable = False
             self._enter(job, JobState.READY if job.weights else JobState.FINDING_WEIGHTS)
         else:
             self.drop(job)
@@ -242,6 +266,7 @@ class Dispatcher:
             job.file, job.result(engine.loaded, used.version, source, self._clock())
         )
         engine.served()
+        self._backoff.served()
 
     def _interrupt(self) -> list[Job]:
         """The engine is gone. Returns the jobs that it was running, which keep their tokens."""
@@ -259,7 +284,11 @@ class Dispatcher:
         """Retry in smaller batches, until the request that crashes the engine is found alone."""
         count = len(self._in_engine)
         suspects = self._interrupt()
-        for job in suspects if failure.fault is not Fault.WORKER else ():
+        if failure.fault is Fault.WORKER:
+            self._own_trouble(list(self.jobs), failure)
+            return
+        self.jobs.sort(key=lambda job: job.advanced)  # those that got nowhere are tried first
+        for job in suspects:
             job.max_concurrent_jobs = max(1, count // 4)
             job.crashes_alone = 0 if job.advanced else job.crashes_alone + (count == 1)
             if job.crashes_alone >= CRASHES_ALLOWED:

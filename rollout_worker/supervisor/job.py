@@ -64,6 +64,7 @@ class Job:
     attempt_id: int = -1  # names its latest start to the engine
     starts: int = 0
     resumable: bool = False
+    movable: bool = True  # False while its progress cannot be saved
     next_worker: str | None = None  # where it goes once it has stopped, if not to the queue
     max_concurrent_jobs: float = math.inf  # itself included, while it runs
     crashes_alone: int = 0

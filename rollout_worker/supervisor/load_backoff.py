@@ -25,7 +25,7 @@ class LoadBackoff:
         self._clock = clock
         self._failures: dict[str, _Failure] = {}  # by weights key, oldest first
         self._own_in_a_row = 0
-        self.cause: str | None = None  # of this worker's own trouble, until a load succeeds
+        self.cause: str | None = None  # of this worker's own trouble, until something succeeds
 
     @property
     def unloadable(self) -> tuple[str, ...]:
@@ -51,6 +51,9 @@ class LoadBackoff:
 
     def loaded(self, key: str) -> None:
         self._failures = {k: f for k, f in self._failures.items() if k != key and not f.own}
+        self.cause = None
+
+    def served(self) -> None:
         self._own_in_a_row, self.cause = 0, None
 
     def takes_any(self) -> bool:

@@ -226,7 +226,9 @@ class Supervisor:
         state = _STATES.get(engine.phase, "busy" if jobs else "idle")
         if self._stop_cause:
             state = "draining"
-        elif engine.start_failure or (self._load_backoff.failed and state == "idle"):
+        elif engine.start_failure or (
+            self._load_backoff.failed and not jobs and state != "sleeping"
+        ):
             state = "failed"
         trouble = engine.start_failure.message if engine.start_failure else self._load_backoff.cause
         taking = self._is_taking() and state != "failed" and not self._work.has_suspect
@@ -245,6 +247,8 @@ class Supervisor:
             sequences_left=sum(job.sequences_left for job in jobs),
             room=max(0, self._room()) if taking else 0,
             weights_key=jobs[-1].weights_key if jobs else None,
+            max_model_len=engine.loaded and engine.loaded.max_model_len,
+            logprobs=self._settings.logprobs,
             offered=self._rebalancer.offered,
             token_seconds=self._rebalancer.speedometer.curve,
             steps=self._steps,

@@ -57,7 +57,7 @@ class Rebalancer:
         if now - self._looked_at < _EVERY_S:
             return
         self._looked_at = now
-        settled = [job for job in jobs if now - job.since >= SETTLE_S]
+        settled = [job for job in jobs if job.movable and now - job.since >= SETTLE_S]
         running = [job for job in settled if job.state is JobState.RUNNING and job.resumable]
         loaded = self._engine.weights
         lasting = len(running) > 1 and now - running[0].since >= _LONG_S
@@ -68,14 +68,14 @@ class Rebalancer:
             j for j in settled if j.state is JobState.READY and now - j.since >= _LONG_S
         ]:
             self._give_to_idle(blocked)
-        elif running and self._engine.phase is Phase.READY:
+        if running and self._engine.phase is Phase.READY:
             self._even_out(running)
         elif may_load and now - self._busy_at >= _LONG_S and self._engine.phase is Phase.READY:
             self._preload()
 
     def _give_to_idle(self, blocked: list[Job]) -> None:
         """They wait here, as for a slow load, while a peer that has their weights does nothing."""
-        for status in self._fleet.sample():
+        for status in self._equals():
             fit = [
                 job
                 for job in blocked
@@ -83,7 +83,8 @@ class Rebalancer:
             ]
             room = status.room if status.state == "idle" else 0
             for job in fit[len(fit) // 2 :]:
-                if room > 0 and job.max_concurrent_jobs == math.inf:
+                # One that may crash engines must stay until it has been tried alone.
+                if room > 0 and (job.max_concurrent_jobs == math.inf or self._work.working):
                     room -= job.sequences_left
                     blocked.remove(job)
                     self._move(job, status.worker_id)
@@ -93,7 +94,7 @@ class Rebalancer:
         key, weights_id = running[0].weights_key, self._engine.loaded.weights_id
         peers = [
             as_peer(status)
-            for status in self._fleet.sample()
+            for status in self._equals()
             if status.weights_id == weights_id
             and (status.state == "idle" or (status.state == "busy" and status.weights_key == key))
         ]
@@ -103,6 +104,18 @@ class Rebalancer:
             movable, held, self.speedometer.curve, peers
         ).items():
             self._move(running[index], worker_id)
+
+    def _equals(self) -> list[WorkerStatus]:
+        """The peers that would refuse or cut short nothing that this worker serves."""
+        info, loaded = self._engine.info, self._engine.loaded
+        assert info
+        return [
+            status
+            for status in self._fleet.sample()
+            if status.logprobs == self._engine.settings.logprobs
+            and status.unsupported.keys() <= info.unsupported.keys()
+            and (status.max_model_len or 0) >= ((loaded and loaded.max_model_len) or 0)
+        ]
 
     def _move(self, job: Job, worker_id: str) -> None:
         log.info("moving request %r to %s", job.file.request_id, worker_id, extra=job.tag)

@@ -47,7 +47,8 @@ class ClaimRecovery:
                         extra={"request_id": file.request_id},
                     )
                     progress.mark_lost(self._spool, file.request_id, file.claim_id)
-                    claims.hand_back(self._spool, file)
+                    if not claims.hand_back(self._spool, file):
+                        claims.clear_late_progress(self._spool, file.request_id)
                 (self._spool.claimed / worker_id).remove_if_empty()
         undelivered = claims.undelivered(self._spool)
         overdue, self._undelivered = undelivered & self._undelivered, undelivered

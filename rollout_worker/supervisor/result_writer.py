@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import msgspec
 
-from rollout_spool import claims, progress
+from rollout_spool import claims
 from rollout_spool.claims import RequestFile
 from rollout_spool.errors import RolloutError, error_for, traceback_tail
 from rollout_spool.heartbeat import RecentError
@@ -108,9 +108,8 @@ class ResultWriter:
 
     def forget(self, job: Job) -> None:
         """Its claim is gone. If it has ended, a save that came too late must not stay behind."""
-        request_id = job.file.request_id
-        if job.starts and not claims.is_open(self._spool, claims.find(self._spool, request_id)):
-            progress.remove(self._spool, request_id)
+        if job.starts:
+            claims.clear_late_progress(self._spool, job.file.request_id)
 
     def flush(self) -> bool:
         """Returns whether any record was written."""

@@ -72,14 +72,14 @@ def listed_in(folder: Folder, names: list[str]) -> list[RequestFile]:
     return [RequestFile(_id_of(name), folder, name) for name in names]
 
 
-def hand_back(spool: Spool, place: RequestFile) -> None:
-    """Return a claim to the queue. It need not be our own."""
+def hand_back(spool: Spool, place: RequestFile) -> bool:
+    """Return a claim to the queue. It need not be our own. False means that it had gone."""
     name = spool.file_name(place.request_id)
     if spool.requests.has(name):
         if place.name not in place.folder.names():
-            return  # that is this very request, which somebody else has just handed back
+            return False  # that is this very request, which somebody has just handed back
         refuse(spool, waiting(spool, place.request_id), "an earlier request has the same id")
-    place.folder.move(place.name, spool.requests, name)
+    return place.folder.move(place.name, spool.requests, name)
 
 
 def hand_over(spool: Spool, place: RequestFile, worker_id: str) -> None:
@@ -181,6 +181,12 @@ def find(spool: Spool, request_id: str, *, sure: bool = True) -> RequestFile | N
 def is_open(spool: Spool, place: RequestFile | None) -> bool:
     """Whether `find` found a request that has not ended."""
     return place is not None and place.folder not in (spool.settling, spool.results)
+
+
+def clear_late_progress(spool: Spool, request_id: str) -> None:
+    """Call after writing progress for a claim that turned out to be gone."""
+    if not is_open(spool, find(spool, request_id)):
+        progress.remove(spool, request_id)
 
 
 def cancel(spool: Spool, request_id: str) -> bool:

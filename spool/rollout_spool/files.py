@@ -40,17 +40,23 @@ def ignoring_gone() -> Iterator[None]:
             raise
 
 
-def open_for_reading(path: str, *, dir_fd: int | None = None, follow: bool = True) -> BinaryIO:
-    """Open a regular file. Opening, unlike `stat`, makes NFS fetch its current attributes."""
-    flags = os.O_RDONLY | os.O_NONBLOCK | (0 if follow else os.O_NOFOLLOW)  # a FIFO would block
+def _open_undelegated(path: str, flags: int, mode: int, dir_fd: int | None) -> int:
+    """With O_DIRECT an NFSv4.1+ client declines a delegation. The caller clears the flag.
+
+    A host that died holding one would block every rename and unlink of the file for over 100 s.
+    """
     try:
-        # With O_DIRECT an NFSv4.1+ client declines a delegation. A host that died holding one
-        # would block every rename and unlink of the file for over 100 s.
-        fd = os.open(path, flags | _DIRECT, dir_fd=dir_fd)
+        return os.open(path, flags | _DIRECT, mode, dir_fd=dir_fd)
     except OSError as error:
         if error.errno != errno.EINVAL:  # this filesystem has no direct I/O
             raise
-        fd = os.open(path, flags, dir_fd=dir_fd)
+        return os.open(path, flags, mode, dir_fd=dir_fd)
+
+
+def open_for_reading(path: str, *, dir_fd: int | None = None, follow: bool = True) -> BinaryIO:
+    """Open a regular file. Opening, unlike `stat`, makes NFS fetch its current attributes."""
+    flags = os.O_RDONLY | os.O_NONBLOCK | (0 if follow else os.O_NOFOLLOW)  # a FIFO would block
+    fd = _open_undelegated(path, flags, 0, dir_fd)
     try:
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             raise OSError(errno.EINVAL, "Not a regular file", path)
@@ -213,8 +219,13 @@ class Folder:
     def writer(self, name: str, *, append: bool = False) -> BinaryIO:
         flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (os.O_APPEND if append else os.O_EXCL)
         with self._open(fresh=False) as folder:
-            fd = os.open(name, flags, self.mode & 0o666, dir_fd=folder)
+            if append:  # another host may have to read it after this one has died
+                fd = _open_undelegated(name, flags, self.mode & 0o666, folder)
+            else:
+                fd = os.open(name, flags, self.mode & 0o666, dir_fd=folder)
         try:
+            if append:
+                fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
             if os.fstat(fd).st_mode & 0o777 != self.mode & 0o666:
                 os.fchmod(fd, self.mode & 0o666)
         except OSError:

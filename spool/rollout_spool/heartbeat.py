@@ -42,6 +42,8 @@ class WorkerStatus(msgspec.Struct, kw_only=True, frozen=True):
     sequences_left: int = 0
     room: int = 0  # how many more sequences it would claim
     weights_key: str | None = None  # of the requests that it holds
+    max_model_len: int | None = None
+    logprobs: str | None = None  # its setting
     offered: str | None = (
         None  # an idle peer that loads these weights may be given some of its work
     )

@@ -52,9 +52,9 @@ def _as_result(request_id: str, asked: request.Request, saved: progress.Saved) -
     return Result(
         request_id=request_id,
         weights_dir=asked.weights_dir,
-        weights_id=saved.origin and saved.origin.weights_id,
+        weights_id=saved.origin.weights_id if saved.origin else None,
         seed=saved.origin.seed if saved.origin else asked.seed,
-        logprob_convention=saved.origin and saved.origin.logprob_convention,
+        logprob_convention=saved.origin.logprob_convention if saved.origin else None,
         n_samples_per_prompt=size,
         metadata=asked.metadata,
         extras=Extras(prompt_token_ids=saved.prompt_token_ids or [[] for _ in asked.prompts]),

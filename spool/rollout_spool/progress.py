@@ -96,10 +96,11 @@ def mark_lost(spool: Spool, request_id: str, claim: str) -> None:
 
 
 def read(spool: Spool, request_id: str, key: str) -> Saved:
-    folder = _folder(spool, request_id)
-    if not spool.progress.has(folder.parts[-1]):
+    folder, names = _folder(spool, request_id), list[str]()
+    with suppress(OSError):
+        names = folder.names() if spool.progress.has(folder.parts[-1]) else []
+    if not names:
         return Saved()
-    names = folder.names()
     lost, alone = (
         {name.removeprefix(kind) for name in names if name.startswith(kind)}
         for kind in ("lost.", "alone.")
@@ -173,7 +174,7 @@ class Writer:
     def __init__(
         self, spool: Spool, request_id: str, key: str, worker_id: str, claim: str, saved: Saved
     ) -> None:
-        self._folder = _folder(spool, request_id)
+        self._spool, self._folder = spool, _folder(spool, request_id)
         self._key, self._worker_id, self._claim = key, worker_id, claim
         self._losses, self._depth = saved.losses, saved.depth
         self._last_log = saved.last_log
@@ -204,6 +205,7 @@ class Writer:
             name, count = f"{self._depth}.{nonce()}", 0
             who = self._worker_id, self._claim, self._losses
             records.insert(0, _Header(self._key, origin, *who, self._last_log))
+            self._spool.progress.make()  # somebody may have cleared it away
             self._folder.make()
         self._appending = False  # after a write that was cut short, go on in a new log
         # Closing the file is what sends it to an NFS server.

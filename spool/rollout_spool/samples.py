@@ -65,7 +65,7 @@ def joined(pieces: list[Piece]) -> Piece:
     }
     spans: list[Span] = []
     for span in (span for piece in pieces for span in piece.spans or ()):
-        if spans and spans[-1].weights_version == span.weights_version:
+        if spans and msgspec.structs.replace(spans[-1], start=span.start, end=span.end) == span:
             span = msgspec.structs.replace(span, start=spans.pop().start)
         spans.append(span)
     return Piece(first.index, first.start, last.end, arrays, spans or None, last.ending)

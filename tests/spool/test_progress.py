@@ -131,3 +131,10 @@ def test_spans_of_one_version_join_across_pieces():
     whole = samples.finished[0]
     assert bytes(whole.arrays["completions"]) == b"[5,6,7]"
     assert whole.spans == [Span(0, 2, 1, "a"), Span(2, 3, 2, "b")]
+
+
+def test_a_version_number_that_was_used_again_starts_a_new_span():
+    samples = Samples()
+    samples.add(piece(0, 5, spans=[Span(0, 1, 3, "before the rollback")]))
+    samples.add(piece(1, 6, spans=[Span(1, 2, 3, "after it")], ending={}))
+    assert len(samples.finished[0].spans) == 2

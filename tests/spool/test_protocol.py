@@ -243,17 +243,28 @@ WITHOUT = {
 }
 
 
+# The scene that shows each one's absence. To search them all would take minutes.
+SHOWN_BY = {
+    "the proof of the claim": "serve",
+    "the record before the rename": "serve",
+    "clearing the record's other name": "collect",
+    "finishing others' deliveries": "serve",
+    "the look after ENOENT": "cancel",
+    "tickets": "submit",
+}
+
+
 @pytest.fixture(params=WITHOUT)
 def sabotaged(request):
     with ExitStack() as stack:
         stack.enter_context(interruptible())
         stack.enter_context(mock.patch.object(*WITHOUT[request.param]))
-        yield
+        yield request.param
 
 
 def test_the_crash_test_fails_without_a_safeguard(tmp_path, sabotaged):
     with pytest.raises(AssertionError, match="at step"):
-        for case in itertools.product(SCENES, ["killed", "stalled"], [False, True]):
+        for case in itertools.product([SHOWN_BY[sabotaged]], ["killed", "stalled"], [False, True]):
             interrupt_at_every_step(tmp_path, *case)
 
 

@@ -109,3 +109,14 @@ def test_a_session_leaves_a_worker_that_is_much_busier(site):
     site.until_running(site.gated)
     idle = site.worker()
     assert server_of(site, "s") == idle.worker_id
+
+
+def test_work_never_moves_to_a_worker_with_a_shorter_context(site):
+    first = site.worker(COSTS, engine=simulated.NAME)
+    submit_groups(site, 8)
+    until(lambda: site.status(first).tokens > 64)
+    short = site.worker(COSTS | {"context": 2}, engine=simulated.NAME)
+    until(lambda: site.status(short).loads)
+    equal = site.worker(COSTS, engine=simulated.NAME)
+    until(lambda: held(site, equal)[0] >= 2)
+    assert site.files("results") == []

@@ -157,3 +157,13 @@ def test_a_request_that_takes_down_every_worker_ends_and_its_neighbour_is_served
         site.collect(poison)
     assert site.collect(neighbour).completions
     assert json.loads(record.read_text())["error_code"] == "engine_crashed"
+
+
+@pytest.mark.parametrize("damage", ["removed", "a file in its place"])
+def test_a_progress_folder_that_cannot_be_used_costs_no_request(site, worker, damage):
+    worker({"step_s": 0.001})
+    if damage == "removed":
+        (site.root / "progress").rmdir()
+    else:
+        (site.root / "progress/x.saved").touch()
+    assert_whole(site.collect(submit(site, request_id="x")))

@@ -46,7 +46,7 @@ def test_a_worker_that_has_run_one_size_of_batch_shares_it_with_a_newcomer():
 def test_equally_busy_workers_do_not_all_fill_one_idle_peer():
     peers = [peer("idle", 0), peer("a", 128), peer("b", 128)]
     moves = Counter(plan_moves(groups(16), 128, curve(), peers).values())
-    assert moves == {"idle": 3}
+    assert moves == {"idle": 4}  # a quarter each
 
 
 def test_a_slow_worker_gives_up_its_last_group_and_is_given_none():
@@ -55,7 +55,7 @@ def test_a_slow_worker_gives_up_its_last_group_and_is_given_none():
 
 
 def test_work_stays_if_reading_it_again_costs_more_than_the_move_gains():
-    assert plan_moves(groups(16, prompt=30_000), 128, curve(), [peer("idle", 0)]) == {}
+    assert plan_moves(groups(16, prompt=100_000), 128, curve(), [peer("idle", 0)]) == {}
     almost_done = [Movable(8, 100, 8 * 7990, 8000)] * 16
     assert plan_moves(almost_done, 128, curve(), [peer("idle", 0)]) == {}
 
@@ -65,3 +65,8 @@ def test_a_step_that_read_prompts_does_not_count_as_the_engines_pace():
     for seconds in 0.9, 0.1, 0.1:
         speedometer.record(ipc.Work(10, 320, seconds, 32 * seconds))
     assert speedometer.curve == ((32, 0.01),)
+
+
+def test_one_of_two_large_requests_goes_to_an_idle_peer():
+    halves = [Movable(32, 400, 32 * 1000, 8000)] * 2
+    assert len(plan_moves(halves, 64, ((64, 0.0104),), [Peer("idle", 0, 512, ())])) == 1

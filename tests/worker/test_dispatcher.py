@@ -1,3 +1,5 @@
+import errno
+
 import pytest
 
 from rollout_spool.progress import Saved
@@ -50,6 +52,7 @@ def test_a_move_is_called_off_if_the_progress_cannot_be_saved(bench):
     bench.work.hand_back(job, to="peer")
     *_, add = bench.hear(tokens(job, 0, [5]), ipc.Stopped(job.attempt_id))
     assert (add.drawn, bench.handed_back()) == ({0: [5]}, [])
+    assert not job.movable
 
 
 def test_progress_is_saved_once_it_is_old_enough_and_only_if_there_is_any(bench):
@@ -135,3 +138,25 @@ def test_a_request_that_keeps_losing_its_worker_runs_alone_until_it_makes_progre
     bench.work.save_progress(0)
     bench.hear()
     assert (other.state, bench.work.has_suspect) == (JobState.RUNNING, False)
+
+
+def test_a_batch_that_a_crash_shrank_grows_back_while_the_engine_runs_well(bench):
+    jobs = bench.running(7)
+    bench.hear(CRASH), bench.restart(), bench.loaded()
+    sizes = []
+    for _ in range(4):
+        sizes.append(len(running := [job for job in jobs if job.in_engine]))
+        bench.hear(*(tokens(job, 0, [5]) for job in running))
+        bench.clock.now += dispatcher.WIDEN_AFTER_S
+        bench.hear(ipc.Stepped([]))
+    assert sizes == [1, 2, 4, 7]
+
+
+@pytest.mark.parametrize("how", ["step", "add"])
+def test_a_full_disk_beneath_a_running_engine_is_the_workers_fault(bench, how):
+    [job] = bench.running()
+    failure = ipc.Failure.of(OSError(errno.ENOSPC, "No space left"), "engine_error")
+    bench.hear(ipc.Died(failure) if how == "step" else ipc.Rejected(job.attempt_id, failure))
+    bench.hear(ipc.Stopped(job.attempt_id))
+    assert (bench.handed_back(), bench.errors()) == ([("job-0", None)], [])
+    assert "No space left" in bench.backoff.cause

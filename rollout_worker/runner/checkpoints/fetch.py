@@ -2,8 +2,8 @@
 
 import os
 
-from rollout_spool.errors import WeightsError, describe
-from rollout_worker.faults import PassingError
+from rollout_spool.errors import WeightsError, WorkerError, describe
+from rollout_worker.faults import Fault, PassingError, fault_of
 
 _WANTED = ["model*.safetensors", "*.json", "*.model", "*.tiktoken", "*.jinja", "*.txt"]
 # Of what lies in subfolders, only chat templates are the model's own.
@@ -28,6 +28,8 @@ def from_hub(hub_id: str, trust_remote_code: bool) -> tuple[str, str]:
                 ignore_patterns=_IN_SUBFOLDERS,
             )
         except Exception as error:
+            if fault_of(error) is Fault.WORKER:
+                raise WorkerError(f"cannot store {hub_id} on this host: {error}") from error
             raise (WeightsError if _is_refusal(error) else PassingError)(
                 f"{hub_id} is no folder, and fetching it from the Hub failed: {describe(error)}",
                 "weights_not_found",
