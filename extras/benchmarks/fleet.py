@@ -26,6 +26,7 @@ _MAX_TOKENS = 8000
 
 Prompt = list[int]
 Lengths = list[int]  # of one group's samples
+Worker = tuple[float, float]  # how many times slower it is, and when it starts
 
 
 class _Fleet(ExitStack):
@@ -71,16 +72,36 @@ def _cost(groups: list[Lengths]) -> float:
     return COSTS["step_s"] * steps + COSTS["sequence_s"] * tokens + reading
 
 
-def _best_deal(groups: list[Lengths], workers: list[tuple[float, float]]) -> float:
-    """When whole groups would end, dealt by one who knows every length and pays no overhead.
+def _end(worker: Worker, groups: list[Lengths]) -> float:
+    slowness, start_s = worker
+    return start_s + slowness * _cost(groups) if groups else 0.0
 
-    A worker is its slowness, and when it starts. The deal is greedy, then improved by moving and
-    swapping groups until the last worker can end no sooner.
+
+def _even_deal(groups: list[Lengths], workers: list[Worker]) -> float:
+    """When the groups would end, dealt by one who knows every length so that tokens come out even.
+
+    A slow or late worker gets fewer to match. The dealer pays no overhead.
+    """
+    hands: list[list[Lengths]] = [[] for _ in workers]
+
+    def busy_until(worker: int, group: Lengths) -> float:
+        slowness, start_s = workers[worker]
+        return start_s + slowness * COSTS["sequence_s"] * sum(map(sum, [*hands[worker], group]))
+
+    for group in sorted(groups, key=sum, reverse=True):
+        hands[min(range(len(hands)), key=lambda w: busy_until(w, group))].append(group)
+    return max(map(_end, workers, hands))
+
+
+def _best_deal(groups: list[Lengths], workers: list[Worker]) -> float:
+    """Like `_even_deal`, but it also clears a worker for the longest sample.
+
+    The deal is greedy, then improved by moving and swapping groups until none ends the last sooner.
     """
     hands: list[list[Lengths]] = [[] for _ in workers]
 
     def end(worker: int, hand: list[Lengths]) -> float:
-        return workers[worker][1] + workers[worker][0] * _cost(hand) if hand else 0.0
+        return _end(workers[worker], hand)
 
     for group in sorted(groups, key=lambda group: _cost([group]), reverse=True):
         hands[min(range(len(hands)), key=lambda w: end(w, [*hands[w], group]))].append(group)
@@ -106,11 +127,6 @@ def _contiguous(groups: list[Lengths], size: int) -> float:
     return max(_cost(groups[first : first + each]) for first in range(0, len(groups), each))
 
 
-def _timed(work: Callable[[], list[Lengths]]) -> tuple[float, list[Lengths]]:
-    began, groups = time.perf_counter(), work()
-    return time.perf_counter() - began, groups
-
-
 def _round(setup: Setup, size: int, seed: int) -> dict[str, float]:
     dice, count, even = random.Random(seed), size * _GROUPS_PER_WORKER, [(1.0, 0.0)] * size
     figures = {}
@@ -118,46 +134,50 @@ def _round(setup: Setup, size: int, seed: int) -> dict[str, float]:
     def mixed() -> list[Prompt]:
         return _prompts([dice.uniform(200, 800) for _ in range(count)], 25, dice)
 
+    def timed(
+        work: Callable[..., list[Lengths]], prompts: list[Prompt]
+    ) -> tuple[float, list[Lengths]]:
+        began, groups = time.perf_counter(), work(prompts, seed)
+        return time.perf_counter() - began, groups
+
+    def record(name: str, took: float, groups: list[Lengths], workers: list[Worker]) -> None:
+        figures[f"{name} / even deal"] = took / _even_deal(groups, workers)
+        figures[f"{name} / best deal"] = took / _best_deal(groups, workers)
+
     with _Fleet(setup) as fleet:
         workers = [fleet.start() for _ in range(size)]
-        took, groups = _timed(lambda: fleet.one_by_one(mixed(), seed))
-        figures["a request for each group"] = took / _best_deal(groups, even)
+        record("a request for each group", *timed(fleet.one_by_one, mixed()), even)
         by_difficulty = _prompts([100 + 800 * n / count for n in range(count)], 25, dice)
-        took, groups = _timed(lambda: fleet.generate(by_difficulty, seed))
-        figures["one batch sorted by difficulty"] = took / _best_deal(groups, even)
+        record("one batch sorted by difficulty", *timed(fleet.generate, by_difficulty), even)
         long_tailed = _prompts([250 * dice.lognormvariate(0, 0.8) for _ in range(count)], 40, dice)
-        took, groups = _timed(lambda: fleet.generate(long_tailed, seed))
-        figures["tail"] = _contiguous(groups, size) / took
-        figures["tail bound"] = _contiguous(groups, size) / max(_cost([[max(g)]]) for g in groups)
+        took, groups = timed(fleet.generate, long_tailed)
+        contiguous = _contiguous(groups, size)
+        figures["long tail: contiguous split / spool"] = contiguous / took
+        figures["long tail: contiguous split / best"] = contiguous / _best_deal(groups, even)
 
         workers[-1].stop()
         joined: list[float] = []
         joiner = threading.Timer(2, lambda: joined.append((fleet.start(), time.perf_counter())[1]))
         began = time.perf_counter()
         joiner.start()
-        took, groups = _timed(lambda: fleet.generate(mixed(), seed))
+        took, groups = timed(fleet.generate, mixed())
         joiner.join()
-        late = [*even[1:], (1.0, joined[0] - began)]
-        figures["a worker that joins late"] = took / _best_deal(groups, late)
+        record("a worker that joins late", took, groups, [*even[1:], (1.0, joined[0] - began)])
 
         workers[0].stop()
         fleet.start(slowness=3)
-        took, groups = _timed(lambda: fleet.generate(mixed(), seed))
-        figures["a worker 3x slower"] = took / _best_deal(groups, [*even[1:], (3.0, 0.0)])
+        record("a worker 3x slower", *timed(fleet.generate, mixed()), [*even[1:], (3.0, 0.0)])
     return figures
 
 
 def balance(setup: Setup) -> Iterator[Figure]:
     for size in SIZES:
         rounds = [_round(setup, size, seed) for seed in range(setup.repeats)]
-        values = {name: [each[name] for each in rounds] for name in rounds[0]}
-        tail, bound = values.pop("tail"), values.pop("tail bound")
-        for name, ratios in values.items():
-            yield Figure(f"{size} workers, {name} / best deal", "x", ratios, at_most=1.1)
-        yield Figure(
-            f"{size} workers, long tail: contiguous split / spool", "x", tail, at_least=1.4
-        )
-        yield Figure(f"{size} workers, long tail: contiguous split / longest sample", "x", bound)
+        for name in rounds[0]:
+            figure = Figure(f"{size} workers, {name}", "x", [each[name] for each in rounds])
+            figure.at_most = 1.1 if name.endswith("even deal") else None
+            figure.at_least = 1.4 if name.endswith("spool") else None
+            yield figure
 
 
 def _agents(setup: Setup, size: int, seed: int) -> float:

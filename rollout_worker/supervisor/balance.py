@@ -37,12 +37,18 @@ class Movable:
     prompt_tokens: int
     drawn_tokens: int
     max_tokens: int
+    in_session: bool = False
 
     @property
     def steps_left(self) -> float:
-        """A guess: the longest of its samples goes on for twice as long as it has run."""
+        """A guess: the longest of its samples goes on for twice as long as it has run.
+
+        A session's turn is mostly short, so it must first prove long to be moved from its history.
+        """
         drawn = self.drawn_tokens / self.sequences
-        return min(self.max_tokens - drawn, max(2 * drawn, _LEAST_STEPS_LEFT))
+        return min(
+            self.max_tokens - drawn, max(2 * drawn, 0 if self.in_session else _LEAST_STEPS_LEFT)
+        )
 
 
 class Speedometer:

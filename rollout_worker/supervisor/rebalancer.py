@@ -139,5 +139,7 @@ class Rebalancer:
 
 def _movable(job: Job) -> Movable:
     prompt_tokens = sum(map(len, job.prompt_token_ids or ()))
-    limit = max(job.request.token_limits)
-    return Movable(job.sequences_left, prompt_tokens, job.samples.unfinished_tokens, limit)
+    limit, in_session = max(job.request.token_limits), job.request.session is not None
+    return Movable(
+        job.sequences_left, prompt_tokens, job.samples.unfinished_tokens, limit, in_session
+    )

@@ -70,3 +70,11 @@ def test_a_step_that_read_prompts_does_not_count_as_the_engines_pace():
 def test_one_of_two_large_requests_goes_to_an_idle_peer():
     halves = [Movable(32, 400, 32 * 1000, 8000)] * 2
     assert len(plan_moves(halves, 64, ((64, 0.0104),), [Peer("idle", 0, 512, ())])) == 1
+
+
+def test_a_sessions_turn_moves_only_once_it_has_proved_long():
+    def moves(drawn):
+        turns = [Movable(1, 3000, drawn, 8000, in_session=True)] * 32
+        return plan_moves(turns, 32, curve(), [peer("idle", 0)])
+
+    assert (bool(moves(60)), bool(moves(600))) == (False, True)
