@@ -8,7 +8,7 @@ import msgspec
 
 from rollout_client import validate_result
 from rollout_client.availability import naming_a_deleted_spool
-from rollout_spool import claims, tickets, weights
+from rollout_spool import authorship, claims, tickets, weights
 from rollout_spool.errors import RequestError, ResultError, RolloutError
 from rollout_spool.layout import Spool
 from rollout_spool.partial import partial
@@ -43,6 +43,8 @@ def discard(spool: Spool, request_id: str) -> bool:
     except RequestError as error:
         if error.code != "unknown_request":
             raise
+        return False
+    if batch.is_foreign():
         return False
     batch.cancel()
     batch.remove()
@@ -79,6 +81,14 @@ class Batch:
     def ended(self) -> bool:
         """Whether `result` can be called. One failed part ends a batch."""
         return bool(self._errors) or len(self._results) == len(self._parts)
+
+    def is_foreign(self) -> bool:
+        """Whether all that bears this id is a user's own file in results/."""
+        if self._ticket or self._parts[self.request_id]:
+            return False
+        place = claims.find(self._spool, self.request_id)
+        in_results = place is not None and place.folder == self._spool.results
+        return in_results and not authorship.is_result(self._spool, self.request_id)
 
     def read(self, part_id: str) -> bytes | None:
         return self._spool.results.read(self._spool.file_name(part_id))

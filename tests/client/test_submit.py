@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rollout_client import (
+    CancelledError,
     CollectTimeoutError,
     RequestError,
     RolloutClient,
@@ -133,6 +134,17 @@ def test_discard_frees_an_id_that_ended_in_an_error(site):
     assert site.client.discard("step-7")
     assert (site.files(), site.client.discard("step-7")) == ([], False)
     assert site.generate(weights_dir=late, request_id="step-7").logprobs == [[[-7.0] * 3]]
+
+
+def test_discard_tells_a_record_from_a_users_file_of_the_same_name(site):
+    results = site.root / "results"
+    unnamed = site.submit()
+    (results / "eval.json").write_text('{"accuracy": 0.5}')
+    site.client.cancel(unnamed)
+    with pytest.raises(CancelledError):
+        site.collect(unnamed)  # from here on, only the record itself shows whose it is
+    assert (site.client.discard(unnamed), site.client.discard("eval")) == (True, False)
+    assert [path.name for path in results.iterdir()] == ["eval.json"]
 
 
 def test_discard_ends_a_running_request_whose_id_can_be_used_at_once(site):
