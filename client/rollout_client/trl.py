@@ -24,6 +24,7 @@ __all__ = ["GRPOTrainer"]
 
 _TESTED = "1.20."
 _WAIT_FOR_ENGINES_S = 120.0
+_RESHAPING = "return_kept_ids", "presence_penalty", "frequency_penalty", "logit_bias", "min_tokens"
 _NO_KEPT_IDS = (
     "with top_p, top_k or min_p, vllm_importance_sampling_correction needs the tokens that each "
     "was drawn from. Set top_p=1.0, top_k=0 and min_p=None, or set "
@@ -112,16 +113,24 @@ class _SpoolGeneration:
             if error.code == "unsupported" and "return_kept_ids" in str(error):
                 raise SetupError(f"{_NO_KEPT_IDS}. A worker says: {error}") from error
             raise
-        reshaped = options["return_kept_ids"] or options["temperature"] not in (0, 1)
         correcting = trainer.vllm_importance_sampling_correction
-        if correcting and reshaped and result.logprob_convention == "raw":
+        if correcting and _reshapes(options) and result.logprob_convention == "raw":
             raise SetupError(
-                "vllm_importance_sampling_correction needs logprobs after temperature and filters, "
-                'and this worker has logprobs="raw"'
+                "vllm_importance_sampling_correction needs logprobs after temperature, penalties "
+                'and filters, and this worker has logprobs="raw"'
             )
         logprobs = [[[logprob] for logprob in row[0]] for row in result.logprobs]
         kept = [row[0] for row in result.kept_token_ids] if result.kept_token_ids else None
         return prompts, [row[0] for row in result.completions], logprobs, None, kept
+
+
+def _reshapes(options: dict[str, Any]) -> bool:
+    """Whether tokens are drawn from another distribution than the model's own."""
+    return (
+        options["temperature"] not in (0, 1)
+        or options["repetition_penalty"] not in (None, 1)
+        or any(map(options.get, _RESHAPING))
+    )
 
 
 def _check_config(args: Any, client: RolloutClient) -> None:

@@ -79,11 +79,15 @@ def test_a_regex_on_a_worker_without_grammars_is_refused_before_loading(spool, t
 
 
 def test_raw_logprobs_are_refused_where_they_would_bias_the_correction(model, tmp_path):
-    with (
-        models.real_worker(tmp_path / "spool", "transformers", logprobs="raw"),
-        pytest.raises(SetupError, match='has logprobs="raw"'),
-    ):
-        train(tmp_path / "spool", model, tmp_path)
+    with models.real_worker(spool := tmp_path / "spool", "transformers", logprobs="raw"):
+        for config in (
+            {"temperature": 0.7},
+            {"temperature": 1.0, "repetition_penalty": 1.5, "use_vllm": False},
+            {"temperature": 1.0, "generation_kwargs": {"presence_penalty": 1.0}},
+        ):
+            with pytest.raises(SetupError, match='has logprobs="raw"'):
+                train(spool, model, tmp_path, **config)
+        assert_in_step(train(spool, model, tmp_path, temperature=1.0)[0])
 
 
 @pytest.mark.vllm

@@ -23,6 +23,7 @@ def build(spool, model, output, peft_config=None, **config):
         "num_generations": 4,
         "per_device_train_batch_size": 4,
         "learning_rate": 1e-2,
+        "temperature": 0.7,
         "save_strategy": "no",
         "use_vllm": True,  # as in a script written for TRL's own vLLM
     } | config
@@ -30,7 +31,6 @@ def build(spool, model, output, peft_config=None, **config):
         str(output),
         max_steps=3,
         max_completion_length=6,
-        temperature=0.7,
         logging_steps=1,
         use_cpu=True,
         bf16=False,
