@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from rollout_client.turns.bridge import Reply, bridge
+from rollout_client.turns.bridge import MovedMessageError, Reply, bridge
 from rollout_client.turns.parse import PROMPT_TAIL, decode, parse_reply, require_call_parser
 from rollout_spool.chat import Message, render
 from rollout_spool.errors import RequestError
@@ -114,9 +114,12 @@ class Episode:
             raise RequestError(
                 "only an episode that knows its messages can fork: see Episode.start"
             )
-        added = self._bridge(tokenizer, messages, template)
+        try:
+            added = self._bridge(tokenizer, messages, template)
+        except MovedMessageError:
+            added = None
         fork = self.start(tokenizer, [*self.messages, *messages], **self.template | template)
-        if decode(tokenizer, fork.token_ids, True) != decode(
+        if added is None or decode(tokenizer, fork.token_ids, True) != decode(
             tokenizer, self.token_ids + added, True
         ):
             fork.session = self.session

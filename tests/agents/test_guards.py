@@ -9,6 +9,7 @@ import pytest
 
 from rollout_client import SetupError, WeightsError
 from rollout_client.gateway import Gateway
+from tests import scripted
 from tests.agents.templates import TOOLS, tokenizer_for
 from tests.support import Site, until
 
@@ -141,6 +142,17 @@ def test_a_retry_joins_a_call_that_is_still_running(gateway, session, site):
         gate.touch()
         assert first.result().json() == second.result().json()
     assert len(session.episodes()) == 1
+
+
+def test_a_system_message_that_the_template_moves_to_the_top_forks(site, tmp_path):
+    (tokenizer := tokenizer_for("deepseekv3")).save_pretrained(scripted.save(tmp_path))
+    with Gateway(site.client, weights_dir=tmp_path) as gateway, gateway.session() as session:
+        reply = send(gateway, session.api_key, CHAT, HELLO).json()["choices"][0]["message"]
+        messages = [*HELLO["messages"], reply, {"role": "system", "content": "Be brief."}]
+        send(gateway, session.api_key, CHAT, HELLO | {"messages": messages}).raise_for_status()
+    first, second = session.episodes()
+    assert "Be brief." in tokenizer.decode(second.token_ids)
+    assert sum(first.mask) == sum(second.mask) == 2
 
 
 def test_closing_a_session_ends_its_calls(gateway, session, site):

@@ -153,6 +153,24 @@ def test_a_reply_that_the_template_has_no_place_for_raises_and_changes_nothing(n
     assert "42" in text_of(episode, name)
 
 
+@pytest.mark.parametrize("name", ["cohere2", "deepseekv3", "phi4_mini_reasoning"])
+def test_a_system_message_that_the_template_moves_to_the_top_raises_or_forks(name):
+    episode = Episode.start(tokenizer := tokenizer_for(name), ASK)
+    sample(episode, tokenizer, "Yes.")
+    new = [{"role": "system", "content": "Be brief."}, *ASK]
+    with pytest.raises(RequestError, match="add_or_fork"):
+        episode.add_messages(tokenizer, new)
+    fork = episode.add_or_fork(tokenizer, new)
+    assert text_of(fork, name) == render(tokenizer, [*ASK, say("Yes."), *new], {})
+
+
+def test_a_system_message_that_the_template_leaves_in_place_is_appended():
+    episode = Episode.start(tokenizer := tokenizer_for("qwen3"), ASK)
+    sample(episode, tokenizer, "Yes.")
+    episode.add_messages(tokenizer, [{"role": "system", "content": "Be brief."}])
+    assert "Yes.<|im_end|>\n<|im_start|>system\nBe brief." in text_of(episode, "qwen3")
+
+
 def test_a_template_that_counts_turns_is_given_all_of_them():
     tokenizer = byte_tokenizer(
         "{% for m in messages %}{{ loop.index }}:{{ m.content }};{% endfor %}"

@@ -13,7 +13,7 @@ from rollout_client.gateway.errors import unsupported
 from rollout_client.gateway.history import History, Node, Prompt
 from rollout_client.gateway.messages import call_ids, from_wire, replays, to_wire
 from rollout_client.gateway.sessions import Answer
-from rollout_client.turns.bridge import Reply, bridge, control_tokens
+from rollout_client.turns.bridge import MovedMessageError, Reply, bridge, control_tokens
 from rollout_client.turns.parse import (
     PROMPT_TAIL,
     call_opening,
@@ -154,7 +154,10 @@ def _prompt(
         pairs = zip(message["tool_calls"], calls, strict=True)
         message = message | {"tool_calls": [ours | theirs for ours, theirs in pairs]}
     reply = Reply(message, parent.sampled, parent.turn.finish_reason != "length")
-    added = bridge(tokenizer, _for(tokenizer, history), reply, _for(tokenizer, new), template)
+    try:
+        added = bridge(tokenizer, _for(tokenizer, history), reply, _for(tokenizer, new), template)
+    except MovedMessageError:
+        return from_the_start([*history, message, *new])
     prompt = Prompt(parent, array("i", added), new, parent.prompt.template)
     if call.fork_on_rewrite:
         fork = from_the_start([*history, message, *new])

@@ -19,6 +19,10 @@ _END, _NEXT, _UNNAMED = (f"m{secrets.token_hex(8)}" for _ in range(3))
 _QUESTION = {"role": "user", "content": "?"}
 
 
+class MovedMessageError(RequestError):
+    """The template prints a new message among the earlier turns, so it cannot be appended."""
+
+
 @dataclass(frozen=True)
 class Reply:
     """What the model wrote in a turn."""
@@ -69,6 +73,7 @@ class _Ending:
         chat = [*before, stand_in]
         if (tail := _tail(self._tokenizer, [*chat, *messages], self._template)) is None:
             return None
+        self._refuse_moved(chat, messages)
         control, stopped = self.control, self._reply.stopped
         if control and tail.lstrip().startswith(control):
             return tail.partition(control)[2]
@@ -89,6 +94,17 @@ class _Ending:
                 first = self._tokenizer.encode(tail, add_special_tokens=False)[0]
                 return tail.removeprefix(control_tokens(self._tokenizer).get(first, ""))
         return tail
+
+    def _refuse_moved(self, chat: list[Message], messages: Sequence[Message]) -> None:
+        """Some templates gather system messages at the top, wherever they were sent."""
+        for index, message in enumerate(messages):
+            if message["role"] not in ("user", "tool", "assistant") and message.get("content"):
+                marked = [*messages[:index], message | {"content": _NEXT}, *messages[index + 1 :]]
+                if _NEXT not in (_tail(self._tokenizer, [*chat, *marked], self._template) or ""):
+                    raise MovedMessageError(
+                        f"this chat template moves a {message['role'][:40]!r} message in front of "
+                        "earlier turns; use add_or_fork"
+                    )
 
     def _overlap(self, frame: str) -> int:
         """How much of `frame` is the closing of a call that the model has written."""
