@@ -237,12 +237,29 @@ def test_a_sample_becomes_a_message_with_its_calls(name):
 
 
 @pytest.mark.parametrize(
-    "call", ['{"name": "weather", "arguments": {"city": }}', '{"arguments": {}}', "[1]", ""]
+    "call",
+    [
+        *('{"name": "weather", "arguments": {"city": }}', '{"arguments": {}}', "[1]", ""),
+        '{"name": "weather", "arguments": {"days": NaN}}',
+        r'{"name": "weather", "arguments": {"city": "\ud83d"}}',
+    ],
 )
 def test_a_malformed_call_comes_back_as_text(call):
     episode = Episode.start(tokenizer := tokenizer_for("qwen3"), ASK, tools=TOOLS)
     sample(episode, tokenizer, (text := f"Wait.<tool_call>{call}</tool_call>") + "<|im_end|>")
     assert episode.reply(tokenizer) == say(text)
+
+
+def test_a_tagged_argument_keeps_its_indentation_and_an_unclosed_one_is_text():
+    def reply(parameter):
+        episode = Episode.start(tokenizer := tokenizer_for("qwen3_coder"), ASK, tools=TOOLS)
+        call = f"<tool_call>\n<function=weather>\n{parameter}\n</function>\n</tool_call>"
+        sample(episode, tokenizer, f"{call}<|im_end|>")
+        return episode.reply(tokenizer)
+
+    (call,) = reply("<parameter=city>\n    x = 1\n\n</parameter>")["tool_calls"]
+    assert call["function"]["arguments"] == {"city": "    x = 1\n"}
+    assert "<parameter=city>" in reply("<parameter=city>\nOslo")["content"]
 
 
 def test_arguments_may_be_written_as_a_string_of_json():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib.util
+import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -34,7 +35,8 @@ _TAGGED_CALLS = {
         "close_pattern": r"</function>\s*</tool_call>",
         "content": "xml-inline",
         "content_args": {
-            "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\s*(?P<value>.*?)\s*</parameter>"
+            # Stray text matches with no key, which the parser refuses.
+            "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>|\S"
         },
         "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
     },
@@ -89,6 +91,7 @@ def _call(parsed: Any) -> dict[str, Any]:
             if isinstance(arguments, str):  # some models write them as OpenAI's API does
                 arguments = msgspec.json.decode(arguments)
             if isinstance(arguments, dict):
+                msgspec.json.decode(json.dumps(function))  # refuses NaN and half a surrogate pair
                 return {
                     "id": parsed.get("id") or secrets.token_hex(5)[:9],  # Mistral's need nine
                     "type": "function",
