@@ -86,6 +86,8 @@ class Episode:
 
     def add_tokens(self, token_ids: Iterable[int]) -> None:
         """Append tokens that the model did not write."""
+        if not (token_ids := list(token_ids)):
+            return
         if self.mask[-1:] == [0]:  # they start its reply
             self._append(token_ids)
         else:

@@ -6,6 +6,7 @@ The model is played by the template: its reply is what the template renders for 
 import re
 
 import pytest
+from transformers import PreTrainedTokenizerBase
 
 from rollout_client import Episode, RequestError, Result
 from rollout_client.turns.bridge import control_tokens, shared_start
@@ -279,3 +280,22 @@ def test_calls_in_an_unknown_format_are_not_passed_off_as_text():
     episode = Episode.start(tokenizer := tokenizer_for("smollm2"), ASK, tools=TOOLS)
     with pytest.raises(RequestError, match="response_template"):
         episode.reply(tokenizer)
+
+
+def test_messages_can_be_added_with_a_transformers_that_has_no_response_parser(monkeypatch):
+    monkeypatch.delattr(PreTrainedTokenizerBase, "get_response_parser")
+    tokenizer, (reply, new) = tokenizer_for("qwen2_5"), exchange(0, 1)
+    episode = Episode.start(tokenizer, ASK, tools=TOOLS)
+    sample(episode, tokenizer, play(tokenizer, ASK, reply)[0])
+    with pytest.raises(RequestError, match=r"transformers 5\.15"):
+        episode.reply(tokenizer)
+    episode.add_messages(tokenizer, new)
+    assert text_of(episode, "qwen2_5") == whole(tokenizer, [*ASK, reply, *new])
+
+
+def test_adding_no_tokens_does_not_end_a_turn_twice():
+    episode = Episode.start(tokenizer := tokenizer_for("qwen3"), ASK)
+    sample(episode, tokenizer, "Yes.<|im_end|>")
+    episode.add_tokens([])
+    episode.add_messages(tokenizer, ASK)
+    assert "Yes.<|im_end|>\n<|im_start|>user" in text_of(episode, "qwen3")

@@ -101,6 +101,8 @@ def _call(parsed: Any) -> dict[str, Any]:
 
 
 def require_call_parser(tokenizer: Any) -> None:
+    if not hasattr(tokenizer, "get_response_parser"):
+        raise RequestError("parsing tool calls needs transformers 5.15 or later", "unsupported")
     if "tool_calls" not in (response_template(tokenizer) or {}).get("fields", {}):
         raise RequestError(
             "nothing says how this model writes tool calls; set its tokenizer's "
@@ -111,6 +113,8 @@ def require_call_parser(tokenizer: Any) -> None:
 
 def response_template(tokenizer: Any) -> dict[str, Any] | None:
     """How the model's replies are laid out, in the form that `parse_response` takes."""
+    if not hasattr(tokenizer, "get_response_parser"):  # add_messages works without it
+        return None
     own: dict[str, Any] | None = getattr(tokenizer, "response_template", None)
     return own or _known_template(tokenizer, str(tokenizer.chat_template))
 
