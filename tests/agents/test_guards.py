@@ -144,6 +144,13 @@ def test_a_retry_joins_a_call_that_is_still_running(gateway, session, site):
     assert len(session.episodes()) == 1
 
 
+def test_a_retry_does_not_get_the_answer_of_another_rollout(gateway, session):
+    for rollout in ("a", "b", "a"):
+        headers = {"X-Session-ID": rollout, "x-stainless-retry-count": "1"}
+        send(gateway, session.api_key, CHAT, HELLO, headers=headers).raise_for_status()
+    assert len(session.episodes()) == 2
+
+
 def test_a_system_message_that_the_template_moves_to_the_top_forks(site, tmp_path):
     (tokenizer := tokenizer_for("deepseekv3")).save_pretrained(scripted.save(tmp_path))
     with Gateway(site.client, weights_dir=tmp_path) as gateway, gateway.session() as session:

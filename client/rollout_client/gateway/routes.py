@@ -70,19 +70,20 @@ class _Routes:
             idempotency_key = headers.get("idempotency-key", "")
             # OpenAI's and Anthropic's clients number their tries.
             retry = bool(idempotency_key) or headers.get("x-stainless-retry-count", "0") != "0"
-            key = xxhash.xxh3_128(f"{kind.__name__} {idempotency_key}\n".encode())
+            rollout = headers.get("x-session-id", "")
+            key = xxhash.xxh3_128(f"{kind.__name__}\n{rollout}\n{idempotency_key}\n".encode())
             key.update(data)
 
             async def work() -> Answer:
                 body = bodies.read(data, kind)
-                return await serve(self._call(session, body, headers.get("x-session-id")), body)
+                return await serve(self._call(session, body, rollout), body)
 
             answer = await _while_connected(request, session.once(key.digest(), retry, work))
             return Response(answer.content, media_type=answer.media_type)
 
         return endpoint
 
-    def _call(self, session: SessionState, body: Any, rollout: str | None) -> Call:
+    def _call(self, session: SessionState, body: Any, rollout: str) -> Call:
         service = self._service
         if body.model not in (None, service.model):
             message = f"this gateway serves only the model {service.model!r}"
