@@ -189,6 +189,11 @@ def test_a_stop_string_is_cut_from_the_text_and_kept_in_the_tokens(openai, sessi
     assert "!<|im_end|>\n<|im_start|>user\nAnd now?" in parrot.tokenizer().decode(episode.token_ids)
 
 
+def test_text_ends_before_a_stop_string_that_one_token_holds_several_times(openai):
+    choice = openai.completions.create(model="policy", prompt="<tool_call>", stop='"').choices[0]
+    assert choice.text == "{"  # the token is {"name":"
+
+
 def test_sampling_options_reach_the_engine_and_the_record(openai, session):
     chat(openai, ASK, temperature=0.5, user="someone", store=False, extra_body={"top_k": -1})
     (episode,) = session.episodes()

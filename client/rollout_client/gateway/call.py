@@ -114,11 +114,12 @@ async def tokenized(texts: Any, work: Callable[[], T]) -> T:
     return await asyncio.to_thread(work)
 
 
-def cut_at_stop(text: str, stop_reason: int | str | None, keep: bool) -> str:
+def cut_at_stop(text: str, last_token: str, stop_reason: int | str | None, keep: bool) -> str:
+    """The last token may hold the stop string twice, and `min_tokens` may have passed over one."""
     if not isinstance(stop_reason, str):
         return text
-    before, found, _ = text.rpartition(stop_reason)
-    return before + found * keep if found else text
+    start = text.find(stop_reason, max(0, len(text) - len(last_token) - len(stop_reason)))
+    return text if start < 0 else text[: start + len(stop_reason) * keep]
 
 
 def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:

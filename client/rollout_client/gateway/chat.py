@@ -195,7 +195,11 @@ def _message(
     )
     last = "content" if message["content"] else "reasoning_content"
     if last in message:
-        message[last] = cut_at_stop(message[last], stop_reason, body.include_stop_str_in_output)
+        ending, keep = (
+            decode(call.tokenizer, node.sampled[-1:], True),
+            body.include_stop_str_in_output,
+        )
+        message[last] = cut_at_stop(message[last], ending, stop_reason, keep)
     if "tool_calls" in message and not body.parallel_tool_calls:
         message["tool_calls"] = message["tool_calls"][:1]
     return message

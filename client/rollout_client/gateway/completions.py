@@ -72,13 +72,15 @@ async def complete(call: Call, body: CompletionBody) -> Answer:
         result = await _sample(call, prompts, body, limit | body.options(), body.logprobs)
     scored = body.echo and body.logprobs is not None
     echoes = await _score(call, rows, body.logprobs or 0) if scored else [[] for _ in rows]
-    choices, drawn = [], 0
+    choices: list[dict[str, Any]] = []
+    drawn = 0
     for row, sample in itertools.product(range(len(rows)), range(body.n)):
         tokens = scored_tokens(result, row, sample) if result else []
         token_ids = [token_id for token_id, _, _ in tokens]
         stop_reason = result.stop_reasons[row][sample] if result else None
         text = decode(call.tokenizer, token_ids, not body.skip_special_tokens)
-        text = cut_at_stop(text, stop_reason, body.include_stop_str_in_output)
+        ending = decode(call.tokenizer, token_ids[-1:], True)
+        text = cut_at_stop(text, ending, stop_reason, body.include_stop_str_in_output)
         if body.echo:
             own = given[row]
             text = (own if isinstance(own, str) else decode(call.tokenizer, own, True)) + text
