@@ -148,7 +148,7 @@ def _checked(defaults: dict[str, Any]) -> dict[str, Any]:
         raise SetupError(f"`defaults` cannot hold {name!r}; {request.suggest(name, _DEFAULTS)}")
     chat = [{"role": "user", "content": "?"}]
     request.validate({"weights_dir": os.curdir, "prompts": [chat], "max_tokens": 1} | defaults)
-    return dict(defaults)
+    return {name: value for name, value in defaults.items() if value is not None}
 
 
 def _listen(host: str, port: int) -> socket.socket:
