@@ -199,3 +199,9 @@ def test_settings_that_cannot_work_are_refused_at_once(site, gateway):
     taken = int(gateway.url.rpartition(":")[2])
     with pytest.raises(SetupError, match="cannot listen"):
         Gateway(site.client, weights_dir=site.a, port=taken).__enter__()
+
+
+def test_a_default_of_none_is_no_default(site, gateway):
+    defaults = {"chat_template_kwargs": None}
+    with Gateway(site.client, weights_dir=gateway.weights_dir, defaults=defaults) as served:
+        assert send(served, served.api_key, CHAT, HELLO).is_success
