@@ -37,6 +37,10 @@ class Options(TypedDict, total=False):
     logit_bias: dict[int, float]
     top_logprobs: int
     return_kept_ids: bool
+    return_routed_experts: bool
+    keep_kv: bool
+    images: list[list[Any]] | None
+    arrays: bool
     json_schema: dict[str, Any] | None
     regex: str | None
     stop: str | list[str] | None
@@ -152,6 +156,7 @@ def _select(whole: Request, rows: slice) -> Request:
     part = replace(
         whole,
         prompts=whole.prompts[rows],
+        images=whole.images and whole.images[rows],
         completions=whole.completions and whole.completions[rows],
         max_tokens=limit if isinstance(limit, int) else limit[rows],
     )

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from rollout_spool.errors import RolloutError
 from rollout_spool.launch.settings import WorkerSettings
@@ -37,12 +38,14 @@ class Sample:
     top: list[list[tuple[int, float]]] | None = None  # for each token, if asked for
     kept_ids: list[list[int]] | None = None
     error: RolloutError | None = None  # fails its request alone, and the engine serves on
+    # If asked for: an integer numpy array of (tokens - 1, layers, k), the prompt's tokens included.
+    routed_experts: Any = None
 
     def after(self, count: int) -> "Sample":
         """A copy without the first `count` tokens."""
         top, kept_ids = self.top and self.top[count:], self.kept_ids and self.kept_ids[count:]
         token_ids, logprobs = self.token_ids[count:], self.logprobs[count:]
-        return Sample(self.id, token_ids, logprobs, self.finish_reason, top, kept_ids)
+        return replace(self, token_ids=token_ids, logprobs=logprobs, top=top, kept_ids=kept_ids)
 
 
 class Engine(ABC):

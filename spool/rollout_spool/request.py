@@ -86,6 +86,12 @@ class Sampling(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
     return_kept_ids: Annotated[
         bool, Meta(description="Also return the tokens that each was drawn from.")
     ] = False
+    return_routed_experts: Annotated[
+        bool, Meta(description="Also return the experts that each token went to.")
+    ] = False
+    keep_kv: Annotated[
+        bool, Meta(description="With `follow`, keep the old keys and values over a swap.")
+    ] = False
     json_schema: Annotated[
         dict[str, Any] | None, Meta(description="Make the text match this JSON Schema (vLLM).")
     ] = None
@@ -139,6 +145,10 @@ class Request(Sampling, kw_only=True, frozen=True, forbid_unknown_fields=True):
     chat_template_kwargs: Annotated[
         dict[str, Any], Meta(description="Further variables for the chat template.")
     ] = {}
+    images: Annotated[
+        list[list[str]] | None,
+        Meta(description="For each prompt of token ids, the images that it has placeholders for."),
+    ] = None
     completions: Annotated[
         list[list[Annotated[list[TokenId], Meta(min_length=1)]]] | None,
         Meta(description="Score these tokens, [prompt][sample], and draw none."),
@@ -147,6 +157,9 @@ class Request(Sampling, kw_only=True, frozen=True, forbid_unknown_fields=True):
         bool, Meta(description="Give a prompt that is too long no samples, and serve the rest.")
     ] = False
     return_text: Annotated[bool, Meta(description="Decode the samples into `texts`.")] = True
+    arrays: Annotated[
+        bool, Meta(description="Send token-sized fields in binary, and return numpy arrays.")
+    ] = False
     metadata: Annotated[
         dict[str, Any] | None, Meta(description="Yours. It comes back in the result.")
     ] = None
@@ -320,6 +333,10 @@ def _contradictions(r: Request) -> Iterator[str]:
         yield "`json_schema` and `regex` decide the end: drop `ignore_eos` and `min_tokens`"
     if r.return_kept_ids and not (r.temperature and (r.top_k or r.top_p < 1 or r.min_p)):
         yield "`return_kept_ids` needs `top_k`, `top_p` or `min_p`, and a `temperature` above 0"
+    if r.keep_kv and not r.follow:
+        yield "`keep_kv` needs `follow`: without it, no swap happens under a sample"
+    if r.images is not None and len(r.images) != len(r.prompts):
+        yield f"`images` has {len(r.images)} rows for {len(r.prompts)} prompts"
     if (r.tools or r.chat_template_kwargs) and not r.has_chat:
         yield "`tools` and `chat_template_kwargs` need prompts that are chat messages"
     for name in sorted(r.chat_template_kwargs.keys() & _TEMPLATE_CONTROLS):

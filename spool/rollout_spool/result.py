@@ -38,6 +38,7 @@ def result_columns(request: Request) -> list[str]:
 
 class Extras(msgspec.Struct, kw_only=True):
     prompt_token_ids: list[list[int]] = []
+    prompt_images: list[list[str]] = []  # for each prompt, if any has one: `images` for a next turn
     traceback_tail: str | None = None
     template_arguments: dict[str, Any] = {}  # the request's `chat_template_kwargs` and `tools`
 
@@ -92,9 +93,11 @@ class Result(msgspec.Struct, kw_only=True):
     stop_reasons: list[list[int | str | None]] = []  # the token id or the stop string
     top_logprobs: list[list[list[list[tuple[int, float]]]]] | None = None  # (id, logprob) pairs
     kept_token_ids: list[list[list[list[int]]]] | None = None
+    routed_experts: list[list[Any]] | None = None  # arrays of (prompt + completion - 1, layers, k)
     skipped_prompts: list[int] = []  # their rows are empty
     metadata: dict[str, Any] | None = None
     weight_spans: list[list[list[Span]]] | None = None  # if the request follows its run
+    keep_kv: bool = False  # whether its samples kept their keys and values over swaps
     extras: Extras = msgspec.field(default_factory=Extras)
 
     @property
