@@ -37,6 +37,7 @@ class Spool:
             self.results = self.top / "results"
             self.progress = self.top / "progress"
             self.sessions = self.top / "sessions"
+            self.images = self.top / "images"
             self.refused = self.top / "refused"
             self.workers = self.top / "workers"
             self.trainers = self.top / "trainers"
