@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 import rollout_spool
+from rollout_spool.array_record import Tensor
 from rollout_spool.errors import RolloutError, describe, error_for, traceback_tail
 from rollout_spool.result import FinishReason, Span
 from rollout_spool.weights import Weights
@@ -149,6 +150,7 @@ class Output(msgspec.Struct, array_like=True):
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     text: str | list[int] | None = None  # all of its ids, until the event writer has decoded them
+    routed_experts: Tensor | None = None  # of the whole sequence
 
 
 class Work(msgspec.Struct, array_like=True):

@@ -8,10 +8,10 @@ import msgspec
 
 from rollout_client import validate_result
 from rollout_client.availability import naming_a_deleted_spool
+from rollout_client.partial import partial
 from rollout_spool import authorship, claims, tickets, weights
 from rollout_spool.errors import RequestError, ResultError, RolloutError
 from rollout_spool.layout import Spool
-from rollout_spool.partial import partial
 from rollout_spool.request import check_id
 from rollout_spool.result import Result
 from rollout_spool.tickets import RequestSummary

@@ -207,7 +207,8 @@ def _open_once_made(spool: Path) -> Spool:
 
 
 def _print(as_json: bool, record: Any, text: str) -> None:
-    print(json.dumps(msgspec.to_builtins(record)) if as_json else printable(text))
+    plain = msgspec.to_builtins(record, enc_hook=lambda array: array.tolist())
+    print(json.dumps(plain) if as_json else printable(text))
 
 
 def _print_result(result: Result, as_json: bool) -> None:

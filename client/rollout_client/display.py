@@ -23,7 +23,7 @@ def show_result(result: Result) -> None:
         if not samples:
             console.print(Text(f"prompt {prompt}: skipped, as it is too long\n", "bold"))
         for sample, token_ids in enumerate(samples):
-            text = result.texts[prompt][sample] if result.texts else str(token_ids)
+            text = result.texts[prompt][sample] if result.texts else str([*map(int, token_ids)])
             logprobs = result.logprobs[prompt][sample]
             heading = (
                 f"prompt {prompt}, sample {sample}: {len(logprobs)} tokens, logprob "

@@ -52,6 +52,7 @@ class Episode:
     messages: list[Message] = field(default_factory=list, compare=False)  # those that it has seen
     template: dict[str, Any] = field(default_factory=dict, compare=False)  # tools, and the like
     session: str = field(default_factory=lambda: secrets.token_hex(8), compare=False)
+    routed_experts: Any = field(default=None, compare=False)  # those of its last sample, if any
 
     def __post_init__(self) -> None:
         # Where the present reply starts, and whether it is in `messages` yet.
@@ -74,14 +75,15 @@ class Episode:
         if not self.token_ids:
             self._open_turn(result.prompt_token_ids[prompt])
             self._hold(result.extras.template_arguments)
-        if result.prompt_token_ids[prompt] != self.token_ids:
+        if _as_list(result.prompt_token_ids[prompt]) != self.token_ids:
             raise RequestError(f"prompt {prompt} of that result is not this episode's tokens")
         if self._parsed:  # the reply goes on
             self.messages.pop()
             self._parsed = False
         self.turns.append(Turn.of(result, prompt, sample))
-        self.token_ids += result.completions[prompt][sample]
-        self.logprobs += result.logprobs[prompt][sample]
+        self.token_ids += _as_list(result.completions[prompt][sample])
+        self.logprobs += _as_list(result.logprobs[prompt][sample])
+        self.routed_experts = result.routed_experts and result.routed_experts[prompt][sample]
         self.mask += [1] * len(result.completions[prompt][sample])
 
     def add_tokens(self, token_ids: Iterable[int]) -> None:
@@ -163,6 +165,11 @@ class Episode:
         added = len(self.token_ids) - len(self.mask)
         self.mask += [0] * added
         self.logprobs += [0.0] * added
+
+
+def _as_list(values: Any) -> Any:
+    """With `arrays` a result holds numpy's, which `+=` would add up and not join."""
+    return values if isinstance(values, list) else values.tolist()
 
 
 def _with_ids_of(messages: list[Message], calls: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,8 +1,9 @@
 """Rollouts as tensors, and how far the sampler is from the trainer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple
 
 from rollout_client.episode import Episode
 from rollout_spool.result import Result
@@ -10,16 +11,20 @@ from rollout_spool.result import Result
 
 @dataclass(frozen=True)
 class Batch:
-    """One row for each sample, prompt first, padded on the right: arrays of [row, token].
+    """Arrays of [row, token]. Each sample is its prompt and then its completion.
 
+    Each has a row of its own, padded on the right, or all are packed end to end in one row.
     `logprobs[r, t]` is that of `input_ids[r, t]`, which a model predicts at position `t - 1`.
     """
 
     input_ids: Any
-    attention_mask: Any
+    attention_mask: Any  # None if packed: with a mask, transformers would attend across samples
     completion_mask: Any
     logprobs: Any
-    prompt_index: Any  # [row]: which prompt, or which episode
+    prompt_index: Any  # [sample]: which prompt, or which episode
+    position_ids: Any = None  # if packed
+    cu_seqlens: Any = None  # if packed: where each sample starts, and where the last ends
+    routed_experts: Any = None  # [row, token, layer, k]; -1 for a token that no model has read
 
 
 @dataclass(frozen=True)
@@ -33,39 +38,72 @@ class Mismatch:
     weights: Any  # the ratios, truncated; 0 where masked; with no gradient
 
 
+class _Sample(NamedTuple):
+    prompt_index: int
+    prompt: Sequence[int]
+    rest: Sequence[int]
+    mask: Sequence[int] | int  # for the rest, as are the logprobs
+    logprobs: Sequence[float]
+    routed_experts: Any
+
+
 def to_tensors(
     rollouts: Result | Sequence[Episode],
     pad_token_id: int = 0,
     framework: Literal["torch", "numpy"] = "torch",
+    *,
+    packed: bool = False,
 ) -> Batch:
     import numpy as np
 
     if framework not in ("torch", "numpy"):
         raise ValueError(f"framework is {framework!r}; choose torch or numpy")
-    rows = _episodes(rollouts) if isinstance(rollouts, Result) else list(enumerate(rollouts))
-    shape = len(rows), max((len(episode.token_ids) for _, episode in rows), default=0)
-    input_ids = np.full(shape, pad_token_id, np.int64)
-    attention, sampled = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-    logprobs = np.zeros(shape, np.float32)
-    for row, (_, episode) in enumerate(rows):
-        used = row, slice(len(episode.token_ids))
-        input_ids[used], attention[used] = episode.token_ids, 1
-        sampled[used], logprobs[used] = episode.mask, episode.logprobs
-    arrays = input_ids, attention, sampled, logprobs, np.array([i for i, _ in rows], np.int64)
-    if framework == "numpy":
-        return Batch(*arrays)
-    import torch
+    samples = list(_samples(rollouts))
+    lengths = [len(sample.prompt) + len(sample.rest) for sample in samples]
+    bounds = np.array([0, *accumulate(lengths)], np.int32)
+    shape = (1, sum(lengths)) if packed else (len(samples), max(lengths, default=0))
+    arrays: dict[str, Any] = {
+        "input_ids": np.full(shape, pad_token_id, np.int64),
+        "position_ids" if packed else "attention_mask": np.zeros(shape, np.int64),
+        "completion_mask": np.zeros(shape, np.int64),
+        "logprobs": np.zeros(shape, np.float32),
+        "prompt_index": np.array([sample.prompt_index for sample in samples], np.int64),
+    }
+    if routed := [s.routed_experts for s in samples if s.routed_experts is not None]:
+        if len(routed) < len(samples):
+            raise ValueError("only some of these samples have routed experts")
+        arrays["routed_experts"] = np.full((*shape, *routed[0].shape[1:]), -1, np.int16)
+    for number, (sample, length) in enumerate(zip(samples, lengths, strict=True)):
+        row, start = (0, int(bounds[number])) if packed else (number, 0)
+        middle, end = start + len(sample.prompt), start + length
+        arrays["input_ids"][row, start:middle] = sample.prompt
+        arrays["input_ids"][row, middle:end] = sample.rest
+        arrays["completion_mask"][row, middle:end] = sample.mask
+        arrays["logprobs"][row, middle:end] = sample.logprobs
+        if packed:
+            arrays["position_ids"][row, start:end] = np.arange(length)
+        else:
+            arrays["attention_mask"][row, start:end] = 1
+        if routed:
+            arrays["routed_experts"][row, start : start + len(routed[number])] = routed[number]
+    if packed:
+        arrays["cu_seqlens"] = bounds
+    if framework == "torch":
+        import torch
 
-    return Batch(*map(torch.from_numpy, arrays))
+        arrays = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return Batch(**{"attention_mask": None} | arrays)
 
 
-def _episodes(result: Result) -> list[tuple[int, Episode]]:
-    rows = []
-    for prompt, samples in enumerate(result.completions):
-        for sample in range(len(samples)):
-            rows.append((prompt, episode := Episode()))
-            episode.add_sample(result, prompt, sample)
-    return rows
+def _samples(rollouts: Result | Sequence[Episode]) -> Iterator[_Sample]:
+    if not isinstance(rollouts, Result):
+        for index, each in enumerate(rollouts):
+            yield _Sample(index, (), each.token_ids, each.mask, each.logprobs, each.routed_experts)
+        return
+    for index, prompt in enumerate(rollouts.prompt_token_ids):
+        for number, completion in enumerate(rollouts.completions[index]):
+            experts = rollouts.routed_experts and rollouts.routed_experts[index][number]
+            yield _Sample(index, prompt, completion, 1, rollouts.logprobs[index][number], experts)
 
 
 def mismatch(sampler_logprobs: Any, trainer_logprobs: Any, mask: Any, cap: float = 2.0) -> Mismatch:

@@ -1,10 +1,12 @@
 """Nothing reaches a trainer unchecked: a record is a sound answer to its request, or it raises."""
 
+import gc
 from collections.abc import Iterator
 from itertools import accumulate, chain
 
 import msgspec
 
+from rollout_spool import array_record
 from rollout_spool.errors import RequestError, ResultError, WeightsError, error_for
 from rollout_spool.files import list_names
 from rollout_spool.manifest import run_of, versions_in
@@ -17,9 +19,9 @@ _decoder = msgspec.json.Decoder(Result)
 def check(data: bytes, request_id: str, summary: RequestSummary | None, path: str) -> Result:
     """Without a `summary`, as for a request written by hand, it is checked against itself."""
     try:
-        result = _decoder.decode(data)
+        result = _decode(data)
         fault = next(_faults(result, request_id, summary), None)
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, ValueError) as error:
         fault = str(error)
     if fault:
         raise ResultError(f"{path} is not a valid result: {fault}", request_id=request_id)
@@ -27,6 +29,22 @@ def check(data: bytes, request_id: str, summary: RequestSummary | None, path: st
         detail = result.extras.traceback_tail
         raise error_for(result.error_code or "error", result.error, detail, request_id)
     return result
+
+
+def _decode(data: bytes) -> Result:
+    if array_record.is_one(data):
+        from rollout_client import arrays  # numpy is slow to import
+
+        return arrays.decode(data)
+    # Python's collector would walk the new lists again and again. The decoder holds the GIL, so no
+    # other thread runs without it for long.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _decoder.decode(data)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _faults(result: Result, request_id: str, summary: RequestSummary | None) -> Iterator[str]:
@@ -47,7 +65,9 @@ def _faults(result: Result, request_id: str, summary: RequestSummary | None) -> 
             yield "it answers another request that had the same id"
     prompts = summary.prompts if summary else len(result.prompt_token_ids)
     samples = summary.samples if summary else result.n_samples_per_prompt
-    if len(result.prompt_token_ids) != prompts or not (prompts and all(result.prompt_token_ids)):
+    if len(result.prompt_token_ids) != prompts or not (
+        prompts and all(map(len, result.prompt_token_ids))
+    ):
         yield f"prompt_token_ids does not hold {prompts or 'any'} prompts"
     skipped = set(result.skipped_prompts)
     if skipped and summary and not summary.may_skip:
@@ -65,7 +85,7 @@ def _faults(result: Result, request_id: str, summary: RequestSummary | None) -> 
             logprobs, where = result.logprobs[prompt][sample], f"prompt {prompt}, sample {sample}"
             if len(ids) != len(logprobs):
                 yield f"{where} has {len(ids)} tokens and {len(logprobs)} logprobs"
-            if not ids or (summary and len(ids) > summary.max_tokens):
+            if not len(ids) or (summary and len(ids) > summary.max_tokens):
                 yield f"{where} has {len(ids)} tokens"
             for name in ("top_logprobs", "kept_token_ids"):
                 if (column := getattr(result, name)) and len(column[prompt][sample]) != len(ids):
@@ -101,6 +121,8 @@ def merge(request_id: str, parts: list[Result]) -> Result:
         if getattr(parts[0], name) is not None
     }
     prompt_token_ids = [ids for part in parts for ids in part.prompt_token_ids]
+    images = [p.extras.prompt_images or [[] for _ in p.completions] for p in parts]
+    prompt_images = list(chain.from_iterable(images))
     extras = next((p.extras for p in parts if p.extras.template_arguments), parts[0].extras)
     gaps = [part.witness_gap for part in parts if part.witness_gap is not None]
     return msgspec.structs.replace(
@@ -111,7 +133,11 @@ def merge(request_id: str, parts: list[Result]) -> Result:
         skipped_prompts=skipped,
         engine_reloaded=any(part.engine_reloaded for part in parts),
         generate_seconds=max(part.generate_seconds for part in parts),
-        extras=msgspec.structs.replace(extras, prompt_token_ids=prompt_token_ids),
+        extras=msgspec.structs.replace(
+            extras,
+            prompt_token_ids=prompt_token_ids,
+            prompt_images=prompt_images if any(prompt_images) else [],
+        ),
         **joined,
     )
 

@@ -4,7 +4,8 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from rollout_spool.errors import RolloutError
+from rollout_spool.array_record import pack_experts
+from rollout_spool.errors import RequestError, RolloutError
 from rollout_spool.request import Request
 from rollout_spool.result import Span
 from rollout_worker import ipc
@@ -70,6 +71,9 @@ class Batch:
             running = self._running[sample.id]
             if sample.error:
                 errors[running.attempt_id] = sample.error
+            elif running.sequence.sampling.return_routed_experts and sample.routed_experts is None:
+                message = f"the {self._engine.name} engine cannot give `return_routed_experts`"
+                errors[running.attempt_id] = RequestError(message, "unsupported")
             else:
                 outputs.append(self._finish(running, sample))
         for attempt_id in errors:
@@ -129,6 +133,8 @@ class Batch:
             output.stop_reason = token_ids[-1]
             if token_ids[-1] not in sequence.stop_ids and sequence.find_stop:
                 output.stop_reason = sequence.find_stop(token_ids)
+        if sequence.sampling.return_routed_experts:
+            output.routed_experts = pack_experts(sample.routed_experts)
         if running.wants_text:
             earlier = sequence.prompt[len(sequence.prompt) - sequence.resumed :]
             output.text = earlier + token_ids if earlier else token_ids

@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from rollout_spool import progress
+from rollout_spool import array_record, progress
+from rollout_spool.array_record import PACKED_COLUMNS, PackedResult
 from rollout_spool.claims import RequestFile
 from rollout_spool.errors import EngineError
 from rollout_spool.request import Request
@@ -81,6 +82,7 @@ class Job:
             self.saved.prompt_token_ids,
             self.saved.workers,
         )
+        self._packs = array_record.is_wanted(self.request)
         self._columns = result_columns(self.request)
 
     @property
@@ -153,13 +155,15 @@ class Job:
                 if column in self._columns
             }
 
-        end, ending = (
-            output.start + len(output.token_ids),
-            output.finish_reason and encoded(_ENDING),
-        )
-        piece = Piece(
-            output.index, output.start, end, encoded(_ARRAYS), output.spans, ending or None
-        )
+        piece = Piece(output.index, output.start, output.start + len(output.token_ids), {})
+        piece.spans, piece.ending = output.spans, output.finish_reason and encoded(_ENDING)
+        if self._packs:
+            tokens = output.token_ids, output.logprobs, output.top, output.kept_ids
+            piece.tensors = array_record.pack_tokens(self.request, *tokens)
+            if output.routed_experts:
+                piece.tensors["routed_experts"] = output.routed_experts
+        else:
+            piece.arrays = encoded(_ARRAYS)
         self.samples.add(piece)
         self.unsaved.append(piece)
         self.advanced = True
@@ -181,17 +185,8 @@ class Job:
     def result(
         self, loaded: ipc.Loaded, version: int | None, source: Provenance, now: float
     ) -> Result:
-        """Its columns hold each sample as encoded JSON."""
+        """Its columns hold each sample as encoded JSON, or its tensors do."""
         assert self.origin and self.prompt_token_ids
-        size, skipped = self.request.n_samples_per_prompt, set(self.skipped)
-        rows = [
-            [] if prompt in skipped else [self._cells(prompt * size + n) for n in range(size)]
-            for prompt in range(len(self.request.prompts))
-        ]
-        columns: dict[str, Any] = {"texts": None}
-        columns |= {
-            name: [[cells[name] for cells in row] for row in rows] for name in self._columns
-        }
         tools = self.request.tools
         template = self.request.chat_template_kwargs | ({"tools": tools} if tools else {})
         load_seconds = self.load_seconds or 0.0
@@ -203,7 +198,7 @@ class Job:
             queue_seconds=max(0.0, self.started_at - self.seen_at - load_seconds),
             load_seconds=load_seconds,
         )
-        return Result(
+        return (PackedResult if self._packs else Result)(
             request_id=self.file.request_id,
             request_digest=self.digest,
             weights_dir=self.request.weights_dir,
@@ -214,13 +209,29 @@ class Job:
             logprob_convention=self.origin.logprob_convention,
             skipped_prompts=self.skipped,
             metadata=self.request.metadata,
-            n_samples_per_prompt=size,
+            n_samples_per_prompt=self.request.n_samples_per_prompt,
             engine_reloaded=self.load_seconds is not None,
             generate_seconds=now - self.started_at,
             provenance=[provenance],
             extras=Extras(prompt_token_ids=self.prompt_token_ids, template_arguments=template),
-            **columns,
+            **self._sample_fields(),
         )
+
+    def _sample_fields(self) -> dict[str, Any]:
+        size, skipped = self.request.n_samples_per_prompt, set(self.skipped)
+        places = [
+            range(0) if prompt in skipped else range(size * prompt, size * (prompt + 1))
+            for prompt in range(len(self.request.prompts))
+        ]
+        rows = [list(map(self._cells, row)) for row in places]
+        fields: dict[str, Any] = {"texts": None}
+        for name in self._columns:
+            packed = self._packs and name in PACKED_COLUMNS
+            fields[name] = [] if packed else [[cells[name] for cells in row] for row in rows]
+        if self._packs:
+            fields["tensors"] = [self.samples.finished[n].tensors for row in places for n in row]
+            fields["arrays"] = self.request.arrays
+        return fields
 
     def _cells(self, index: int) -> dict[str, Raw]:
         piece = self.samples.finished[index]

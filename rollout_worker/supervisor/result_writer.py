@@ -10,7 +10,8 @@ from contextlib import suppress
 
 import msgspec
 
-from rollout_spool import claims
+from rollout_spool import array_record, claims
+from rollout_spool.array_record import PackedResult
 from rollout_spool.claims import RequestFile
 from rollout_spool.errors import RolloutError, error_for, traceback_tail
 from rollout_spool.heartbeat import RecentError
@@ -29,7 +30,7 @@ def _tag(file: RequestFile) -> dict[str, str]:
 
 def _in_pieces(result: Result) -> Iterator[bytes]:
     """Its JSON, from samples that a job has encoded. To join many would hold up the heartbeat."""
-    fields = msgspec.structs.asdict(result)
+    fields = {name: getattr(result, name) for name in Result.__struct_fields__}
     columns = {name: fields.pop(name) for name in COLUMNS if fields[name] is not None}
     yield msgspec.json.encode(fields).removesuffix(b"}")
     for name, rows in columns.items():
@@ -41,6 +42,14 @@ def _in_pieces(result: Result) -> Iterator[bytes]:
             yield b"]"
         yield b"]"
     yield b"}"
+
+
+def _encode(result: Result) -> list[bytes]:
+    if not isinstance(result, PackedResult):
+        return list(_in_pieces(result))
+    extras = msgspec.structs.replace(result.extras, prompt_token_ids=[])
+    rest = b"".join(_in_pieces(msgspec.structs.replace(result, extras=extras)))
+    return list(array_record.encode(result, rest))
 
 
 class ResultWriter:
@@ -62,7 +71,7 @@ class ResultWriter:
 
     def answer(self, file: RequestFile, result: Result) -> None:
         self.served += 1
-        self._pending.append((file, list(_in_pieces(result))))
+        self._pending.append((file, _encode(result)))
 
     def fail(self, file: RequestFile, digest: str | None, error: RolloutError) -> None:
         log.warning(

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import msgspec
 
-from rollout_spool import progress
+from rollout_spool import array_record, progress
 from rollout_spool.files import Folder
 from rollout_spool.heartbeat import STATE_FILE, read_status
 from rollout_spool.layout import Spool
@@ -58,7 +58,9 @@ def is_result(spool: Spool, request_id: str) -> bool:
     """A copy that a user saved from `collect --json` differs, by its spaces."""
     with suppress(UnicodeError):  # a name that is not text
         start = b'{"request_id":%b,"request_digest":' % msgspec.json.encode(request_id)
-        return _head(spool.results, spool.file_name(request_id)).startswith(start)
+        head = _head(spool.results, spool.file_name(request_id))
+        label = array_record.label_of(head)
+        return label.request_id == request_id if label else head.startswith(start)
     return False
 
 

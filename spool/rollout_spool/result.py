@@ -7,10 +7,12 @@ import msgspec
 from rollout_spool.errors import RolloutError
 from rollout_spool.request import Request
 
+MAX_LOGPROB = 1e-4  # above zero by rounding alone
+
 FinishReason = Literal["stop", "length"]
 # The decoder checks these bounds far faster than a loop could. JSON has no NaN or infinity.
 _TokenId = Annotated[int, msgspec.Meta(ge=0)]
-_Logprob = Annotated[float, msgspec.Meta(le=1e-4)]  # above zero by rounding alone
+_Logprob = Annotated[float, msgspec.Meta(le=MAX_LOGPROB)]
 
 # The fields of a result that are indexed [prompt][sample].
 COLUMNS = (
@@ -21,6 +23,7 @@ COLUMNS = (
     "stop_reasons",
     "top_logprobs",
     "kept_token_ids",
+    "routed_experts",
     "weight_spans",
 )
 
@@ -31,6 +34,7 @@ def result_columns(request: Request) -> list[str]:
         "texts": request.return_text,
         "top_logprobs": request.top_logprobs,
         "kept_token_ids": request.return_kept_ids,
+        "routed_experts": request.return_routed_experts,
         "weight_spans": request.follow,
     }
     return [name for name in COLUMNS if optional.get(name, True)]
@@ -70,7 +74,7 @@ class Provenance(msgspec.Struct, kw_only=True):
 
 
 class Result(msgspec.Struct, kw_only=True):
-    """Rollouts, indexed [prompt][sample][token]."""
+    """Rollouts, indexed [prompt][sample][token]. With `arrays`, numpy holds the last axis."""
 
     request_id: str
     request_digest: str | None = None

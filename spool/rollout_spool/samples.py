@@ -1,12 +1,15 @@
-"""A request's samples so far, each a run of pieces that are already encoded as JSON.
+"""A request's samples so far, each a run of pieces that are already encoded.
 
 Encoding a piece as it comes keeps a token at the size of its text, and a large result never takes
 one long pause.
 """
 
+from array import array
+
 import msgspec
 from msgspec import Raw
 
+from rollout_spool.array_record import Tensor
 from rollout_spool.result import Span
 
 _decode_ids = msgspec.json.Decoder(list[int]).decode
@@ -21,6 +24,13 @@ class Piece(msgspec.Struct, omit_defaults=True):
     arrays: dict[str, Raw]  # by column of the result: a JSON array with an item for each token
     spans: list[Span] | None = None
     ending: dict[str, Raw] | None = None  # the columns that only a finished sample has
+    tensors: dict[str, Tensor] = {}  # in the place of `arrays`, if its record is to be binary
+
+    @property
+    def token_ids(self) -> list[int]:
+        if self.tensors:
+            return array("i", self.tensors["completions"].data).tolist()
+        return _decode_ids(self.arrays["completions"])
 
 
 class Samples:
@@ -49,7 +59,7 @@ class Samples:
 
     def unfinished_ids(self) -> dict[int, list[int]]:
         return {
-            index: [token for piece in pieces for token in _decode_ids(piece.arrays["completions"])]
+            index: [token for piece in pieces for token in piece.token_ids]
             for index, pieces in self.unfinished.items()
         }
 
@@ -63,9 +73,13 @@ def joined(pieces: list[Piece]) -> Piece:
         name: Raw(b"[%b]" % b",".join(memoryview(piece.arrays[name])[1:-1] for piece in filled))
         for name in first.arrays
     }
+    tensors = last.tensors | {  # only the last piece has routed experts
+        name: Tensor(t.dtype, t.row_shape, b"".join(piece.tensors[name].data for piece in pieces))
+        for name, t in first.tensors.items()
+    }
     spans: list[Span] = []
     for span in (span for piece in pieces for span in piece.spans or ()):
         if spans and msgspec.structs.replace(spans[-1], start=span.start, end=span.end) == span:
             span = msgspec.structs.replace(span, start=spans.pop().start)
         spans.append(span)
-    return Piece(first.index, first.start, last.end, arrays, spans or None, last.ending)
+    return Piece(first.index, first.start, last.end, arrays, spans or None, last.ending, tensors)

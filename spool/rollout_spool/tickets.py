@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
-from rollout_spool import claims
+from rollout_spool import array_record, claims
 from rollout_spool.errors import RequestError, SetupError
 from rollout_spool.layout import Spool
 from rollout_spool.request import Request, digest
@@ -122,6 +122,8 @@ def _digest_without_ticket(spool: Spool, request_id: str) -> str | None:
             continue  # it moved on
         if place.folder != spool.results:
             return digest(data)
+        if label := array_record.label_of(data):
+            return label.request_digest
         try:
             return msgspec.json.decode(data, type=Result).request_digest or "unknown"
         except msgspec.DecodeError:

@@ -31,6 +31,19 @@ def test_a_result_becomes_rows_padded_on_the_right(framework, kind):
     assert batch.prompt_index.tolist() == [0, 0, 1, 1]
 
 
+def test_packed_samples_lie_end_to_end_with_their_experts():
+    result = result_of([[1, 2], [3]], [[[4, 5]], [[6]]])
+    result.routed_experts = [[np.full((3, 1, 1), 200, np.uint8)], [np.full((1, 1, 1), 7, np.uint8)]]
+    batch = to_tensors(result, packed=True)
+    assert batch.input_ids.tolist() == [[1, 2, 4, 5, 3, 6]]
+    assert batch.position_ids.tolist() == [[0, 1, 2, 3, 0, 1]]
+    assert batch.completion_mask.tolist() == [[0, 0, 1, 1, 0, 1]]
+    assert (batch.cu_seqlens.tolist(), batch.attention_mask) == ([0, 4, 6], None)
+    assert batch.routed_experts[..., 0, 0].tolist() == [[200, 200, 200, -1, 7, -1]]
+    padded = to_tensors(result).routed_experts[..., 0, 0]
+    assert padded.tolist() == [[200, 200, 200, -1], [7, -1, -1, -1]]
+
+
 @pytest.mark.parametrize("array", [np.array, torch.tensor])
 def test_mismatch_counts_masked_tokens_alone_and_truncates_the_weights(array):
     sampler, trainer = (

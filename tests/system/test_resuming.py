@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from rollout_client import CancelledError, EngineError
-from rollout_spool.partial import partial
+from rollout_client.partial import partial
 from rollout_worker.supervisor import dispatcher
 from rollout_worker.supervisor.job import sequence_seed
 from tests import scripted, simulated

@@ -7,9 +7,9 @@ import shutil
 import time
 
 from rollout_client import CollectTimeoutError, RolloutClient
+from rollout_client.partial import partial
 from rollout_spool.heartbeat import read_status
 from rollout_spool.layout import Spool
-from rollout_spool.partial import partial
 from tests import scripted
 
 

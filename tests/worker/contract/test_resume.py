@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper
 
+from rollout_client.partial import partial
 from rollout_spool import claims
 from rollout_spool.layout import Spool
-from rollout_spool.partial import partial
 from tests import models
 from tests import small_models as small
 from tests.models import TOLERANCE, gap

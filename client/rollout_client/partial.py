@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-from rollout_spool import claims, progress, request
+from rollout_spool import array_record, claims, progress, request
 from rollout_spool.files import ignoring_gone
 from rollout_spool.layout import Spool
 from rollout_spool.result import Extras, Result, result_columns
-from rollout_spool.samples import joined
+from rollout_spool.samples import Piece, joined
 
-_ENDING = ("finish_reasons", "stop_reasons", "texts")
+_ENDING = ("finish_reasons", "stop_reasons", "texts", "routed_experts")
 
 
 def partial(spool: Spool, request_id: str) -> Result | None:
@@ -36,18 +36,10 @@ def _as_result(request_id: str, asked: request.Request, saved: progress.Saved) -
     pieces = saved.samples.finished | {i: joined(p) for i, p in saved.samples.unfinished.items()}
     size = asked.n_samples_per_prompt
 
-    def cell(name: str, index: int) -> Any:
-        piece = pieces.get(index)
-        if name == "weight_spans":
-            return (piece and piece.spans) or []
-        if piece and (encoded := (piece.arrays | (piece.ending or {})).get(name)):
-            value = msgspec.json.decode(encoded)
-            return [list(map(tuple, top)) for top in value] if name == "top_logprobs" else value
-        return None if name in _ENDING else []
-
+    samples = [_cells(asked, pieces.get(index)) for index in range(asked.sequences)]
     columns: dict[str, Any] = {"texts": None}
     for name in result_columns(asked):
-        cells = [cell(name, index) for index in range(asked.sequences)]
+        cells = [sample.get(name, None if name in _ENDING else []) for sample in samples]
         columns[name] = [cells[first : first + size] for first in range(0, len(cells), size)]
     return Result(
         request_id=request_id,
@@ -60,3 +52,19 @@ def _as_result(request_id: str, asked: request.Request, saved: progress.Saved) -
         extras=Extras(prompt_token_ids=saved.prompt_token_ids or [[] for _ in asked.prompts]),
         **columns,
     )
+
+
+def _cells(asked: request.Request, piece: Piece | None) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    if piece:
+        encoded = piece.arrays | (piece.ending or {})
+        cells = {name: msgspec.json.decode(value) for name, value in encoded.items()}
+        cells["weight_spans"] = piece.spans or []
+    if "top_logprobs" in cells:
+        cells["top_logprobs"] = [list(map(tuple, top)) for top in cells["top_logprobs"]]
+    if array_record.is_wanted(asked):
+        from rollout_client import arrays  # numpy is slow to import
+
+        tensors = piece.tensors if piece else array_record.pack_tokens(asked, [], [], [], [])
+        cells |= arrays.cells({name: arrays.view(t) for name, t in tensors.items()}, asked.arrays)
+    return cells
