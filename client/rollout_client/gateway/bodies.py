@@ -9,6 +9,7 @@ from rollout_client.gateway.errors import HttpError, unsupported
 from rollout_spool.request import MAX_TOP_LOGPROBS, TokenId
 
 MAX_CHOICES = 1024
+COMPLETION_MAX_TOKENS = 16  # the default of /v1/completions, as in OpenAI's API and vLLM's
 
 _Count = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 _Top = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -122,6 +123,13 @@ class ChatBody(OpenAIBody, kw_only=True):
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
+    def options(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise unsupported("top_logprobs", "needs `logprobs` to be true")
+        if self.max_completion_tokens is None:
+            return super().options()
+        return super().options() | {"max_tokens": self.max_completion_tokens}
+
 
 class CompletionBody(OpenAIBody, kw_only=True):
     neutral: ClassVar[dict[str, Any]] = {
@@ -136,6 +144,16 @@ class CompletionBody(OpenAIBody, kw_only=True):
     logprobs: _Top | None = None
     echo: bool = False
     skip_special_tokens: bool = True
+
+    def prompts(self) -> list[str | list[int]]:
+        prompt: Any = self.prompt
+        kinds = {str} if isinstance(prompt, str) else set(map(type, prompt))
+        if len(kinds) > 1:
+            raise unsupported("prompt", "must be text, token ids, or a list of one of those")
+        prompts = [prompt] if isinstance(prompt, str) or kinds == {int} else prompt
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise unsupported("prompt", f"times `n` is over the limit of {MAX_CHOICES} choices")
+        return list(prompts)
 
 
 class TokenSampling(SamplingBody, kw_only=True):

@@ -19,7 +19,7 @@ from rollout_client.turns.parse import decode
 from rollout_spool.errors import RolloutError
 from rollout_spool.result import Result
 
-_TO_THE_CONTEXTS_END = 2**24  # tokens; a worker stops where the context does
+TO_THE_CONTEXTS_END = 2**24  # tokens; a worker stops where the context does
 _SLOW_TO_TOKENIZE = 20_000  # bytes
 _NOT_SAMPLING = ("max_tokens", "follow", "priority", "deadline_s")
 
@@ -41,7 +41,7 @@ class Call:
         return self.policy.tokenizer
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
-        options = {"max_tokens": _TO_THE_CONTEXTS_END} | self.defaults | given
+        options = {"max_tokens": TO_THE_CONTEXTS_END} | self.defaults | given
         options.pop("chat_template_kwargs", None)
         return options
 
@@ -66,27 +66,6 @@ class Call:
         self.history.add([node for node, twin in zip(nodes, twins, strict=True) if not twin])
         return [twin or node for node, twin in zip(nodes, twins, strict=True)]
 
-    def header(self, prefix: str, kind: str) -> dict[str, Any]:
-        call_id = f"{prefix}-{secrets.token_hex(12)}"
-        return {"id": call_id, "object": kind, "created": int(time.time()), "model": self.model}
-
-    def token_text(self, token_id: int, as_id: bool) -> str:
-        return f"token_id:{token_id}" if as_id else decode(self.tokenizer, [token_id], True)
-
-    def logprobs(self, result: Result, prompt: int, sample: int, as_ids: bool) -> dict[str, Any]:
-        """In the form of a chat completion."""
-
-        def entry(token_id: int, logprob: float) -> dict[str, Any]:
-            text = self.token_text(token_id, as_ids)
-            return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
-
-        return {
-            "content": [
-                entry(token_id, logprob) | {"top_logprobs": [entry(*pair) for pair in top]}
-                for token_id, logprob, top in scored_tokens(result, prompt, sample)
-            ]
-        }
-
 
 ScoredToken = tuple[int, float, list[tuple[int, float]]]
 
@@ -95,6 +74,28 @@ def scored_tokens(result: Result, prompt: int, sample: int) -> list[ScoredToken]
     token_ids = result.completions[prompt][sample]
     tops = result.top_logprobs[prompt][sample] if result.top_logprobs else [[]] * len(token_ids)
     return list(zip(token_ids, result.logprobs[prompt][sample], tops, strict=True))
+
+
+def header(prefix: str, kind: str, model: str) -> dict[str, Any]:
+    call_id = f"{prefix}-{secrets.token_hex(12)}"
+    return {"id": call_id, "object": kind, "created": int(time.time()), "model": model}
+
+
+def token_text(tokenizer: Any, token_id: int, as_id: bool) -> str:
+    return f"token_id:{token_id}" if as_id else decode(tokenizer, [token_id], True)
+
+
+def chat_logprobs(tokenizer: Any, tokens: list[ScoredToken], as_ids: bool) -> dict[str, Any]:
+    def entry(token_id: int, logprob: float) -> dict[str, Any]:
+        text = token_text(tokenizer, token_id, as_ids)
+        return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+
+    return {
+        "content": [
+            entry(token_id, logprob) | {"top_logprobs": [entry(*pair) for pair in top]}
+            for token_id, logprob, top in tokens
+        ]
+    }
 
 
 def node_of(prompt: Prompt, result: Result, row: int, sample: int, options: dict[str, Any]) -> Node:

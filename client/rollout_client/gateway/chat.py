@@ -8,7 +8,17 @@ from typing import Any
 import msgspec
 
 from rollout_client.gateway.bodies import ChatBody, NamedTool
-from rollout_client.gateway.call import Call, as_events, cut_at_stop, node_of, tokenized, usage
+from rollout_client.gateway.call import (
+    Call,
+    as_events,
+    chat_logprobs,
+    cut_at_stop,
+    header,
+    node_of,
+    scored_tokens,
+    tokenized,
+    usage,
+)
 from rollout_client.gateway.errors import unsupported
 from rollout_client.gateway.history import History, Node, Prompt
 from rollout_client.gateway.messages import call_ids, from_wire, replays, to_wire
@@ -30,8 +40,8 @@ _QUESTION = [{"role": "user", "content": "?"}]
 
 
 async def chat(call: Call, body: ChatBody) -> Answer:
-    options = call.options(_options(body))
-    template = _template(call, body)
+    options = call.options(body.options())
+    template = template_arguments(call.tokenizer, call.defaults, body)
     opening = _opening(call, body, template, options)
     parent, position = _extended(call.history, body.messages, template)
     prompt = await tokenized(
@@ -45,11 +55,14 @@ async def chat(call: Call, body: ChatBody) -> Answer:
     )
     nodes = [node_of(prompt, result, 0, sample, options) for sample in range(body.n)]
     before = token_ids[-PROMPT_TAIL - len(opening) : len(token_ids) - len(opening)]
-    for node, stop_reason in zip(nodes, result.stop_reasons[0], strict=True):
-        node.message = _message(call, body, before, opening, node, stop_reason)
+    for sample, node in enumerate(nodes):
+        node.message = reply_message(call.tokenizer, body, before, opening, result, 0, sample)
     nodes = call.record(nodes, options)
-    choices = [_choice(call, body, result, sample, node) for sample, node in enumerate(nodes)]
-    response = call.header("chatcmpl", "chat.completion") | {
+    choices = [
+        chat_choice(call.tokenizer, body, result, 0, sample, node.message or {})
+        for sample, node in enumerate(nodes)
+    ]
+    response = header("chatcmpl", "chat.completion", call.model) | {
         "choices": choices,
         "usage": usage(len(token_ids), sum(len(node.sampled) for node in nodes)),
         "prompt_token_ids": token_ids if body.return_token_ids else None,
@@ -59,33 +72,24 @@ async def chat(call: Call, body: ChatBody) -> Answer:
     return Answer(msgspec.json.encode(response))
 
 
-def _options(body: ChatBody) -> dict[str, Any]:
-    if body.top_logprobs and not body.logprobs:
-        raise unsupported("top_logprobs", "needs `logprobs` to be true")
-    if body.max_completion_tokens is None:
-        return body.options()
-    return body.options() | {"max_tokens": body.max_completion_tokens}
-
-
-def _template(call: Call, body: ChatBody) -> dict[str, Any]:
-    """The arguments for the chat template."""
-    if not call.tokenizer.chat_template:
+def template_arguments(tokenizer: Any, defaults: dict[str, Any], body: ChatBody) -> dict[str, Any]:
+    if not tokenizer.chat_template:
         raise RequestError("this model has no chat template; use /v1/completions", "unsupported")
-    template = call.defaults.get("chat_template_kwargs", {}) | body.chat_template_kwargs
+    template = defaults.get("chat_template_kwargs", {}) | body.chat_template_kwargs
     if template:  # by the rules of a request, which keep a caller from bringing a template
         fields = {"weights_dir": "-", "prompts": [_QUESTION], "max_tokens": 1}
         request.validate(fields | {"chat_template_kwargs": template})
     for name in template.keys() & {"add_generation_prompt", "continue_final_message"}:
         raise unsupported(name, "cannot be set in `chat_template_kwargs`")
     if body.reasoning_effort is not None:
-        if "reasoning_effort" not in str(call.tokenizer.chat_template):
+        if "reasoning_effort" not in str(tokenizer.chat_template):
             raise unsupported("reasoning_effort", "means nothing to this model's chat template")
         template["reasoning_effort"] = body.reasoning_effort
     if body.tools:
         _tool_names(body)
-        if not _shows_tools(call.tokenizer):
+        if not _shows_tools(tokenizer):
             raise unsupported("tools", "would be left out by this model's chat template")
-        require_call_parser(call.tokenizer)
+        require_call_parser(tokenizer)
         template["tools"] = body.tools
     return dict(template)
 
@@ -173,30 +177,30 @@ def _for(tokenizer: Any, messages: list[Message]) -> list[Message]:
     return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
 
 
-def _message(
-    call: Call,
+def reply_message(
+    tokenizer: Any,
     body: ChatBody,
     before: list[int],
     opening: list[int],
-    node: Node,
-    stop_reason: int | str | None,
+    result: Result,
+    row: int,
+    sample: int,
 ) -> Message:
+    sampled, stop_reason = result.completions[row][sample], result.stop_reasons[row][sample]
     # A stop string can cut a call short, unless it is one of the tokens that frame calls.
-    cut = (
-        isinstance(stop_reason, str) and stop_reason not in control_tokens(call.tokenizer).values()
-    )
+    cut = isinstance(stop_reason, str) and stop_reason not in control_tokens(tokenizer).values()
     message = parse_reply(
-        call.tokenizer,
+        tokenizer,
         before,
-        [*opening, *node.sampled],
-        stopped=node.turn.finish_reason != "length",
+        [*opening, *sampled],
+        stopped=result.finish_reasons[row][sample] != "length",
         tools=body.tools,
         calls_allowed=bool(body.tools) and body.tool_choice != "none" and not cut,
     )
     last = "content" if message["content"] else "reasoning_content"
     if last in message:
         ending, keep = (
-            decode(call.tokenizer, node.sampled[-1:], True),
+            decode(tokenizer, sampled[-1:], True),
             body.include_stop_str_in_output,
         )
         message[last] = cut_at_stop(message[last], ending, stop_reason, keep)
@@ -205,29 +209,32 @@ def _message(
     return message
 
 
-def _choice(call: Call, body: ChatBody, result: Result, sample: int, node: Node) -> dict[str, Any]:
-    assert node.message
-    as_ids = body.return_tokens_as_token_ids
+def chat_choice(
+    tokenizer: Any, body: ChatBody, result: Result, row: int, sample: int, message: Message
+) -> dict[str, Any]:
+    as_ids, reason = body.return_tokens_as_token_ids, result.finish_reasons[row][sample]
     return {
         "index": sample,
-        "message": to_wire(node.message),
-        "logprobs": call.logprobs(result, 0, sample, as_ids) if body.logprobs else None,
-        "finish_reason": "tool_calls" if "tool_calls" in node.message else node.turn.finish_reason,
-        "stop_reason": result.stop_reasons[0][sample],
-        "token_ids": result.completions[0][sample] if body.return_token_ids else None,
+        "message": to_wire(message),
+        "logprobs": chat_logprobs(tokenizer, scored_tokens(result, row, sample), as_ids)
+        if body.logprobs
+        else None,
+        "finish_reason": "tool_calls" if "tool_calls" in message else reason,
+        "stop_reason": result.stop_reasons[row][sample],
+        "token_ids": result.completions[row][sample] if body.return_token_ids else None,
     }
 
 
 def _chunks(response: dict[str, Any], with_usage: bool) -> Iterator[dict[str, Any]]:
-    header = {key: response[key] for key in ("id", "created", "model")}
-    header["object"] = "chat.completion.chunk"
+    head = {key: response[key] for key in ("id", "created", "model")}
+    head["object"] = "chat.completion.chunk"
     for choice in response["choices"]:
         delta = dict(choice["message"])
         start = {"index": choice["index"], "delta": {"role": delta.pop("role"), "content": ""}}
-        yield header | {"choices": [start], "prompt_token_ids": response["prompt_token_ids"]}
+        yield head | {"choices": [start], "prompt_token_ids": response["prompt_token_ids"]}
         if calls := delta.get("tool_calls"):
             delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
         rest = {key: value for key, value in choice.items() if key != "message"}
-        yield header | {"choices": [rest | {"delta": delta}]}
+        yield head | {"choices": [rest | {"delta": delta}]}
     if with_usage:
-        yield header | {"choices": [], "usage": response["usage"]}
+        yield head | {"choices": [], "usage": response["usage"]}

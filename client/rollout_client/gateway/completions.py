@@ -8,26 +8,31 @@ from typing import Any
 import msgspec
 
 from rollout_client import build_request
-from rollout_client.gateway.bodies import MAX_CHOICES, CompletionBody, GenerateBody, SamplingBody
+from rollout_client.gateway.bodies import (
+    COMPLETION_MAX_TOKENS,
+    CompletionBody,
+    GenerateBody,
+    SamplingBody,
+)
 from rollout_client.gateway.call import (
     Call,
     ScoredToken,
     as_events,
+    chat_logprobs,
     cut_at_stop,
+    header,
     node_of,
     scored_tokens,
+    token_text,
     tokenized,
     usage,
 )
-from rollout_client.gateway.errors import unsupported
 from rollout_client.gateway.history import History, Node, Prompt
 from rollout_client.gateway.sessions import Answer
 from rollout_client.turns.parse import decode
 from rollout_spool.errors import RequestError
 from rollout_spool.result import Result
 from rollout_spool.tokenizing import encode_text
-
-_DEFAULT_MAX_TOKENS = 16  # as in OpenAI's API and vLLM's
 
 
 async def generate(call: Call, body: GenerateBody) -> Answer:
@@ -40,14 +45,14 @@ async def generate(call: Call, body: GenerateBody) -> Answer:
             "token_ids": token_ids,
             "logprobs": None
             if sampling.logprobs is None
-            else call.logprobs(result, 0, sample, True),
+            else chat_logprobs(call.tokenizer, scored_tokens(result, 0, sample), True),
             "finish_reason": result.finish_reasons[0][sample],
         }
         for sample, token_ids in enumerate(result.completions[0])
     ]
-    header = call.header("generate", "generation")
-    response = header | {
-        "request_id": header["id"],
+    head = header("generate", "generation", call.model)
+    response = head | {
+        "request_id": head["id"],
         "choices": choices,
         "usage": usage(len(body.token_ids), sum(map(len, result.completions[0]))),
         "prompt_token_ids": body.token_ids if body.return_token_ids else None,
@@ -56,7 +61,7 @@ async def generate(call: Call, body: GenerateBody) -> Answer:
 
 
 async def complete(call: Call, body: CompletionBody) -> Answer:
-    given = _prompts_of(body)
+    given = body.prompts()
     if body.echo:  # an evaluation, which the session does not record
         call = replace(call, history=History())
     prompts = [
@@ -68,7 +73,7 @@ async def complete(call: Call, body: CompletionBody) -> Answer:
         raise RequestError("a prompt has no tokens")
     result = None
     if not (body.echo and body.max_tokens == 0):
-        limit = {"max_tokens": call.defaults.get("max_tokens", _DEFAULT_MAX_TOKENS)}
+        limit = {"max_tokens": call.defaults.get("max_tokens", COMPLETION_MAX_TOKENS)}
         result = await _sample(call, prompts, body, limit | body.options(), body.logprobs)
     scored = body.echo and body.logprobs is not None
     echoes = await _score(call, rows, body.logprobs or 0) if scored else [[] for _ in rows]
@@ -89,7 +94,7 @@ async def complete(call: Call, body: CompletionBody) -> Answer:
             {
                 "index": len(choices),
                 "text": text,
-                "logprobs": _logprobs(call, body, first, echoes[row] + tokens),
+                "logprobs": text_logprobs(call.tokenizer, body, first, echoes[row] + tokens),
                 "finish_reason": result.finish_reasons[row][sample] if result else "length",
                 "stop_reason": stop_reason,
                 "token_ids": token_ids if body.return_token_ids else None,
@@ -97,22 +102,12 @@ async def complete(call: Call, body: CompletionBody) -> Answer:
             }
         )
         drawn += len(token_ids)
-    header, used = call.header("cmpl", "text_completion"), usage(sum(map(len, rows)), drawn)
+    head = header("cmpl", "text_completion", call.model)
+    used = usage(sum(map(len, rows)), drawn)
     if not body.stream:
-        return Answer(msgspec.json.encode(header | {"choices": choices, "usage": used}))
-    last = [header | {"choices": [], "usage": used}] * body.stream_options.include_usage
-    return as_events([*(header | {"choices": [choice]} for choice in choices), *last])
-
-
-def _prompts_of(body: CompletionBody) -> list[str | list[int]]:
-    prompt: Any = body.prompt
-    kinds = {str} if isinstance(prompt, str) else set(map(type, prompt))
-    if len(kinds) > 1:
-        raise unsupported("prompt", "must be text, token ids, or a list of one of those")
-    prompts = [prompt] if isinstance(prompt, str) or kinds == {int} else prompt
-    if len(prompts) * body.n > MAX_CHOICES:
-        raise unsupported("prompt", f"times `n` is over the limit of {MAX_CHOICES} choices")
-    return list(prompts)
+        return Answer(msgspec.json.encode(head | {"choices": choices, "usage": used}))
+    last = [head | {"choices": [], "usage": used}] * body.stream_options.include_usage
+    return as_events([*(head | {"choices": [choice]} for choice in choices), *last])
 
 
 def _from_tokens(history: History, given: list[int]) -> Prompt:
@@ -185,15 +180,15 @@ async def _score(call: Call, rows: list[list[int]], top: int) -> list[list[Score
     return scores
 
 
-def _logprobs(
-    call: Call, body: CompletionBody, first: int | None, tokens: list[ScoredToken]
+def text_logprobs(
+    tokenizer: Any, body: CompletionBody, first: int | None, tokens: list[ScoredToken]
 ) -> dict[str, Any] | None:
     """The first token of an echoed prompt has none, since nothing predicts it."""
     if body.logprobs is None:
         return None
 
     def text(token_id: int) -> str:
-        return call.token_text(token_id, body.return_tokens_as_token_ids)
+        return token_text(tokenizer, token_id, body.return_tokens_as_token_ids)
 
     unscored = [] if first is None else [first]
     texts = [text(token_id) for token_id in unscored + [token_id for token_id, _, _ in tokens]]

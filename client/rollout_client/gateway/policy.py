@@ -28,12 +28,12 @@ class Policy:
         self.release = weakref.finalize(self, pins.close)
         if retention.version_at(Spool(client.spool), location):
             pins.enter_context(client.pin(location))
-        source = _tokenizer_source(weights.identify(location, client.spool))
+        source = tokenizer_source(weights.identify(location, client.spool))
         self._files: str = tokenizing.files_digest(source) if os.path.isabs(source) else source
         if previous and previous._files == self._files:
             self.tokenizer: Any = previous.tokenizer
             return
-        self.tokenizer = _load(source, trust_remote_code)
+        self.tokenizer = load_tokenizer(source, trust_remote_code)
         if previous and _rules(previous.tokenizer) != _rules(self.tokenizer):
             raise WeightsError(
                 f"{location} has another vocabulary or chat template than the weights before it, "
@@ -41,14 +41,14 @@ class Policy:
             )
 
 
-def _tokenizer_source(found: weights.Weights) -> str:
+def tokenizer_source(found: weights.Weights) -> str:
     """An adapter that has no tokenizer of its own uses its base's, as in a worker."""
     if found.base and not weights.tokenizer_files(found.location):
         return found.base.location
     return found.location
 
 
-def _load(source: str, trust_remote_code: bool) -> Any:
+def load_tokenizer(source: str, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     name, _, revision = (source, "", "") if os.path.isabs(source) else source.partition("@")
