@@ -7,6 +7,7 @@ from collections.abc import Callable
 from rollout_spool.claims import RequestFile
 from rollout_spool.watch import PollBackoff
 from rollout_worker.supervisor import balance
+from rollout_worker.supervisor.background import RightOfWay, is_background, without_background
 from rollout_worker.supervisor.backlog import Waiting
 from rollout_worker.supervisor.dispatcher import Dispatcher
 from rollout_worker.supervisor.fleet import Fleet
@@ -39,6 +40,7 @@ class Admission:
         self._load_backoff = load_backoff
         self._polling = polling
         self._clock = clock
+        self._right_of_way = RightOfWay(clock)
         self._scanned_at = self._reviewed_at = -math.inf
 
     def claim(self, room: int, loaded_key: str | None, *, arrived: bool) -> bool:
@@ -46,10 +48,18 @@ class Admission:
         intake, jobs, now = self._intake, self._work.jobs, self._clock()
         if arrived:
             self._polling.heard_event(now)
-        interval = self._polling.delay(now) / 2 if room > 0 else 1.0
-        if (arrived and room > 0) or intake.has_unread or now - self._scanned_at >= interval:
+        spare = sum(job.sequences_left for job in jobs if is_background(job))
+        interval = self._polling.delay(now) / 2 if room + spare > 0 else 1.0
+        if (
+            (arrived and room + spare > 0)
+            or intake.has_unread
+            or now - self._scanned_at >= interval
+        ):
             self._scanned_at = now
             intake.scan()
+        overtaking = spare > 0 and self._other_work_waits()
+        if overtaking:  # it is claimed as if the background jobs had already left
+            jobs, room = [job for job in jobs if not is_background(job)], room + spare
         located = [job for job in jobs if job.weights]
         key, busy = located[-1].weights_key if located else loaded_key, bool(located)
         held = sum(job.sequences_left for job in jobs)
@@ -57,6 +67,8 @@ class Admission:
             if room <= 0 or self._work.has_suspect:
                 return intake.has_unread
             first = intake.backlog.pick(key, busy=busy, takes=self._load_backoff.takes, now=now)
+            if first and is_background(first) and (overtaking or self._right_of_way.needed):
+                return intake.has_unread
             if (entry := first and self._ours(first, held)) is None:
                 if first:  # look again soon, since peers' shares may leave it to us after all
                     self._polling.active_at = now
@@ -64,10 +76,23 @@ class Admission:
             if job := intake.claim(entry):
                 log.info("claimed request %r", job.file.request_id, extra=job.tag)
                 self._work.add(job)
+                self._right_of_way.note([job])
                 self._polling.active_at = now
                 key, busy = job.weights_key, True
                 held, room = held + job.sequences_left, room - job.sequences_left
         return True
+
+    def make_way(self, *, for_sleep: bool) -> None:
+        """Give background jobs back to the queue, with their tokens, if the engine is needed."""
+        self._right_of_way.note(self._work.jobs)
+        if for_sleep or self._right_of_way.needed:
+            for job in list(filter(is_background, self._work.jobs)):
+                self._work.hand_back(job)
+
+    def _other_work_waits(self) -> bool:
+        takes = self._load_backoff.takes
+        first = self._intake.backlog.pick(None, busy=False, takes=takes, now=self._clock())
+        return first is not None and not is_background(first)
 
     def _ours(self, first: Waiting, held: int) -> Waiting | None:
         """`first`, a turn of one of our sessions in its place, or None to leave it to a peer."""
@@ -75,9 +100,10 @@ class Admission:
         if not held or self._clock() - first.open_at > balance.SHARE_WAIT_S:
             return turn or first
         key = first.weights_key
+        sample = self._fleet.sample()
         peers = [
             as_peer(status)
-            for status in self._fleet.sample()
+            for status in (sample if is_background(first) else map(without_background, sample))
             if (not status.requests_held or status.weights_key == key)
             and key not in status.unloadable
         ]

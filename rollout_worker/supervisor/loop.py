@@ -21,6 +21,7 @@ from rollout_spool.roster import Roster
 from rollout_spool.watch import PollBackoff, on_arrival
 from rollout_worker import ipc, provenance
 from rollout_worker.supervisor.admission import Admission
+from rollout_worker.supervisor.background import is_background
 from rollout_worker.supervisor.clock import AwakeClock, Rate
 from rollout_worker.supervisor.dispatcher import Dispatcher
 from rollout_worker.supervisor.engine_handle import EngineLauncher
@@ -142,6 +143,7 @@ class Supervisor:
                 self._room(), self._loaded_key, arrived=arrived
             ):
                 self._wake()
+            self._admission.make_way(for_sleep=bool(self._sleep_control.wanted))
             self._end_what_is_due()
             self._weight_watcher.look()
             self._rebalancer.look(may_load=self._is_taking())
@@ -247,6 +249,7 @@ class Supervisor:
             sequences_left=sum(job.sequences_left for job in jobs),
             room=max(0, self._room()) if taking else 0,
             weights_key=jobs[-1].weights_key if jobs else None,
+            background=bool(jobs) and all(map(is_background, jobs)),
             max_model_len=engine.loaded and engine.loaded.max_model_len,
             logprobs=self._settings.logprobs,
             offered=self._rebalancer.offered,

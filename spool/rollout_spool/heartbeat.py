@@ -12,6 +12,7 @@ import msgspec
 from rollout_spool.layout import Spool
 
 STATE_FILE = "state.json"
+BACKGROUND_PRIORITY = -1000  # a worker hands such requests back as soon as it has any other
 State = Literal["starting", "loading", "idle", "busy", "sleeping", "draining", "stopped", "failed"]
 
 
@@ -42,6 +43,7 @@ class WorkerStatus(msgspec.Struct, kw_only=True, frozen=True):
     sequences_left: int = 0
     room: int = 0  # how many more sequences it would claim
     weights_key: str | None = None  # of the requests that it holds
+    background: bool = False  # whether all that it holds has BACKGROUND_PRIORITY
     max_model_len: int | None = None
     logprobs: str | None = None  # its setting
     offered: str | None = (
