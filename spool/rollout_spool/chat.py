@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from rollout_spool import images
 from rollout_spool.errors import RequestError, describe
 
 Message = dict[str, Any]
@@ -19,9 +20,20 @@ _MARKER = re.compile(r"MESSAGE(\d+)ARRIVED")
 _DUMPED = "PARTWASDUMPED"  # shows only if the template prints a whole part, braces and all
 
 
-def render(tokenizer: Any, messages: Sequence[Message], template: Mapping[str, Any]) -> str:
-    """The text of `apply_chat_template`. Raises rather than leave a message out."""
-    refuse_media(messages)
+def render(
+    tokenizer: Any,
+    messages: Sequence[Message],
+    template: Mapping[str, Any],
+    *,
+    with_images: bool = False,
+) -> str:
+    """The text of `apply_chat_template`. Raises rather than leave a message out.
+
+    With `with_images`, the caller checks that the text has a place for each image.
+    """
+    refuse_media(messages, with_images)
+    if with_images:
+        messages = images.placeholders(messages)
     arguments = {"add_generation_prompt": not template.get("continue_final_message"), **template}
 
     def apply(chat: Sequence[Message]) -> str:
@@ -36,7 +48,7 @@ def render(tokenizer: Any, messages: Sequence[Message], template: Mapping[str, A
     text = apply(chat)
     for index, message in enumerate(chat):
         # Content that is data, not text, cannot carry a marker.
-        if message["role"] != "assistant" and _texts(content := message.get("content")) is None:
+        if message["role"] != "assistant" and not _is_plain(content := message.get("content")):
             rest = [part for part in content if _is_text(part)] if isinstance(content, list) else []
             if (
                 apply([*chat[:index], message | {"content": rest or ""}, *chat[index + 1 :]])
@@ -46,15 +58,23 @@ def render(tokenizer: Any, messages: Sequence[Message], template: Mapping[str, A
     return text
 
 
-def refuse_media(messages: Sequence[Message]) -> None:
+def refuse_media(messages: Sequence[Message], with_images: bool) -> None:
     for index, message in enumerate(messages):
-        content = message.get("content")
+        listed = isinstance(content := message.get("content"), list)
         for part in content if isinstance(content, list) else [content]:
-            if isinstance(part, dict) and _MEDIA.search(kind := str(part.get("type", ""))):
-                raise RequestError(
-                    f"message {index} has a part of type {kind[:40]!r}, and only text is served",
-                    "unsupported",
-                )
+            if not (isinstance(part, dict) and _MEDIA.search(kind := str(part.get("type", "")))):
+                continue
+            if not images.is_part(part):
+                why = "only text, `image` and `image_url` are served"
+            elif not listed:
+                why = "a part must be in a list"
+            elif not with_images:
+                why = "that needs the model's processor, not only its tokenizer"
+            else:
+                continue
+            raise RequestError(
+                f"message {index} has a part of type {kind[:40]!r}, and {why}", "unsupported"
+            )
 
 
 def as_string(content: Any) -> Any:
@@ -68,6 +88,13 @@ def _as_parts(content: Any) -> Any:
 
 def _is_text(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
+
+
+def _is_plain(content: Any) -> bool:
+    """Whether it is nothing but texts and images."""
+    if isinstance(content, list):
+        return all(_is_text(part) or images.is_part(part) for part in content)
+    return content is None or isinstance(content, str)
 
 
 def _texts(content: Any) -> list[str] | None:
@@ -96,7 +123,9 @@ def _best_form(apply: Callable[[Sequence[Message]], str], messages: list[Message
                 return chat
             tried.append((chat, lost))
     if not tried:
-        raise refusals[-1] if refusals else RequestError("the chat template cannot read text parts")
+        kind = "image" if any(images.parts(messages)) else "text"
+        cannot = RequestError(f"the chat template cannot read the {kind} parts of a message")
+        raise refusals[-1] if refusals else cannot
     chat, lost = min(tried, key=lambda attempt: len(attempt[1]))
     for message in lost:
         if not message.get("tool_calls"):
@@ -149,9 +178,11 @@ def _mark(chat: list[Message]) -> tuple[list[Message], list[Message]]:
         content = message.get("content")
         if isinstance(content, str) and (content or message["role"] == "tool"):
             return message | {"content": marker(message)}
-        if isinstance(content, list) and _texts(content):
-            parts = [part | {"text": marker(message), "probe": _DUMPED} for part in content]
-            return message | {"content": parts}
+        if isinstance(content, list) and _is_plain(content):
+            parts = [
+                part | {"text": marker(message)} if _is_text(part) else part for part in content
+            ]
+            return message | {"content": [part | {"probe": _DUMPED} for part in parts]}
         return message
 
     return list(map(mark, chat)), owners

@@ -1,8 +1,8 @@
 """Images in requests: where they sit, their limits, and their pixels.
 
 A request names an image by a *source*: a `data:` URL, or `sha256:<hash>` for the file
-`images/<hash>` in the spool. Nothing else is one, so no request makes a worker fetch or open
-anything of its author's choosing.
+`images/<hash>.stored` in the spool. Nothing else is one, so no request makes a worker fetch or
+open anything of its author's choosing.
 """
 
 import base64
@@ -31,6 +31,7 @@ MAX_PIXELS_PER_PROMPT = 2**28
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 STORED = "sha256:"
+SUFFIX = ".stored"  # so that `gc` can tell our files from a dataset's
 _REFERENCE = re.compile(STORED + "[0-9a-f]{64}")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _PART_TYPES = ("image", "image_url")
@@ -92,7 +93,9 @@ def sources(request: "Request", prompt_index: int) -> list[str]:
         check_count(len(found))
         return list(map(check_source, found))
     except RequestError as error:
-        raise RequestError(f"prompt {prompt_index}: {error.message}", error.code) from None
+        raise RequestError(
+            f"prompt {request.first_prompt + prompt_index}: {error.message}", error.code
+        ) from None
 
 
 def check_count(count: int) -> None:
@@ -161,7 +164,7 @@ def read(source: str, folder: str) -> bytes:
     if not is_stored(source):
         return from_data_url(source)
     root, last = os.path.split(folder)
-    images, name = Folder(root, 0, (last,)), key(source)
+    images, name = Folder(root, 0, (last,)), key(source) + SUFFIX
     for candidate in _names(images, name):
         try:
             with ignoring_gone(), images.reader(candidate) as file:
@@ -172,8 +175,8 @@ def read(source: str, folder: str) -> bytes:
             raise RequestError(f"images/{name} is not a readable file: {error.strerror}") from None
     else:
         raise RequestError(f"the spool has no images/{name}; send the image itself again")
-    if key_of(data) != name:
-        raise RequestError(f"images/{name} is damaged: that is not the SHA-256 of its content")
+    if key_of(data) != key(source):
+        raise RequestError(f"images/{name} is damaged: its SHA-256 is not its name; remove it")
     return data
 
 

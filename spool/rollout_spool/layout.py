@@ -37,7 +37,6 @@ class Spool:
             self.results = self.top / "results"
             self.progress = self.top / "progress"
             self.sessions = self.top / "sessions"
-            self.images = self.top / "images"
             self.refused = self.top / "refused"
             self.workers = self.top / "workers"
             self.trainers = self.top / "trainers"
@@ -54,6 +53,11 @@ class Spool:
                 self._create(marked=marker is not None)
         except OSError as error:
             raise SetupError(f"cannot use {self.root} as a spool: {error}", "bad_spool") from error
+
+    @property
+    def images(self) -> Folder:
+        """Made with the first image. Until then the name may be a user's own link or file."""
+        return self.top / "images"
 
     def _check_format(self, marker: bytes) -> None:
         try:

@@ -1,0 +1,119 @@
+"""Chat with images to tokens, by a model's processor, alike in a worker and on the trainer's side.
+
+An image here is a PIL image, or a `data:` URL, which is decoded only while it is needed.
+"""
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from rollout_spool import chat, images
+from rollout_spool.errors import RequestError, describe
+
+# A processor holds the tensors of all its images at once: for SmolVLM 53 MB each, however small.
+_AT_ONCE = 4
+
+
+def load(auto_processor: Any, source: str, **options: Any) -> Any:
+    """`auto_processor` is transformers' class, which this package does not import."""
+    processor = auto_processor.from_pretrained(source, **options)
+    tokenizer_of(processor).encode("a")  # as in `tokenizing.load`
+    return processor
+
+
+def is_processor(given: Any) -> bool:
+    return hasattr(given, "image_processor") and hasattr(given, "tokenizer")
+
+
+def tokenizer_of(given: Any) -> Any:
+    """A tokenizer as it is, or a processor's tokenizer with the processor's chat template."""
+    if not is_processor(given):
+        return given
+    if given.chat_template in (None, given.tokenizer.chat_template):
+        return given.tokenizer
+    tokenizer = _twin(given.tokenizer, str(given.chat_template))
+    vars(tokenizer).update(vars(given.tokenizer), chat_template=given.chat_template)
+    return tokenizer
+
+
+@functools.lru_cache(maxsize=8)
+def _twin(tokenizer: Any, template: str) -> Any:
+    """Always the same object, since what is learned about a template is cached by tokenizer."""
+    return copy.copy(tokenizer)
+
+
+def encode_chat(
+    processor: Any,
+    messages: Sequence[chat.Message],
+    pictures: Sequence[Any],
+    template: Mapping[str, Any],
+) -> list[int]:
+    """The ids of `apply_chat_template`, a processor's or, without images, a tokenizer's."""
+    tokenizer, sees = tokenizer_of(processor), is_processor(processor)
+    text = chat.render(tokenizer, messages, template, with_images=sees)
+    # A processor adds special tokens unless the template has written the first of them.
+    special = sees and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+    return encode(processor, text, pictures, add_special_tokens=special)
+
+
+def encode(
+    processor: Any, text: str, pictures: Sequence[Any], *, add_special_tokens: bool = False
+) -> list[int]:
+    """The ids of a text in which a chat template has marked each image's place."""
+    tokenizer = tokenizer_of(processor)
+    if not pictures:
+        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
+    between = _between_images(processor, text, len(pictures))
+    if len(pictures) <= _AT_ONCE:
+        output = _process(processor, text, pictures, add_special_tokens=add_special_tokens)
+        return list(map(int, output["input_ids"][0]))
+    # No group is of one image, which some processors expand otherwise than one among several.
+    groups = -(-len(pictures) // _AT_ONCE)
+    bounds = (len(pictures) * index // groups for index in range(groups + 1))
+    expanded = [e for a, b in pairwise(bounds) for e in _expansions(processor, pictures[a:b])]
+    text = "".join(a + b for a, b in zip(between, [*expanded, ""], strict=True))
+    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
+
+
+def require_processor(given: Any) -> None:
+    if not (is_processor(given) and getattr(given, "image_token", None)):
+        raise RequestError(
+            f"messages with images need a processor that has an `image_token`, and this is a "
+            f"{type(given).__name__}",
+            "unsupported",
+        )
+
+
+def _between_images(processor: Any, text: str, count: int) -> list[str]:
+    require_processor(processor)
+    between = text.split(token := str(processor.image_token))
+    if len(between) <= count:
+        raise RequestError(
+            f"the chat template would leave out an image: it places {len(between) - 1} of {count}. "
+            "Many show images only in a user's message"
+        )
+    if len(between) > count + 1:
+        raise RequestError(f"the text of a message holds {token}, which stands for an image")
+    return between
+
+
+def _expansions(processor: Any, pictures: Sequence[Any]) -> list[str]:
+    text = " ".join([str(processor.image_token)] * len(pictures))
+    output = _process(processor, text, pictures, return_text_replacement_offsets=True)
+    if len(found := output.get("text_replacement_offsets", [[]])[0]) != len(pictures):
+        raise RequestError(
+            f"this processor does not say how it expands an image, so it takes at most {_AT_ONCE} "
+            "at once; a later transformers may",
+            "unsupported",
+        )
+    return [each["replacement"] for each in found]
+
+
+def _process(processor: Any, text: str, pictures: Sequence[Any], **options: Any) -> Any:
+    pixels = [images.decode(images.from_data_url(p)) if isinstance(p, str) else p for p in pictures]
+    try:
+        return processor(text=[text], images=[pixels], **options)
+    except ValueError as error:  # for example, an image that is too narrow
+        raise RequestError(f"the processor refuses an image: {describe(error)}") from error
