@@ -1,16 +1,19 @@
 """From a caller's arguments to requests: checked, stamped, and split over workers."""
 
 import json
+import math
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, TypedDict
 
 import msgspec
+from msgspec import Raw
 from msgspec.structs import replace
 
+from rollout_client.draft import STAND_IN, Draft, encode_token_ids, encode_value
 from rollout_spool import request, weights
 from rollout_spool.errors import RequestError, WeightsError
 from rollout_spool.files import nonce
@@ -20,6 +23,7 @@ from rollout_spool.request import Part, Request
 _SEQUENCES_PER_WORKER = 16  # the fewest that are worth a further worker
 _TOKENS_PER_PART = 2048  # the fewest, by `max_tokens`, that are worth a further part
 _PARTS_PER_WORKER = 16
+_PART_BYTES = 4 * 2**20  # a worker's other duties wait while it parses a part
 
 
 class Options(TypedDict, total=False):
@@ -63,8 +67,38 @@ def new_request_id() -> str:
     return f"{time.time_ns() // 1000:x}-{nonce()}"  # sorts by age, within one host
 
 
-def draft(spool: Spool, fields: dict[str, Any]) -> Request:
+def draft(spool: Spool, fields: dict[str, Any]) -> Draft:
     """A valid request, stamped with the present state of its weights."""
+    prompts, encoded_prompts = _set_ids_aside(fields["prompts"])
+    completions, encoded_completions = fields.get("completions"), list[dict[int, Raw]]()
+    if isinstance(completions, list) and isinstance(longest := fields.get("max_tokens"), int):
+        rows = [_set_ids_aside(row, longest) for row in completions]
+        completions, encoded_completions = [row for row, _ in rows], [ids for _, ids in rows]
+    outline = _outline(spool, fields | {"prompts": prompts, "completions": completions})
+    aside = iter(encoded_completions)
+    return Draft(
+        outline,
+        _encoded(outline.prompts, encoded_prompts),
+        outline.completions and [_encoded(row, next(aside, {})) for row in outline.completions],
+    )
+
+
+def _set_ids_aside(rows: Any, longest: float = math.inf) -> tuple[Any, dict[int, Raw]]:
+    """`rows` without its valid token ids, and their JSON by index. The rest is for `validate`."""
+    if not (isinstance(rows, list | tuple) or getattr(rows, "ndim", 0) > 1):
+        return rows, {}
+    rest, encoded = list(rows), {}
+    for index, row in enumerate(rest):
+        if not isinstance(row, str) and (ids := encode_token_ids(row)) and len(row) <= longest:
+            rest[index], encoded[index] = STAND_IN, ids
+    return rest, encoded
+
+
+def _encoded(rows: list[Any], set_aside: dict[int, Raw]) -> list[Raw]:
+    return [set_aside.get(index) or Raw(encode_value(row)) for index, row in enumerate(rows)]
+
+
+def _outline(spool: Spool, fields: dict[str, Any]) -> Request:
     try:
         plain = msgspec.to_builtins(fields | {"prompts": None}, enc_hook=_plain)
         plain["prompts"] = msgspec.to_builtins(  # bytes are refused below, not sent as base64
@@ -73,7 +107,7 @@ def draft(spool: Spool, fields: dict[str, Any]) -> Request:
         json.dumps(_free_form(plain), allow_nan=False)  # NaN would arrive as null
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the request cannot be written as JSON: {error}") from None
-    drafted = request.validate(plain)
+    drafted = request.validate(plain, one_file=False)
     location = weights.locate(os.path.expanduser(drafted.weights_dir), os.getcwd())
     stamp = drafted.weights_id
     if stamp is None and os.path.isabs(location):
@@ -88,14 +122,17 @@ def draft(spool: Spool, fields: dict[str, Any]) -> Request:
 
 def scoring_fields(completions: Any) -> dict[str, Any]:
     try:
-        rows = msgspec.to_builtins(completions, enc_hook=_plain)
-        rows = [[row] if isinstance(row[0], int) else row for row in rows]
+        rows = [[row] if _is_number(row[0]) else row for row in completions]
         longest = max(len(token_ids) for row in rows for token_ids in row)
     except (TypeError, ValueError, LookupError):
         raise RequestError(
             "`completions` must be token ids, for each prompt or each sample"
         ) from None
     return {"completions": rows, "n_samples_per_prompt": len(rows[0]), "max_tokens": longest}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int) or getattr(value, "ndim", None) == 0
 
 
 def _free_form(fields: dict[str, Any]) -> list[Any]:
@@ -115,49 +152,62 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def encode(drafted: Request) -> bytes:
-    try:
-        data = msgspec.json.encode(drafted)
-    except UnicodeError as error:
-        raise RequestError(f"the request holds text that is not valid Unicode: {error}") from None
-    request.check_limits(data)
-    return data
-
-
 def count_parts(whole: Request, count_workers: Callable[[], int]) -> int:
     """A part for each worker, and more if the work is long: parts are what workers share out."""
     by_sequences = whole.sequences // _SEQUENCES_PER_WORKER
     by_tokens = sum(whole.token_limits) * whole.n_samples_per_prompt // _TOKENS_PER_PART
-    if whole.session or len(whole.prompts) == 1 or max(by_sequences, by_tokens) < 2:
+    if len(whole.prompts) == 1 or max(by_sequences, by_tokens) < 2:
         return 1
     workers = max(1, count_workers())
     count = max(min(by_sequences, workers), min(by_tokens, _PARTS_PER_WORKER * workers))
     return min(count, len(whole.prompts))
 
 
-def split(whole: Request, request_id: str, count: int) -> dict[str, Request]:
-    """Runs of prompts, by id. Their sequences get the seeds that they would get in `whole`."""
-    seed = secrets.randbits(53) if whole.seed is None else whole.seed
+def split(whole: Draft, request_id: str, count: int, *, spread: bool) -> dict[str, Draft]:
+    """Runs of prompts, by id: at least `count`, and each fit to be a file.
+
+    Unless it is to be `spread` over workers, a request stays whole for as long as a file can hold
+    it. The sequences of a part get the seeds that they would get in `whole`.
+    """
+    outline, sizes = whole.outline, whole.row_sizes()
+    fits = outline.sequences <= request.MAX_SEQUENCES and whole.size() <= request.MAX_BYTES
+    if fits and not spread:
+        bounds = [0, len(sizes)]
+    else:
+        most_rows = request.MAX_SEQUENCES // outline.n_samples_per_prompt
+        bounds = [*_first_rows(sizes, count, most_rows), len(sizes)]
+    if len(bounds) == 2:
+        return {request_id: _checked(whole)}
+    seed = secrets.randbits(53) if outline.seed is None else outline.seed
     # Part ids are never reused, so what is left of an earlier batch cannot pass for this one.
     stem = f"{request_id[:120]}.{nonce()}"
-    bounds = [len(whole.prompts) * index // count for index in range(count + 1)]
     return {
-        f"{stem}.{index}": replace(
-            _select(whole, slice(first, end)),
-            seed=seed,
-            part=Part(request_id, whole.first_prompt + first),
+        f"{stem}.{index}": _checked(
+            whole.select(
+                slice(first, end), seed=seed, part=Part(request_id, outline.first_prompt + first)
+            )
         )
         for index, (first, end) in enumerate(pairwise(bounds))
     }
 
 
-def _select(whole: Request, rows: slice) -> Request:
-    limit = whole.max_tokens
-    part = replace(
-        whole,
-        prompts=whole.prompts[rows],
-        images=whole.images and whole.images[rows],
-        completions=whole.completions and whole.completions[rows],
-        max_tokens=limit if isinstance(limit, int) else limit[rows],
-    )
-    return part if part.has_chat else replace(part, tools=None, chat_template_kwargs={})
+def _first_rows(sizes: list[int], count: int, most_rows: int) -> Iterator[int]:
+    """Where each of `count` even runs starts, and where one must be cut again to stay small."""
+    even = {len(sizes) * index // count for index in range(count)}
+    first = held = 0
+    for row, size in enumerate(sizes):
+        if row in even or held + size > _PART_BYTES or row - first >= most_rows:
+            yield row
+            first, held = row, 0
+        held += size
+
+
+def _checked(part: Draft) -> Draft:
+    request.check_sequences(part.outline)
+    if (size := part.size()) > request.MAX_BYTES:
+        raise RequestError(
+            f"prompt {part.outline.first_prompt} takes {size:,} bytes with its completions and "
+            f"the options, over the limit of {request.MAX_BYTES:,} for one file"
+        )
+    part.check_structure()
+    return part

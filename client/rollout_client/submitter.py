@@ -1,48 +1,48 @@
 """From a caller's arguments to files in the queue."""
 
+import dataclasses
 import os
-import threading
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from rollout_client import batch, build_request
 from rollout_client.availability import naming_a_deleted_spool
+from rollout_client.draft import Draft
 from rollout_client.publishing.publisher import Published
-from rollout_spool import retention, tickets
+from rollout_spool import claims, retention, tickets
 from rollout_spool.errors import WeightsError
 from rollout_spool.layout import Spool
 from rollout_spool.request import Request, check_id
-from rollout_spool.roster import Roster
 from rollout_spool.tickets import RequestSummary
 
 
 class Submitter:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._roster = Roster(spool)
-        self._roster_lock = threading.Lock()
 
     def submit(self, fields: dict[str, Any], given_id: str | None, *, split: bool) -> str:
         request_id = build_request.new_request_id() if given_id is None else check_id(given_id)
         if isinstance(known := fields["weights_dir"], Published) and not fields.get("weights_id"):
             fields["weights_id"] = known.weights_id
-        request = build_request.draft(self._spool, fields)
+        whole = build_request.draft(self._spool, fields)
         with naming_a_deleted_spool(self._spool):
             if given_id is not None:
-                request = self._as_first_submitted(request, request_id)
-            count = build_request.count_parts(request, self._count_workers) if split else 1
-            data = build_request.encode(request)
-            summary = RequestSummary.of(request_id, request, data)
-            if count > 1:
-                parts = build_request.split(request, request_id, count)
-                tickets.issue(self._spool, request_id, data, [_file(*p) for p in parts.items()])
-            elif given_id is not None:
-                tickets.issue(self._spool, request_id, data, [(summary, data)])
-            else:
+                outline = self._as_first_submitted(whole.outline, request_id)
+                whole = dataclasses.replace(whole, outline=outline)
+            spread = split and not whole.outline.session
+            count = build_request.count_parts(whole.outline, self._count_workers) if spread else 1
+            parts = build_request.split(whole, request_id, count, spread=spread)
+            if given_id is None and len(parts) == 1:
+                summary, data = _file(request_id, whole)
                 self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
                 batch.remember(summary)
-            self._protect_weights(request, request_id)
+            else:
+                files = [partial(_file, *part) for part in parts.items()]
+                digest = None if given_id is None else whole.digest()
+                tickets.issue(self._spool, request_id, digest, files)
+            self._protect_weights(whole.outline, request_id)
         return request_id
 
     def _as_first_submitted(self, request: Request, request_id: str) -> Request:
@@ -56,8 +56,8 @@ class Submitter:
         return request
 
     def _count_workers(self) -> int:
-        with self._roster_lock:
-            return sum(worker.serving for worker in self._roster.look())
+        """One listing, however many they are. The dead are in it until their lease has passed."""
+        return len(claims.holders(self._spool))
 
     def _protect_weights(self, request: Request, request_id: str) -> None:
         """Foil a pruner that looked at the queue just before this request was in it."""
@@ -73,6 +73,6 @@ class Submitter:
                 raise WeightsError(message, "weights_not_found", request_id=request_id)
 
 
-def _file(part_id: str, part: Request) -> tuple[RequestSummary, bytes]:
-    data = build_request.encode(part)
-    return RequestSummary.of(part_id, part, data), data
+def _file(part_id: str, part: Draft) -> tuple[RequestSummary, bytes]:
+    data = part.encode()
+    return RequestSummary.of(part_id, part.outline, data), data

@@ -222,9 +222,12 @@ def check_size(size: int) -> None:
         raise RequestError(f"the request is larger than the limit of {MAX_BYTES:,} bytes; split it")
 
 
-def digest(data: bytes) -> str:
+def digest(*pieces: bytes | msgspec.Raw) -> str:
     """Ties a result to the exact file that asked for it."""
-    return hashlib.sha256(data).hexdigest()[:32]
+    hashed = hashlib.sha256()
+    for piece in pieces:
+        hashed.update(piece)
+    return hashed.hexdigest()[:32]
 
 
 def parse(data: bytes) -> Request:
@@ -242,13 +245,19 @@ def check_limits(data: bytes) -> None:
     strict_json.scan(data, _MAX_ITEMS)
 
 
-def validate(fields: Any) -> Request:
-    request = _convert(_normalize(fields))
+def check_sequences(request: Request) -> None:
     if request.sequences > MAX_SEQUENCES:
         raise RequestError(
             f"`prompts` times `n_samples_per_prompt` is {request.sequences:,} sequences, over the "
             f"limit of {MAX_SEQUENCES:,}; split the request"
         )
+
+
+def validate(fields: Any, *, one_file: bool = True) -> Request:
+    """A batch that is yet to be split may hold more sequences than `one_file` can."""
+    request = _convert(_normalize(fields))
+    if one_file:
+        check_sequences(request)
     if 0 < request.temperature < MIN_TEMPERATURE:
         raise RequestError(f"`temperature` must be 0 (greedy) or at least {MIN_TEMPERATURE}")
     if "\0" in request.weights_dir:

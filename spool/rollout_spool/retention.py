@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from rollout_spool import claims, pins, request, tickets, weights
+from rollout_spool import claims, pins, request_head, tickets, weights
 from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.files import Folder, ignoring_gone, is_gone, nonce
 from rollout_spool.layout import Spool
@@ -186,7 +186,7 @@ def _read_all(
             continue
         try:
             with place.folder.reader(place.name) as file:
-                asked = request.parse(file.read(request.MAX_BYTES + 1))
+                asked = request_head.read(file)
         except RequestError:
             continue
         except OSError as error:

@@ -6,6 +6,8 @@ ticket lists files staged in tmp/. Anyone who reads it moves those into the queu
 moved only once.
 """
 
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
@@ -49,35 +51,60 @@ class RequestSummary(msgspec.Struct, kw_only=True):
 
 
 class Ticket(msgspec.Struct):
-    digest: str  # of the whole request, before any split
+    digest: str  # of the whole request, before any split. Empty if nobody named it
     parts: list[RequestSummary]
 
 
-def issue(
-    spool: Spool, request_id: str, whole: bytes, parts: list[tuple[RequestSummary, bytes]]
-) -> None:
-    """Queue `parts`, unless a request with this id and content is here already."""
-    ticket = read(spool, request_id)
-    if ticket is None and (existing := _digest_without_ticket(spool, request_id)):
-        ticket = read(spool, request_id) or Ticket(existing, [])
+EncodePart = Callable[[], tuple[RequestSummary, bytes]]
+
+
+def issue(spool: Spool, request_id: str, whole: str | None, parts: Sequence[EncodePart]) -> None:
+    """Queue `parts`, unless a request with this id and the digest `whole` is here already.
+
+    A fresh random id needs no digest, and no search for an earlier request.
+    """
+    ticket = None if whole is None else _earlier(spool, request_id, whole, parts)
     while ticket is None:
-        staged = {summary.request_id: spool.stage(data) for summary, data in _scattered(parts)}
-        summaries = [msgspec.structs.replace(s, staged=staged[s.request_id]) for s, _ in parts]
-        spool.tmp.sync()
-        ticket = Ticket(digest(whole), summaries)
+        ticket = Ticket(whole or "", _stage(spool, parts))
         if not spool.put_new(
             spool.tickets, spool.file_name(request_id), msgspec.json.encode(ticket)
         ):
-            for summary in summaries:
+            for summary in ticket.parts:
                 spool.tmp.remove(summary.staged or "")
             ticket = read(spool, request_id)
-    if ticket.digest != digest(whole):
+    if ticket.digest != (whole or ""):
         raise RequestError(
             f"the id {request_id} belongs to a request with other content or weights; use another",
             "id_conflict",
             request_id=request_id,
         )
     enqueue_staged(spool, ticket)
+
+
+def _earlier(
+    spool: Spool, request_id: str, whole: str, parts: Sequence[EncodePart]
+) -> Ticket | None:
+    ticket = read(spool, request_id)
+    if ticket is None and (existing := _digest_without_ticket(spool, request_id)):
+        same_file = len(parts) == 1 and parts[0]()[0].digest == existing
+        return read(spool, request_id) or Ticket(whole if same_file else existing, [])
+    return ticket
+
+
+def _stage(spool: Spool, parts: Sequence[EncodePart]) -> list[RequestSummary]:
+    """One part is in memory at a time. If one cannot be written, the others do not stay."""
+    staged: dict[int, RequestSummary] = {}
+    try:
+        for index in _scattered([*range(len(parts))]):
+            summary, data = parts[index]()
+            staged[index] = msgspec.structs.replace(summary, staged=spool.stage(data))
+        spool.tmp.sync()
+    except BaseException:
+        with suppress(OSError):
+            for summary in staged.values():
+                spool.tmp.remove(summary.staged or "")
+        raise
+    return [staged[index] for index in range(len(parts))]
 
 
 def read(spool: Spool, request_id: str) -> Ticket | None:

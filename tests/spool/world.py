@@ -50,7 +50,7 @@ class World:
             )
             data = msgspec.json.encode(request)
             files.append((RequestSummary.of(f"{name}.{index}", request, data), data))
-        tickets.issue(self.spool, name, name.encode(), files)
+        tickets.issue(self.spool, name, name, [lambda file=file: file for file in files])
         return [summary.request_id for summary, _ in files]
 
     def serve(self, worker_id, *, move_to=None):
