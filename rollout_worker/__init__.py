@@ -4,7 +4,7 @@ from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Prompt, Sampling
 from rollout_spool.result import FinishReason
-from rollout_worker.engines.base import Engine, Sample, Sequence
+from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
 from rollout_worker.model import Adapter, Model
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "FinishReason",
     "Model",
     "Prompt",
+    "PromptImage",
     "RequestError",
     "Sample",
     "Sampling",

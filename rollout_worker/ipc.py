@@ -70,6 +70,7 @@ class Add(_Message):
     request: bytes  # as JSON, since MessagePack cannot hold every number that JSON can
     seeds: dict[int, int]  # of the samples still to draw, by their place in the request
     drawn: dict[int, list[int]]  # the tokens that some of those have already
+    images_folder: str | None = None  # where the request's images are stored, if it has any
 
 
 class Stop(_Message):

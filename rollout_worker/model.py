@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollout_spool.request import Prompt
+
+if TYPE_CHECKING:
+    from rollout_worker.runner.checkpoints.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Adapter:
     folder: str
     rank: int
     scale: float
+    tower_layers: tuple[str, ...] = ()  # those of its layers that only images pass through
 
 
 @dataclass(frozen=True)
@@ -31,3 +35,5 @@ class Model:
     vocabulary_id: str = ""  # equal only if the tokenizers map ids to the same text
     # What `signature` was made from, by name. A restart logs the names whose values differ.
     signature_parts: dict[str, str] = field(default_factory=dict)
+    vision: "Vision | None" = None  # its processor
+    why_no_vision: str = "these weights are a text model"

@@ -3,13 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollout_spool.errors import RolloutError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Sampling
 from rollout_spool.result import FinishReason
 from rollout_worker.model import Model
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+@dataclass(frozen=True, slots=True)
+class PromptImage:
+    """An image, whose placeholders run from `prompt[start]` to `prompt[end - 1]`."""
+
+    key: str  # the hash of its content
+    pixels: "Image"
+    start: int
+    end: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +38,7 @@ class Sequence:
     score_from: int | None = None  # draw nothing: return `prompt[score_from:]` with raw logprobs
     find_stop: Callable[[list[int]], str | None] | None = None  # ask after each token drawn
     resumed: int = 0  # this many of the prompt's last tokens are the sample's own; see `can_resume`
+    images: Any = None  # what `prepare_images` returned, if the prompt has any
 
 
 @dataclass(slots=True)
@@ -120,6 +134,18 @@ class Engine(ABC):
         It is asked only of those that it `can_resume`. Their `finish_reason` is ignored.
         """
         return []
+
+    def why_no_images(self, model: Model) -> str | None:
+        """None if `prepare_images` is ready for this model, which is loaded."""
+        return "this engine serves text only"
+
+    def prepare_images(self, model: Model, prompt: list[int], images: list[PromptImage]) -> Any:
+        """The `images` of a prompt's sequences. Runs beside `step`, on other threads.
+
+        It outlives a swap, so nothing in it may come from the weights. An image token past the
+        last image was drawn by a sample, and is read as text.
+        """
+        raise NotImplementedError
 
     def sleep(self) -> bool:
         """Free the device's memory until `wake`. False has the process ended instead."""

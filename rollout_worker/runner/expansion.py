@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from rollout_spool.errors import RequestError, describe
 from rollout_spool.request import Request
-from rollout_worker.engines.base import Sequence
+from rollout_worker.engines.base import PromptImage, Sequence
 from rollout_worker.model import Model
+from rollout_worker.runner.prompt_images import PromptImages, check_no_placeholders
 
 
 @dataclass
@@ -26,6 +27,7 @@ def expand(
     model: Model,
     context: int,
     ids: Iterator[int],
+    images: PromptImages | None = None,
 ) -> Expansion:
     """A sequence for each place in `seeds`. Those in `drawn` go on from these tokens."""
     _check_ids("`stop_token_ids`", request.stop_token_ids, model)
@@ -36,7 +38,8 @@ def expand(
     expansion = Expansion(request, [], [], {})
     for local, limit in enumerate(request.token_limits):
         name = f"prompt {request.first_prompt + local}"
-        expansion.prompts.append(prompt := _encode(request, local, name, model))
+        prompt, pictures = _encode(request, local, name, model, images)
+        expansion.prompts.append(prompt)
         given = request.completions[local] if request.completions else []
         for completion in given:
             _check_ids(f"a completion of {name}", completion, model)
@@ -70,21 +73,28 @@ def expand(
                 score_from=len(prompt) if given else None,
                 find_stop=_stop_finder(request, model, earlier) if request.stop else None,
                 resumed=len(earlier),
+                images=images.prepare(name, prompt, pictures) if images and pictures else None,
             )
     return expansion
 
 
-def _encode(request: Request, local: int, name: str, model: Model) -> list[int]:
+def _encode(
+    request: Request, local: int, name: str, model: Model, images: PromptImages | None
+) -> tuple[list[int], list[PromptImage]]:
     template = {**request.chat_template_kwargs, "tools": request.tools}
     try:
-        token_ids = model.encode(request.prompts[local], template)
+        if images and (encoded := images.encode(request, local, template)):
+            token_ids, pictures = encoded
+        else:
+            token_ids, pictures = model.encode(request.prompts[local], template), []
+            check_no_placeholders(model, token_ids)
     except Exception as error:
         code = error.code if isinstance(error, RequestError) else None
         raise RequestError(f"cannot tokenize {name}: {describe(error)}", code) from error
     if not token_ids:
         raise RequestError(f"{name} has no tokens")
     _check_ids(name, token_ids, model)
-    return token_ids
+    return token_ids, pictures
 
 
 def _check_ids(name: str, token_ids: list[int], model: Model) -> None:

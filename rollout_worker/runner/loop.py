@@ -18,6 +18,7 @@ from rollout_worker.runner import scratch, witness
 from rollout_worker.runner.batch import Batch
 from rollout_worker.runner.checkpoints.prepare import Prepared, Preparer
 from rollout_worker.runner.expansion import Expansion, expand
+from rollout_worker.runner.prompt_images import PromptImages
 
 _HEALTH_EVERY_S = 2.0
 _WORK_EVERY_S = 0.1
@@ -116,29 +117,32 @@ class EngineRunner:
         """The gap, and the samples that finished meanwhile, which must wait for the verdict."""
         if loaded.witness is None:
             return None, []
-        probe = witness.probe(next(self._ids), loaded.witness, self._engine)
-        self._batch.add(ipc.PROBE_ID, None, {0: probe})
-        outputs: list[ipc.Output] = []
-        while not (heard := [output for output in outputs if output.attempt_id == ipc.PROBE_ID]):
-            outputs += self._step()
-        outputs.remove(heard[0])
-        return witness.judge(loaded.witness, heard[0].logprobs, self._engine), outputs
+        gaps, outputs = [], list[ipc.Output]()
+        for probe in witness.probes(loaded.witness, loaded.model, self._engine, self._ids):
+            self._batch.add(ipc.PROBE_ID, None, {0: probe.sequence})
+            while not (heard := [out for out in outputs if out.attempt_id == ipc.PROBE_ID]):
+                outputs += self._step()
+            outputs.remove(heard[0])
+            gaps.append(witness.judge(loaded.witness, probe, heard[0].logprobs, self._engine))
+        return max(gaps), outputs
 
     def _add(self, command: ipc.Add) -> None:
         assert self._loaded
         model, engine = self._loaded.model, self._engine
+        images = PromptImages(engine, model, folder) if (folder := command.images_folder) else None
 
         def tokenize() -> Expansion:
             request = msgspec.json.decode(command.request, type=Request)
             drawn = command.drawn if command.drawn and engine.can_resume(request) else {}
-            return expand(request, command.seeds, drawn, model, engine.max_model_len, self._ids)
+            context = engine.max_model_len
+            return expand(request, command.seeds, drawn, model, context, self._ids, images)
 
         def start(future: Future[Expansion]) -> None:
             if command.attempt_id in self._tokenizing:  # else it was aborted meanwhile
                 self._tokenizing.remove(command.attempt_id)
                 self._start(command.attempt_id, future.result)
 
-        if len(command.request) <= _INLINE_BYTES:
+        if len(command.request) <= _INLINE_BYTES and not images:
             self._start(command.attempt_id, tokenize)
         else:
             self._tokenizing.add(command.attempt_id)

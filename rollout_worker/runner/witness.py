@@ -1,33 +1,63 @@
 """Proof that the engine computes with the weights: it must agree with the trainer on a probe."""
 
 import statistics
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from rollout_spool.errors import WeightsError
+from rollout_spool import images
+from rollout_spool.errors import RequestError, WeightsError
 from rollout_spool.manifest import Witness
 from rollout_spool.request import Sampling
 from rollout_worker.engines.base import Engine, Sequence
+from rollout_worker.model import Model
+from rollout_worker.runner.prompt_images import locate
 
 # The mean gap in nats that each dtype's rounding stays well under. docs/publishing.md has the
 # measurements.
 _LIMITS = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.25}
 
 
-def probe(sequence_id: int, witness: Witness, engine: Engine) -> Sequence:
-    token_ids = witness.token_ids[: engine.max_model_len - 1]
-    return Sequence(sequence_id, token_ids, 1, frozenset(), 0, Sampling(), score_from=1)
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    sequence: Sequence
+    logprobs: list[float]  # the trainer's
 
 
-def judge(witness: Witness, logprobs: list[float], engine: Engine) -> float:
+def probes(witness: Witness, model: Model, engine: Engine, ids: Iterator[int]) -> Iterator[Probe]:
+    """An engine that would refuse every image for these weights is not asked about one."""
+
+    def scoring(token_ids: list[int], start: int, prepared: object = None) -> Sequence:
+        prompt = token_ids[: engine.max_model_len - 1]
+        return Sequence(next(ids), prompt, 1, frozenset(), 0, Sampling(), start, images=prepared)
+
+    yield Probe("the witness", scoring(witness.token_ids, 1), witness.logprobs)
+    if not (probe := witness.with_image) or engine.why_no_images(model):
+        return
+    if (start := len(probe.token_ids) - len(probe.logprobs)) >= engine.max_model_len - 1:
+        print("WARNING: max_model_len is too short for the witness's image", file=sys.stderr)
+        return
+    try:
+        pixels = images.decode(images.from_data_url(probe.image))
+        found = locate(model, probe.token_ids, [images.key(probe.image)], [pixels])
+        prepared = engine.prepare_images(model, probe.token_ids, found)
+    except RequestError as error:
+        raise WeightsError(f"the witness's image: {error.message}", "witness_mismatch") from error
+    yield Probe("the witness's image", scoring(probe.token_ids, start, prepared), probe.logprobs)
+
+
+def judge(witness: Witness, probe: Probe, logprobs: list[float], engine: Engine) -> float:
     """The mean gap between the engine's logprobs and the trainer's. Raises if it is too wide."""
-    gap = statistics.fmean(abs(a - b) for a, b in zip(witness.logprobs, logprobs, strict=False))
+    gap = statistics.fmean(abs(a - b) for a, b in zip(probe.logprobs, logprobs, strict=False))
     coarsest = max(_LIMITS.values())
     limit = engine.settings.witness_limit or max(
         _LIMITS.get(dtype, coarsest) for dtype in (*witness.dtypes, engine.dtype)
     )
     if not gap <= limit:  # NaN too
         raise WeightsError(
-            f"its logprobs on the witness are {gap:.3g} from the trainer's on average, over the "
-            f"limit of {limit:g}. The engine does not compute what the trainer does; if it is "
+            f"its logprobs on {probe.name} are {gap:.3g} from the trainer's on average, over "
+            f"the limit of {limit:g}. The engine does not compute what the trainer does; if it is "
             "meant to be coarser, as when quantized, raise the worker's witness_limit",
             "witness_mismatch",
         )

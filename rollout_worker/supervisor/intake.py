@@ -139,6 +139,7 @@ class Intake:
             self._weights_key(asked, location),
             saved,
             progress.Writer(spool, file.request_id, key, self._worker_id, file.claim_id, saved),
+            images_folder=spool.images.path,
             seen_at=seen_at,
             written_at=parsed.stat.st_mtime,
             expires_at=time.monotonic() + parsed.time_left,

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from rollout_spool import array_record, progress
+from rollout_spool import array_record, images, progress
 from rollout_spool.array_record import PACKED_COLUMNS, PackedResult
 from rollout_spool.claims import RequestFile
 from rollout_spool.errors import EngineError
@@ -37,6 +37,17 @@ def sequence_seed(request_seed: int, prompt: int, sample: int) -> int:
     return int.from_bytes(digest.digest(), "little") >> 1
 
 
+def _has_images(request: Request) -> bool:
+    chats = (prompt for prompt in request.prompts if isinstance(prompt[0], dict))
+    return any(request.images or ()) or any(any(images.parts(chat)) for chat in chats)
+
+
+def _prompt_images(request: Request) -> list[list[str]]:
+    """Of a request that an engine has accepted."""
+    count = len(request.prompts) if _has_images(request) else 0
+    return [images.sources(request, index) for index in range(count)]
+
+
 class JobState(Enum):
     FINDING_WEIGHTS = auto()
     READY = auto()  # waits for the engine to hold its weights, and to have room
@@ -55,6 +66,7 @@ class Job:
     weights_key: str
     saved: progress.Saved  # what earlier workers left
     writer: progress.Writer
+    images_folder: str = ""
     seen_at: float = 0.0
     written_at: float = 0.0  # by the file server's clock
     expires_at: float = math.inf  # by time.monotonic: a deadline runs on through a freeze
@@ -124,13 +136,16 @@ class Job:
         self.attempt_id, self.starts, self.advanced = attempt_id, self.starts + 1, False
         self.skipped = []
         if self.prompt_token_ids:
-            asked = msgspec.structs.replace(asked, prompts=self.prompt_token_ids)
+            shown = _prompt_images(asked) or None
+            asked = msgspec.structs.replace(asked, prompts=self.prompt_token_ids, images=shown)
         seeds = {
             index: sequence_seed(origin.seed, *self._position(index))
             for index in range(asked.sequences)
             if index not in self.samples.finished
         }
-        return ipc.Add(attempt_id, msgspec.json.encode(asked), seeds, self.samples.unfinished_ids())
+        drawn = self.samples.unfinished_ids()
+        folder = self.images_folder if _has_images(asked) else None
+        return ipc.Add(attempt_id, msgspec.json.encode(asked), seeds, drawn, folder)
 
     def accept(self, event: ipc.Accepted) -> None:
         self.prompt_token_ids, self.skipped = event.prompt_token_ids, event.skipped
@@ -213,7 +228,11 @@ class Job:
             engine_reloaded=self.load_seconds is not None,
             generate_seconds=now - self.started_at,
             provenance=[provenance],
-            extras=Extras(prompt_token_ids=self.prompt_token_ids, template_arguments=template),
+            extras=Extras(
+                prompt_token_ids=self.prompt_token_ids,
+                prompt_images=_prompt_images(self.request),
+                template_arguments=template,
+            ),
             **self._sample_fields(),
         )
 

@@ -42,12 +42,21 @@ class Delta(msgspec.Struct, frozen=True):
     file: FileEntry
 
 
-class Witness(msgspec.Struct, frozen=True):
+class ImageProbe(msgspec.Struct, frozen=True):
+    """A second probe, whose text follows an image."""
+
+    image: str  # a data: URL
+    token_ids: list[int]
+    logprobs: list[float]  # of the last token_ids
+
+
+class Witness(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the trainer's own forward pass gave for a probe."""
 
     token_ids: list[int]
     logprobs: list[float]  # of token_ids[1:]
     dtypes: list[str]  # all that the weights were computed in or cast to
+    with_image: ImageProbe | None = None
 
 
 class Manifest(msgspec.Struct, kw_only=True, frozen=True):

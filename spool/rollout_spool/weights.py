@@ -141,6 +141,15 @@ def tokenizer_files(folder: str) -> list[str]:
     return [path for name in names if os.path.isfile(path := os.path.join(folder, name))]
 
 
+def processor_files(folder: str) -> list[str]:
+    """The paths of the files that say how images are prepared."""
+    return [os.path.join(folder, n) for n in sorted(list_names(folder)) if is_processor_file(n)]
+
+
+def is_processor_file(name: str) -> bool:
+    return _PROCESSOR_FILE.fullmatch(name) is not None
+
+
 def fingerprint(folder: str, names: list[str]) -> str:
     """Changes when any of these files is rewritten, and is the same on every host.
 

@@ -1,19 +1,26 @@
 """The trainer's own logprobs for a short probe, which a worker must reproduce after loading."""
 
+import io
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from PIL import Image, ImageDraw
 from transformers import ProcessorMixin
 
 from rollout_client.publishing.tensors import dtype_name
+from rollout_spool import chat, images, processing
 from rollout_spool.errors import WeightsError
-from rollout_spool.manifest import Witness
+from rollout_spool.manifest import ImageProbe, Witness
+from rollout_spool.vision_models import MODEL_TYPES
 
 # Ordinary text, where rounding matters least, with words, digits and code in it.
 _PROBE = (
     "A train covers 120 km in 1.5 hours, so its speed is 80 km/h. In Python: `print(120 / 1.5)`"
 )
 _LENGTH = 32
+# Nothing but the image predicts these, so their logprobs fall far if the vision tower is wrong.
+_WRITTEN = "walnut orbit 4827 violin harbor"
 
 
 def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> Witness:
@@ -32,14 +39,46 @@ def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> W
         """Under mixed precision, the blocks and the head compute in other dtypes than they hold."""
         dtypes.update(dtype_name(tensor.dtype) for tensor in (*inputs[:1], output))
 
+    def logprobs_of(inputs: Mapping[str, torch.Tensor], count: int) -> list[float]:
+        """Those of the last `count` tokens."""
+        logits = model(**inputs, use_cache=False).logits[0, -count - 1 : -1]
+        found = logits.float().log_softmax(1).gather(1, inputs["input_ids"][0, -count:, None])
+        if not found.isfinite().all():
+            raise WeightsError("the model's logprobs are not finite, so it was not published")
+        return found[:, 0].tolist()
+
+    with_image = None
     modes = {module: module.training for module in model.modules()}
     try:
         with torch.no_grad(), model.get_output_embeddings().register_forward_hook(note_dtype):
-            logits = model.eval()(input_ids=ids, use_cache=False).logits[0, :-1]
+            model.eval()
+            logprobs = logprobs_of({"input_ids": ids}, len(token_ids) - 1)
+            if processing.is_processor(tokenizer) and model.config.model_type in MODEL_TYPES:
+                image, inputs, count = _image_probe(tokenizer)
+                inputs = inputs.to(device=model.device, dtype=model.dtype)
+                read = inputs["input_ids"][0].tolist()
+                with_image = ImageProbe(image, read, logprobs_of(inputs, count))
     finally:
         for module, training in modes.items():
             module.training = training
-    logprobs = logits.float().log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
-    if not logprobs.isfinite().all():
-        raise WeightsError("the model's logprobs are not finite, so it was not published")
-    return Witness(token_ids, logprobs.tolist(), sorted(dtypes))
+    return Witness(token_ids, logprobs, sorted(dtypes), with_image)
+
+
+def _image_probe(processor: Any) -> tuple[str, Any, int]:
+    """An image of some words, the inputs for reading them out, and how many tokens they have."""
+    picture = Image.new("RGB", (384, 64), "khaki")  # a strip, which is cut into few tiles
+    ImageDraw.Draw(picture).text((12, 18), _WRITTEN, "navy", font_size=24)
+    picture.save(file := io.BytesIO(), "PNG")
+    tokenizer, question = processing.tokenizer_of(processor), "What does it say?"
+    text = f"{processor.image_token}{question}"
+    if tokenizer.chat_template:
+        content = [{"type": "image"}, {"type": "text", "text": question}]
+        text = chat.render(tokenizer, [{"role": "user", "content": content}], {}, with_images=True)
+    inputs = processor(
+        text=[f"{text} {_WRITTEN}"],
+        images=[[picture]],
+        add_special_tokens=False,
+        return_tensors="pt",
+    )
+    count = len(tokenizer.encode(f" {_WRITTEN}", add_special_tokens=False))
+    return images.to_data_url(file.getvalue()), inputs, count

@@ -14,8 +14,8 @@ from transformers import AutoConfig
 from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Sampling
-from rollout_worker.engines.base import Engine, Sample, Sequence
-from rollout_worker.engines.transformers import lora
+from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
+from rollout_worker.engines.transformers import images, lora
 from rollout_worker.engines.transformers.kv_batch import KvBatch, padding_of
 from rollout_worker.engines.transformers.sampler import Row, advance, likeliest
 from rollout_worker.model import Model
@@ -71,6 +71,12 @@ class TransformersEngine(Engine):
 
     def can_resume(self, sampling: Sampling) -> bool:
         return True
+
+    def why_no_images(self, model: Model) -> str | None:
+        return None if model.vision else model.why_no_vision
+
+    def prepare_images(self, model: Model, prompt: list[int], found: list[PromptImage]) -> object:
+        return images.prepare(model, found)
 
     def load(self, model: Model, *, same_base: bool) -> None:
         self._waiting.extendleft(reversed(self._rows))
@@ -138,7 +144,10 @@ class TransformersEngine(Engine):
         return finished
 
     def _prefill(self, groups: list[list[Row]]) -> list[Sample]:
-        kv, logits = KvBatch.prefill(self._model, [group[0].context for group in groups])
+        if pictures := groups[0][0].sequence.images:
+            kv, logits = KvBatch.prefill_with_images(self._model, groups[0][0].context, pictures)
+        else:
+            kv, logits = KvBatch.prefill(self._model, [group[0].context for group in groups])
         sources = [index for index, group in enumerate(groups) for _ in group]
         rows = list(itertools.chain(*groups))
         going, finished = self._advance(rows, logits[sources])
@@ -188,10 +197,12 @@ class TransformersEngine(Engine):
         groups: list[list[Row]] = []
         room, longest = self._args.max_batch_size - len(self._rows), 0
         while self._waiting:
-            prompt = self._waiting[0].context
+            prompt, pictures = self._waiting[0].context, self._waiting[0].sequence.images
+            if groups and (pictures or groups[0][0].sequence.images):  # these are read alone
+                break
             group: list[Row] = []
             for row in itertools.islice(self._waiting, self._args.max_batch_size):
-                if row.context != prompt:
+                if row.context != prompt or row.sequence.images is not pictures:
                     break
                 group.append(row)
             if groups and len(prompt) != longest and not self._padding.in_prompts:
@@ -206,9 +217,9 @@ class TransformersEngine(Engine):
 
 def _score(model: Any, sequence: Sequence) -> Sample:
     token_ids = sequence.prompt[sequence.score_from :]
-    ids = torch.tensor([sequence.prompt[:-1]], device=model.device)
-    logits = model(ids, use_cache=False, logits_to_keep=len(token_ids)).logits[0, -len(token_ids) :]
-    logprobs = logits.float().log_softmax(1)
+    with images.forward_arguments(model, sequence.prompt[:-1], sequence.images) as arguments:
+        logits = model(**arguments, use_cache=False, logits_to_keep=len(token_ids)).logits
+    logprobs = logits[0, -len(token_ids) :].float().log_softmax(1)
     chosen = logprobs[range(len(token_ids)), token_ids].tolist()
     top = likeliest(logprobs, count) if (count := sequence.sampling.top_logprobs) else None
     return Sample(sequence.id, token_ids, chosen, "length", top)

@@ -11,6 +11,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from rollout_spool.errors import WeightsError
+from rollout_worker.engines.transformers.images import Images, forward_arguments
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ def _recurrent_states(layer: Any) -> list[tuple[dict[int, torch.Tensor], int]]:
 class KvBatch:
     cache: Any
     mask: torch.Tensor  # [row, position]: 0 for padding
+    positions: torch.Tensor  # [row, 1]: of the next token. With M-RoPE, an image takes fewer
 
     @classmethod
     def prefill(cls, model: Any, prompts: list[list[int]]) -> tuple["KvBatch", torch.Tensor]:
@@ -83,8 +85,19 @@ class KvBatch:
         width = max(map(len, prompts))
         ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-        batch = cls(_new_cache(model), torch.tensor(mask, device=model.device))
-        return batch, batch._forward(model, ids, (batch.mask.cumsum(1) - 1).clamp(min=0))
+        real = torch.tensor(mask, device=model.device)
+        batch = cls(_new_cache(model), real, real.sum(1, keepdim=True))
+        return batch, batch._forward(model, ids, (real.cumsum(1) - 1).clamp(min=0))
+
+    @classmethod
+    def prefill_with_images(
+        cls, model: Any, prompt: list[int], images: Images
+    ) -> tuple["KvBatch", torch.Tensor]:
+        """The same for one prompt."""
+        with forward_arguments(model, prompt, images) as arguments:
+            ids, positions = arguments.pop("input_ids"), arguments.pop("position_ids")
+            batch = cls(_new_cache(model), torch.ones_like(ids), positions.max().view(1, 1) + 1)
+            return batch, batch._forward(model, ids, positions, **arguments)
 
     @property
     def width(self) -> int:
@@ -92,21 +105,24 @@ class KvBatch:
 
     def decode(self, model: Any, tokens: list[int]) -> torch.Tensor:
         """Append a token to each row, and return the logits of the next."""
-        positions = self.mask.sum(1, keepdim=True)
+        positions, self.positions = self.positions, self.positions + 1
         self.mask = pad(self.mask, (0, 1), value=1)
         return self._forward(model, [[token] for token in tokens], positions)
 
-    def _forward(self, model: Any, ids: list[list[int]], positions: torch.Tensor) -> torch.Tensor:
+    def _forward(
+        self, model: Any, ids: list[list[int]] | torch.Tensor, positions: torch.Tensor, **more: Any
+    ) -> torch.Tensor:
         keyword = (
             "cache" if "cache" in _arguments(model.__class__) else "past_key_values"
         )  # its old name
         logits: torch.Tensor = model(
-            input_ids=torch.tensor(ids, device=model.device),
+            input_ids=torch.as_tensor(ids, device=model.device),
             attention_mask=self.mask,
             position_ids=positions,
             use_cache=True,
             logits_to_keep=1,
             **{keyword: self.cache},
+            **more,
         ).logits
         return logits[:, -1]
 
@@ -114,7 +130,7 @@ class KvBatch:
         """Keep these rows, which may repeat, and drop the padding that none of them needs."""
         index = torch.tensor(rows, device=self.mask.device)
         width = int(self.mask[index].sum(1).max())
-        self.mask = self.mask[index, -width:]
+        self.mask, self.positions = self.mask[index, -width:], self.positions[index]
         for layer in _layers(self.cache):
             if _is_recurrent(layer):
                 for held, key in _recurrent_states(layer):
@@ -138,4 +154,4 @@ class KvBatch:
                 ours.keys = stack(ours.keys, theirs.keys)
                 ours.values = stack(ours.values, theirs.values)
         masks = [pad(mask, (width - mask.shape[1], 0)) for mask in (self.mask, other.mask)]
-        return KvBatch(self.cache, torch.cat(masks))
+        return KvBatch(self.cache, torch.cat(masks), torch.cat([self.positions, other.positions]))

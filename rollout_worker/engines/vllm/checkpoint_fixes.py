@@ -14,7 +14,7 @@ from rollout_spool.errors import WeightsError
 from rollout_spool.files import list_names
 from rollout_spool.launch.environment import scratch_folder
 from rollout_spool.weights import ADAPTER_FILE
-from rollout_worker.model import Model
+from rollout_worker.model import Adapter, Model
 from rollout_worker.runner.checkpoints.tensor_table import read_tensor_table
 
 
@@ -25,6 +25,8 @@ def fit_to_vllm(model: Model) -> None:
         _require_split_experts(model.folder)
     if model.adapter is None:
         return
+    if model.adapter.tower_layers:
+        _keep_text_layers(model.adapter)
     if any(".kv_b_proj." in name for name in read_tensor_table(model.adapter.folder).shapes):
         raise WeightsError(
             f"the adapter in {model.adapter.folder} adapts kv_b_proj, which vLLM merges into its "
@@ -49,6 +51,19 @@ def without_rival_files(folder: str) -> str:
     for name in wanted:
         os.symlink(os.path.join(folder, name), os.path.join(links, name))
     return links
+
+
+def _keep_text_layers(adapter: Adapter) -> None:
+    """Text never passes through the others, and images are refused for such an adapter."""
+    path = Path(adapter.folder, ADAPTER_FILE)
+    tower = tuple(f"base_model.model.{layer}." for layer in adapter.tower_layers)
+    kept = {n: tensor for n, tensor in load(path.read_bytes()).items() if not n.startswith(tower)}
+    if not kept:
+        raise WeightsError(
+            f"the adapter in {adapter.folder} adapts only the vision tower, where vLLM would not "
+            "apply it; merge the adapter, or use the transformers engine"
+        )
+    path.write_bytes(save(kept, {"format": "pt"}))
 
 
 def _require_split_experts(folder: str) -> None:

@@ -35,12 +35,12 @@ _EXPERTS = re.compile(r"\.experts(\.|$)")
 _MERGE = "merge the adapter and publish the whole model"
 
 
-def inspect_adapter(folder: str, base: Architecture) -> Adapter:
+def inspect_adapter(folder: str, base: Architecture, with_images: bool) -> Adapter:
     """`folder` is the worker's own copy. Its tensors are given the names that the base has.
 
     A trainer may have loaded the text model alone, or used an older transformers, and vLLM
-    silently skips a layer whose name it doesn't know. Layers of a vision tower are left out,
-    since text never passes through them.
+    silently skips a layer whose name it doesn't know. Unless images are served, layers of a vision
+    tower are left out, since text never passes through them.
     """
     config, table = _read_config(folder), read_tensor_table(folder)
     if not table.shapes:
@@ -64,7 +64,7 @@ def inspect_adapter(folder: str, base: Architecture) -> Adapter:
                 raise WeightsError(
                     f"{folder}: {part} is missing, or its shape is not {list(expected)}"
                 )
-        if module.startswith(text_prefix) and (
+        if (with_images or module.startswith(text_prefix)) and (
             served.setdefault(_tensor_name(module, match["half"]), name) != name
         ):
             raise WeightsError(f"the adapter in {folder} adapts {module} under two names")
@@ -73,8 +73,10 @@ def inspect_adapter(folder: str, base: Architecture) -> Adapter:
     if served.keys() != table.shapes.keys():
         tensors = {new: table.read(old).clone() for new, old in served.items()}
         Path(folder, ADAPTER_FILE).write_bytes(save(tensors, {"format": "pt"}))
+    adapted = {match["module"] for name in served if (match := TENSOR_NAME.fullmatch(name))}
+    in_tower = tuple(sorted(name for name in adapted if not name.startswith(text_prefix)))
     divisor = math.sqrt(rank) if config.get("use_rslora") else rank
-    return Adapter(folder, rank, config["lora_alpha"] / divisor)
+    return Adapter(folder, rank, config["lora_alpha"] / divisor, in_tower)
 
 
 def _read_config(folder: str) -> dict[str, Any]:

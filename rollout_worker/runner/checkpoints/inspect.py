@@ -24,6 +24,7 @@ from rollout_worker.runner.checkpoints.tensor_check import (
 )
 from rollout_worker.runner.checkpoints.tensor_table import TensorTable, read_tensor_table
 from rollout_worker.runner.checkpoints.tokenizer import load_tokenizer
+from rollout_worker.runner.checkpoints.vision import Vision, load_vision
 
 # Every other key of a config is taken to affect the output. A Trainer rewrites the token ids.
 _HARMLESS_KEYS = {
@@ -64,17 +65,23 @@ def _inspect(folder: str, adapter_folder: str | None, settings: WorkerSettings) 
         check_tied_head(table)
     speaks = adapter_folder if adapter_folder and tokenizer_files(adapter_folder) else folder
     tokenizer = load_tokenizer(speaks, config.model_type, settings.trust_remote_code)
+    found = load_vision([adapter_folder or folder, folder], config, settings.trust_remote_code)
+    if vision := found if isinstance(found, Vision) else None:
+        parts["processor"] = vision.settings_id
+    adapter = adapter_folder and inspect_adapter(adapter_folder, architecture, bool(vision))
     return Model(
         folder=folder,
-        signature=signature,
+        signature=_digest(parts),
         vocab_size=config.get_text_config().vocab_size,
         eos_ids=_eos_ids(folder, config) | tokenizer.eos_ids,
         encode=tokenizer.encode,
         decode=tokenizer.decode,
         tokenizer_folder=speaks,
         vocabulary_id=tokenizer.vocabulary_id,
-        adapter=inspect_adapter(adapter_folder, architecture) if adapter_folder else None,
+        adapter=adapter or None,
         signature_parts=parts,
+        vision=vision,
+        why_no_vision="" if vision else str(found),
     )
 
 

@@ -1,0 +1,10 @@
+"""The models whose images are served. Each is checked against transformers in tests/families.
+
+Models differ in how an image changes positions and attention, and an engine that misses such a
+rule gives wrong logprobs without an error. So an image for any other model is refused.
+"""
+
+MODEL_TYPES = (
+    *("gemma3", "idefics3", "mistral3", "smolvlm"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"),
+)
