@@ -1,7 +1,7 @@
 """Logits to a sampled token, for the transformers engine."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ class Row:
     sample: Sample
     stream: np.random.Generator | None  # None if it is greedy
     to_skip: int = 0  # the draws that an earlier engine made from this stream
+    experts: list[NDArray[np.integer]] = field(default_factory=list)  # see routed_experts.py
 
     @classmethod
     def of(cls, sequence: Sequence) -> "Row":

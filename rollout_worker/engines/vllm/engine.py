@@ -35,8 +35,9 @@ from vllm.usage.usage_lib import UsageContext
 from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Sampling
+from rollout_worker.engines import routing
 from rollout_worker.engines.base import Engine, Sample, Sequence
-from rollout_worker.engines.vllm import kept_ids
+from rollout_worker.engines.vllm import kept_ids, routed_experts
 from rollout_worker.engines.vllm.arguments import engine_args, lora_args
 from rollout_worker.engines.vllm.checkpoint_fixes import fit_to_vllm
 from rollout_worker.engines.vllm.config import build_config, describe_config, uses_v2_runner
@@ -81,12 +82,17 @@ class VllmEngine(Engine):
         return model
 
     def unsupported(self) -> dict[str, str]:
-        return {"return_kept_ids": self._no_kept_ids} if self._no_kept_ids else {}
+        reasons = {
+            "return_kept_ids": self._no_kept_ids,
+            "return_routed_experts": routed_experts.why_unavailable(),
+        }
+        return {option: reason for option, reason in reasons.items() if reason}
 
     def can_resume(self, sampling: Sampling) -> bool:
         # A grammar and these penalties would take the tokens drawn so far for part of the prompt.
         shaped = sampling.json_schema is not None or sampling.regex is not None
-        return not (shaped or sampling.presence_penalty or sampling.frequency_penalty)
+        penalised = sampling.presence_penalty or sampling.frequency_penalty
+        return not (shaped or penalised) and routing.can_resume(sampling)
 
     def can_swap_to(self, model: Model, *, same_base: bool) -> bool:
         config, lora = self._llm.model_config, self._llm.vllm_config.lora_config
@@ -121,6 +127,7 @@ class VllmEngine(Engine):
         )
         self._llm.collective_rpc("unwrap_head")
         self._is_v2 = uses_v2_runner(config)
+        self._experts = routed_experts.RoutedExperts(self._llm, is_v2=self._is_v2)
         if not self._no_kept_ids and not (self._is_v2 and kept_ids.enable(self._llm)):
             self._no_kept_ids = "vLLM cannot give `return_kept_ids` for this model"
         self._vocabulary_id = model.vocabulary_id
@@ -159,6 +166,8 @@ class VllmEngine(Engine):
             if sequence.resumed and not self._is_v2:
                 sequence = _reseeded(sequence)
             prompt = {"type": "token", "prompt_token_ids": sequence.prompt}
+            if sequence.sampling.return_routed_experts:
+                self._experts.prepare(prompt)
             try:
                 params = sampling_params(sequence)
                 request_id = self._llm.add_request(
@@ -169,6 +178,8 @@ class VllmEngine(Engine):
             if params.structured_outputs:
                 self._check_grammar_backend(params.structured_outputs._backend)
             running = self._running[sequence.id] = RunningSequence(sequence, self._llm, request_id)
+            if sequence.sampling.return_routed_experts:
+                self._experts.add(sequence, request_id)
             if sequence.find_stop:
                 self._with_stop_strings[sequence.id] = running
 
@@ -193,11 +204,13 @@ class VllmEngine(Engine):
                 ended[key] = "stop"
         samples = [self._running[key].finished(reason) for key, reason in ended.items()]
         if ended:
+            self._experts.finish(samples)
             self.abort(list(ended))  # vLLM is still running those that a stop string ended
         return samples
 
     def abort(self, ids: list[int]) -> None:
         self._llm.abort_request([str(key) for key in ids])
+        self._experts.forget(ids)
         for key in ids:
             self._running.pop(key, None)
             self._with_stop_strings.pop(key, None)

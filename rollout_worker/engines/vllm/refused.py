@@ -59,7 +59,7 @@ _REASONS = {
         "pipeline_parallel_size async_scheduling_depth"
     ),
     "it drops the kept ids": "enable_batch_sharded_sampling",
-    "vLLM would record routed experts that no result returns": (
+    "a request asks for routed experts itself, with `return_routed_experts`": (
         "enable_return_routed_experts aux_output_config"
     ),
     "it replaces a part of vLLM that the worker relies on": (

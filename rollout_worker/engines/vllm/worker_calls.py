@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
-from rollout_worker.engines.vllm import kept_ids
+from rollout_worker.engines.vllm import expert_capture, kept_ids
 from rollout_worker.engines.vllm.worker_extension import Extension
+
+expert_capture.attach_after_loading()  # each worker imports this before it builds the model
 
 
 class WorkerCalls(Extension):
@@ -15,3 +17,13 @@ class WorkerCalls(Extension):
 
     def mask_on_request(self: Any) -> bool:
         return kept_ids.mask_on_request(self.model_runner)
+
+    def why_no_routed_experts(self: Any) -> Any:
+        return self.no_expert_capture
+
+    def send_routed_experts(self: Any) -> None:
+        """From now on, the V2 runner sends them with each step that asks."""
+        self.model_runner.aux_output_connector = self.expert_capture
+
+    def read_routed_experts(self: Any, tokens: int) -> Any:
+        return self.expert_capture.read(tokens)
