@@ -36,12 +36,13 @@ from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Sampling
 from rollout_worker.engines import routing
-from rollout_worker.engines.base import Engine, Sample, Sequence
+from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
 from rollout_worker.engines.vllm import kept_ids, routed_experts
 from rollout_worker.engines.vllm.arguments import engine_args, lora_args
 from rollout_worker.engines.vllm.checkpoint_fixes import fit_to_vllm
 from rollout_worker.engines.vllm.config import build_config, describe_config, uses_v2_runner
 from rollout_worker.engines.vllm.convert import RunningSequence, sampling_params
+from rollout_worker.engines.vllm.images import ImageInputs, why_no_images
 from rollout_worker.engines.vllm.model_args import reloads_in_place, with_model_args
 from rollout_worker.model import Adapter, Model
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
@@ -69,6 +70,7 @@ class VllmEngine(Engine):
         self._args = engine_args(settings)
         self._llm: Any = None
         self._lora: Any = None
+        self._images: ImageInputs | None = None
         self._vocabulary_id = ""
         self._is_v2 = False
         self._grammar_backend: str | None = None
@@ -94,9 +96,18 @@ class VllmEngine(Engine):
         penalised = sampling.presence_penalty or sampling.frequency_penalty
         return not (shaped or penalised) and routing.can_resume(sampling)
 
+    def why_no_images(self, model: Model) -> str | None:
+        return why_no_images(self._args, model)
+
+    def prepare_images(self, model: Model, prompt: list[int], images: list[PromptImage]) -> Any:
+        assert self._images
+        return self._images.prepare(model, prompt, images)
+
     def can_swap_to(self, model: Model, *, same_base: bool) -> bool:
         config, lora = self._llm.model_config, self._llm.vllm_config.lora_config
         if model.vocabulary_id != self._vocabulary_id:  # grammars are compiled against the first
+            return False
+        if self.why_no_images(model) and any(r.sequence.images for r in self._running.values()):
             return False
         if self._running and bool(model.adapter) != bool(self._lora):
             return False  # each sequence is bound to having an adapter, or to having none
@@ -115,6 +126,8 @@ class VllmEngine(Engine):
         # those of running sequences, which this makes vLLM compute again.
         if not self._llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise RuntimeError("vLLM would not clear its prefix cache")
+        if self._images:  # their features came from the old weights too
+            self._llm.reset_encoder_cache()
         self._set_adapter(model.adapter)
 
     def _start(self, model: Model) -> None:
@@ -128,6 +141,7 @@ class VllmEngine(Engine):
         self._llm.collective_rpc("unwrap_head")
         self._is_v2 = uses_v2_runner(config)
         self._experts = routed_experts.RoutedExperts(self._llm, is_v2=self._is_v2)
+        self._images = None if arguments.get("language_model_only") else ImageInputs(self._llm)
         if not self._no_kept_ids and not (self._is_v2 and kept_ids.enable(self._llm)):
             self._no_kept_ids = "vLLM cannot give `return_kept_ids` for this model"
         self._vocabulary_id = model.vocabulary_id
@@ -165,7 +179,9 @@ class VllmEngine(Engine):
                 raise RequestError(self._no_kept_ids, "unsupported")
             if sequence.resumed and not self._is_v2:
                 sequence = _reseeded(sequence)
-            prompt = {"type": "token", "prompt_token_ids": sequence.prompt}
+            prompt = {"type": "token", "prompt_token_ids": sequence.prompt} | (
+                sequence.images or {}
+            )
             if sequence.sampling.return_routed_experts:
                 self._experts.prepare(prompt)
             try:

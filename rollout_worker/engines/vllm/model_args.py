@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 
 from rollout_spool.errors import SetupError
 from rollout_worker.engines.vllm.checkpoint_fixes import without_rival_files
+from rollout_worker.engines.vllm.images import with_image_args
 from rollout_worker.model import Model
 
 
@@ -16,9 +17,8 @@ def with_model_args(arguments: dict[str, Any], model: Model) -> dict[str, Any]:
     arguments = arguments | {
         "model": without_rival_files(model.folder),
         "tokenizer": without_rival_files(model.tokenizer_folder or model.folder),
-        # Only text is served. Without this, vLLM loads the towers and needs a processor for them.
-        "language_model_only": True,
     }
+    arguments = with_image_args(arguments, model)
     config = EngineArgs(**arguments | {"max_model_len": None}).create_model_config()
     text = config.hf_text_config
     rope = getattr(text, "rope_parameters", None) or {}
