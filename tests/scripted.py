@@ -126,6 +126,10 @@ class ScriptedEngine(Engine):
                 logprobs[-1] = math.nan
             tokens = tokens_for(sequence.seed, sequence.max_tokens)
             finished.append(Sample(sequence.id, tokens, logprobs, "length"))
+            if width := sequence.sampling.top_logprobs:
+                finished[-1].top = [
+                    [(token, logprobs[0]) for token in tokens_for(sequence.seed, width)]
+                ] * len(tokens)
             if order == "dead end":
                 finished[-1].error = RequestError("scripted dead end")
             del self.running[sequence.id]

@@ -10,15 +10,27 @@ from typing import Annotated
 
 import typer
 
-from extras.benchmarks import engines, fleet, gateway, nfs, overhead, report, witness
+from extras.benchmarks import (
+    end_to_end,
+    engines,
+    fleet,
+    gateway,
+    large_results,
+    nfs,
+    one_layer,
+    overhead,
+    report,
+    witness,
+)
 from extras.benchmarks.measure import REPO, Figure, Setup
 
 GROUPS = {
     group.__name__: group
     for group in (
         *(engines.throughput, engines.simple_loop, engines.swaps),
+        *(one_layer.one_layer, end_to_end.end_to_end),
         *(engines.in_flight, engines.transformers_engine, engines.transformers_swaps),
-        *(overhead.latency, overhead.large_results, overhead.backlog, overhead.soak),
+        *(overhead.latency, large_results.large_results, overhead.backlog, overhead.soak),
         *(fleet.balance, fleet.sessions, fleet.preemption, fleet.progress_cost),
         *(nfs.nfs_latency, nfs.deltas, witness.witness, gateway.gateway),
     )

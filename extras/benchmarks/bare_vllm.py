@@ -6,14 +6,16 @@ import sys
 import time
 
 
-def generate(llm, prompts, samples, tokens):
+def generate(llm, prompts, samples, tokens, options=None):
+    """At its leanest: flat logprobs, no text and no seed, unless `options` say otherwise."""
     from vllm import SamplingParams
 
-    params = SamplingParams(n=samples, max_tokens=tokens, ignore_eos=True, logprobs=0, seed=0)
-    outputs = llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
-    assert (
-        sum(len(c.token_ids) for o in outputs for c in o.outputs) == len(prompts) * samples * tokens
-    )
+    lean = {"ignore_eos": True, "logprobs": 0, "flat_logprobs": True, "detokenize": False}
+    params = SamplingParams(n=samples, max_tokens=tokens, **lean | (options or {}))
+    prompts = [{"type": "token", "prompt_token_ids": prompt} for prompt in prompts]
+    outputs = llm.generate(prompts, params, use_tqdm=False)
+    drawn = sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
+    assert drawn == len(prompts) * samples * tokens
 
 
 def one_at_a_time(llm, prompts, tokens):

@@ -20,9 +20,9 @@ from rollout_client import RolloutClient, spawn_worker
 _dice = random.Random(0)
 
 
-def fresh_prompts(count: int, length: int) -> list[list[int]]:
+def fresh_prompts(count: int, length: int, vocabulary: int = 20_000) -> list[list[int]]:
     """Never seen before, so that no contender finds them in a cache."""
-    return [[_dice.randrange(100, 20_000) for _ in range(length)] for _ in range(count)]
+    return [[_dice.randrange(100, vocabulary) for _ in range(length)] for _ in range(count)]
 
 
 def checkpoints(setup: Setup) -> tuple[Path, Path]:
@@ -39,14 +39,17 @@ def checkpoints(setup: Setup) -> tuple[Path, Path]:
 
 
 @contextmanager
-def served(setup: Setup, engine: str) -> Iterator[RolloutClient]:
+def served(
+    setup: Setup, engine: str, model: Path | None = None, context: int = rivals.CONTEXT
+) -> Iterator[RolloutClient]:
     spool, python = setup.scratch / "spool", setup.python if engine == "vllm" else None
-    settings = {"dtype": setup.dtype, "max_model_len": rivals.CONTEXT, "env": rivals.ENV}
+    settings = {"dtype": setup.dtype, "max_model_len": context, "env": rivals.ENV}
     with spawn_worker(
         spool, engine=engine, python=python, gpu_mem_util=rivals.MEMORY_SHARE, **settings
     ):
         client = RolloutClient(spool)
-        client.generate(fresh_prompts(2, 16), weights_dir=checkpoints(setup)[0], max_tokens=2)
+        weights = model or checkpoints(setup)[0]
+        client.generate(fresh_prompts(2, 16, 200), weights_dir=weights, max_tokens=2)
         yield client
     shutil.rmtree(spool)
 
@@ -73,7 +76,9 @@ def throughput(setup: Setup) -> Iterator[Figure]:
             client.generate(fresh_prompts(8, 8), n_samples_per_prompt=8, **options)
 
         def over_http() -> None:
-            list(pool.map(lambda prompt: connect()(prompt, tokens), fresh_prompts(64, 8)))
+            list(
+                pool.map(lambda prompt: connect().complete([prompt], tokens), fresh_prompts(64, 8))
+            )
 
         contenders = {
             "bare": lambda: bare("generate", fresh_prompts(8, 8), 8, tokens),
@@ -87,11 +92,11 @@ def throughput(setup: Setup) -> Iterator[Figure]:
         yield ratio("64 requests / one bare batch", raw, "bare", "spool, small", at_least=0.95)
         yield ratio("64 requests / HTTP server", raw, "http", "spool, small", at_least=1.0)
 
-        complete, one = connect(), options | {"max_tokens": 1}
+        connection, one = connect(), options | {"max_tokens": 1}
         raw = interleaved(
             200,
             bare=lambda: bare("generate", fresh_prompts(1, 1), 1, 1),
-            http=lambda: seconds(lambda: complete(fresh_prompts(1, 1)[0], 1)),
+            http=lambda: seconds(lambda: connection.complete(fresh_prompts(1, 1), 1)),
             spool=lambda: seconds(lambda: client.generate(fresh_prompts(1, 1), **one)),
         )
         for name, label in ("http", "the HTTP server"), ("spool", "the spool"):

@@ -1,5 +1,6 @@
 """Interleaved timing, and a figure with its spread and its target."""
 
+import math
 import statistics
 import sys
 import time
@@ -44,6 +45,15 @@ class Figure:
         return low, high
 
     @property
+    def interval(self) -> tuple[float, float] | None:
+        """Where the true median lies with 95% confidence, by the sign test. It takes 20 values."""
+        count, ordered = len(self.values), sorted(self.values)
+        if count < 20:
+            return None
+        outside = math.floor(count / 2 - 0.98 * math.sqrt(count) + 0.5) - 1
+        return ordered[outside], ordered[-1 - outside]
+
+    @property
     def met(self) -> bool | None:
         if self.at_least is not None:
             return self.median >= self.at_least
@@ -72,3 +82,9 @@ def ratio(name: str, raw: dict[str, list[float]], over: str, under: str, **targe
     """Of two contenders' measures in the same round."""
     values = [a / b for a, b in zip(raw[over], raw[under], strict=False)]
     return Figure(name, "x", values, **target, raw={key: raw[key] for key in (over, under)})
+
+
+def peak_mib(pid: int | str) -> float:
+    """The most memory that a process has held."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024

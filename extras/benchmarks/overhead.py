@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -12,10 +11,9 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-import msgspec
 import psutil
 
-from extras.benchmarks.measure import REPO, Figure, Setup, interleaved, ratio, seconds
+from extras.benchmarks.measure import REPO, Figure, Setup, seconds
 from rollout_client import Result, RolloutClient, spawn_worker
 from rollout_spool.layout import Spool
 from tests import scripted
@@ -67,51 +65,6 @@ def latency(setup: Setup) -> Iterator[Figure]:
         rounds = [(trips(bench.weights), trips(bench.plain)) for _ in range(2 * setup.repeats)]
     for kind, times in zip(("published", "in a folder"), zip(*rounds, strict=True), strict=True):
         yield Figure(f"Round trip, weights {kind}", "ms", [*chain(*times)], at_most=3)
-
-
-def large_results(setup: Setup) -> Iterator[Figure]:
-    with (bench := Bench(setup)).worker() as worker:
-        supervisor, beats, done = psutil.Process(worker.pid), [], threading.Event()
-
-        def fetch(million: int) -> Result:
-            return bench.one(n_samples_per_prompt=1000 * million, max_tokens=1000)
-
-        def codec_s(result: Result) -> float:
-            return seconds(lambda: msgspec.json.decode(msgspec.json.encode(result), type=Result))
-
-        def peak_mb() -> float:
-            with open(f"/proc/{worker.pid}/status") as status:
-                return next(int(line.split()[1]) for line in status if "VmHWM" in line) / 1000
-
-        def watch_beats() -> None:
-            while not done.wait(0.05):
-                beats.append(bench.spool.now() - (bench.spool.workers / worker.worker_id).stamp())
-
-        idle_mb, usual = supervisor.memory_info().rss / 1e6, fetch(1)
-        raw = interleaved(
-            2 * setup.repeats,
-            codec=lambda: codec_s(usual),
-            spool=lambda: seconds(lambda: fetch(1)),
-        )
-        yield ratio("1M tokens, validated / the codec alone", raw, "codec", "spool", at_least=0.5)
-        yield Figure("1M tokens, validated", "M tokens/s", [1 / value for value in raw["spool"]])
-        usual_mb = peak_mb() - idle_mb
-        threading.Thread(target=watch_beats).start()
-        raw = interleaved(
-            3, usual=lambda: seconds(lambda: fetch(1)), tenfold=lambda: seconds(lambda: fetch(10))
-        )
-        done.set()
-        yield ratio("10M tokens / 1M, time", raw, "tenfold", "usual", at_most=12)
-        yield Figure(
-            "10M tokens / 1M, supervisor's memory",
-            "x",
-            [(peak_mb() - idle_mb) / usual_mb],
-            at_most=12,
-        )
-        yield Figure("10M tokens, oldest heartbeat", "s", [max(beats)], at_most=1)
-        tenfold = fetch(10)
-        raw = interleaved(3, usual=lambda: codec_s(usual), tenfold=lambda: codec_s(tenfold))
-        yield ratio("10M tokens / 1M, time of the codec alone", raw, "tenfold", "usual")
 
 
 def backlog(setup: Setup) -> Iterator[Figure]:

@@ -19,14 +19,15 @@ def _number(value: float) -> str:
 
 
 def table(figures: list[Figure]) -> str:
-    lines = ["| measure | median | spread | target | met |", "|---|---|---|---|---|"]
+    lines = ["| measure | median | spread | 95% interval | target | met |", "|---" * 6 + "|"]
     for figure in figures:
         spread = " to ".join(map(_number, figure.spread)) if len(figure.values) > 1 else ""
+        interval = " to ".join(map(_number, figure.interval or ()))
         target = f"≥ {figure.at_least:g}" if figure.at_least else ""
         target = f"≤ {figure.at_most:g}" if figure.at_most else target
         met = {True: "yes", False: "**no**", None: ""}[figure.met]
         median = f"{_number(figure.median)} {figure.unit}".strip()
-        lines.append(f"| {figure.name} | {median} | {spread} | {target} | {met} |")
+        lines.append(f"| {figure.name} | {median} | {spread} | {interval} | {target} | {met} |")
     return "\n".join(lines)
 
 

@@ -21,6 +21,7 @@ ENV = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for the server's routes that reload weights
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # as in a worker; it would need nvcc
     # As in a worker. On a CPU the server would otherwise compute on one core fewer, and then spin
     # through the first second of the next contender's turn.
@@ -29,12 +30,13 @@ ENV = {
 MEMORY_SHARE, CONTEXT = 0.2, 2048  # up to four engines are alive at once
 
 
-def _settings(setup: Setup, model: Path) -> dict[str, Any]:
+def _settings(setup: Setup, model: Path, context: int = CONTEXT) -> dict[str, Any]:
     return {
         "model": str(model),
         "dtype": setup.dtype,
         "gpu_memory_utilization": MEMORY_SHARE,
-        "max_model_len": CONTEXT,
+        "max_model_len": context,
+        "disable_log_stats": True,
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
     } | ({"enforce_eager": True, "enable_chunked_prefill": False} if ON_CPU else {})
@@ -58,10 +60,10 @@ def _process(setup: Setup, *arguments: str, **streams: Any) -> Iterator[subproce
 
 
 @contextmanager
-def bare(setup: Setup, model: Path) -> Iterator[Callable[..., float]]:
+def bare(setup: Setup, model: Path, context: int = CONTEXT) -> Iterator[Callable[..., float]]:
     script = str(Path(__file__).with_name("bare_vllm.py"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with _process(setup, script, json.dumps(_settings(setup, model)), **pipes) as process:
+    with _process(setup, script, json.dumps(_settings(setup, model, context)), **pipes) as process:
 
         def call(*line: Any) -> float:
             print(json.dumps(line), file=process.stdin, flush=True)
@@ -72,13 +74,36 @@ def bare(setup: Setup, model: Path) -> Iterator[Callable[..., float]]:
         yield call
 
 
+class Connection:
+    def __init__(self, port: int) -> None:
+        self._http = http.client.HTTPConnection("127.0.0.1", port)
+
+    def post(self, path: str, body: object = None) -> Any:
+        self._http.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        response = self._http.getresponse()
+        answer = response.read()
+        assert response.status == 200, answer
+        return answer and json.loads(answer)
+
+    def complete(self, prompts: list[list[int]], tokens: int, samples: int = 1) -> list[Any]:
+        body = {"prompt": prompts, "n": samples, "max_tokens": tokens, "ignore_eos": True}
+        body |= {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        choices = self.post("/v1/completions", body)["choices"]
+        assert [len(choice["token_ids"]) for choice in choices] == [tokens] * len(prompts) * samples
+        return sorted(choices, key=lambda choice: choice["index"])
+
+    def reload(self, folder: Path) -> None:
+        call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        self.post("/collective_rpc", call)
+        self.post("/reset_prefix_cache")
+
+
 @contextmanager
-def server(setup: Setup, model: Path) -> Iterator[Callable[..., Any]]:
-    """Gives a function that opens a connection, which is a function that makes one completion."""
+def server(setup: Setup, model: Path, context: int = CONTEXT) -> Iterator[Callable[[], Connection]]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = [f"--port={port}", "--host=127.0.0.1", "--disable-uvicorn-access-log"]
-    for name, value in _settings(setup, model).items():
+    for name, value in _settings(setup, model, context).items():
         flag = "--" + name.replace("_", "-")
         flags += (
             [f"--no{flag[1:]}"]
@@ -88,23 +113,11 @@ def server(setup: Setup, model: Path) -> Iterator[Callable[..., Any]]:
             else [f"{flag}={value}"]
         )
 
-    def connect() -> Callable[[list[int], int], None]:
-        connection = http.client.HTTPConnection("127.0.0.1", port)
-
-        def complete(prompt: list[int], tokens: int) -> None:
-            body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0}
-            body |= {"seed": 0, "return_token_ids": True}
-            headers = {"Content-Type": "application/json"}
-            connection.request("POST", "/v1/completions", json.dumps(body), headers)
-            assert len(json.load(connection.getresponse())["choices"][0]["token_ids"]) == tokens
-
-        return complete
-
     with _process(setup, "-m", "vllm.entrypoints.openai.api_server", *flags) as process:
         while True:
             assert process.poll() is None, (setup.scratch / "rivals.log").read_text()[-3000:]
             with suppress(ConnectionError):
-                connect()([1], 1)
+                Connection(port).complete([[1]], 1)
                 break
             time.sleep(1)
-        yield connect
+        yield lambda: Connection(port)
