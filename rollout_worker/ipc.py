@@ -57,6 +57,7 @@ class Load(_Message):
     """Sequences that are running go on with the new weights."""
 
     weights: Weights
+    slot: int | None = None  # the others stay as they are; None replaces them all, with slot 0
 
 
 class Prefetch(_Message):
@@ -71,6 +72,7 @@ class Add(_Message):
     seeds: dict[int, int]  # of the samples still to draw, by their place in the request
     drawn: dict[int, list[int]]  # the tokens that some of those have already
     images_folder: str | None = None  # where the request's images are stored, if it has any
+    slot: int = 0
 
 
 class Stop(_Message):
@@ -109,12 +111,21 @@ class Loaded(_Message):
     witness_gap: float | None
     max_sequences: int | None
     max_model_len: int | None = None
+    max_adapters: int = 0
+    paused_seconds: float = 0.0  # the part of `seconds` in which the engine made no step
 
 
 class LoadRefused(_Message):
     """The checkpoint failed inspection. The weights loaded before are untouched."""
 
     failure: Failure
+    slot_lost: bool = False  # or it failed in its slot, which is empty now, and its attempts gone
+
+
+class CannotShare(_Message):
+    """The weights cannot go beside the others. Nothing has changed."""
+
+    reason: str
 
 
 class NeedsRestart(_Message):
@@ -188,6 +199,7 @@ Event = (
     | Slept
     | Woke
     | LoadRefused
+    | CannotShare
     | NeedsRestart
     | Accepted
     | Rejected

@@ -39,6 +39,8 @@ class Sequence:
     find_stop: Callable[[list[int]], str | None] | None = None  # ask after each token drawn
     resumed: int = 0  # this many of the prompt's last tokens are the sample's own; see `can_resume`
     images: Any = None  # what `prepare_images` returned, if the prompt has any
+    slot: int = 0  # of the weights that draw it; see `load_slot`
+    urgent: bool = False  # others wait for it, so it should go ahead of those that are queued
 
 
 @dataclass(slots=True)
@@ -70,6 +72,8 @@ class Engine(ABC):
     dtype: str  # set by `load`
     max_model_len: int  # set by `load`
     max_sequences: int | None = None  # how many it runs at once; set by `load`, if it knows
+    max_adapters: int = 0  # how many `load_slot` can hold beside the base; set by `load`
+    can_keep_kv: bool = False  # whether a load honours `sampling.keep_kv`
 
     def __init__(self, settings: WorkerSettings) -> None:
         """Import what is needed and check the settings, so that mistakes show at start-up."""
@@ -100,8 +104,28 @@ class Engine(ABC):
         """Take a private copy of the weights, and drop all that was computed from earlier ones.
 
         Unfinished sequences go on as if the new weights had read all their tokens so far. With
-        `same_base`, only the adapter differs from what is loaded.
+        `same_base`, only the adapter differs from what is loaded. The weights go into slot 0, and
+        any other slot is emptied.
+
+        If the engine `can_keep_kv`, a sequence with `sampling.keep_kv` keeps the keys and values
+        that it has, and the new weights go on from its last token. No other may use those.
         """
+
+    def can_share_with(self, model: Model) -> bool:
+        """Whether `load_slot` can take this model. If not, it waits to have the engine alone."""
+        return True
+
+    def load_slot(self, slot: int, model: Model) -> None:
+        """Put an adapter of the loaded base, or the base itself, in one slot.
+
+        That slot's sequences go on as after `load`, and the others as if nothing had happened. It
+        is only called if `max_adapters` is set. A `WeightsError` must leave the other slots sound.
+        """
+        raise NotImplementedError
+
+    def settle(self) -> list[Sample]:
+        """Called before a load: complete any step that is under way, and return what finished."""
+        return []
 
     @abstractmethod
     def progress(self) -> dict[int, int]:

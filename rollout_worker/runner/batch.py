@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from rollout_spool.array_record import pack_experts
 from rollout_spool.errors import RequestError, RolloutError
@@ -33,16 +34,19 @@ class Batch:
         self._running: dict[int, _Running] = {}  # by sequence id
         self._by_attempt: dict[int, set[int]] = defaultdict(set)
         self._work = ipc.Work()
-        self.weights_id = ""
-        self.weights_version: int | None = None
+        self._weights: dict[int, tuple[int | None, str]] = {}  # each slot's version and id
 
     def __bool__(self) -> bool:
         return bool(self._running)
 
-    def add(self, attempt_id: int, request: Request | None, sequences: dict[int, Sequence]) -> bool:
+    def add(
+        self, attempt_id: int, request: Request | None, sequences: dict[int, Sequence], slot: int
+    ) -> bool:
         """Start sequences, given by their place in the request. Returns whether they can resume."""
         text, follows = bool(request and request.return_text), request and request.follow
         resumable = bool(request and not request.completions and self._engine.can_resume(request))
+        if slot:
+            sequences = {index: replace(each, slot=slot) for index, each in sequences.items()}
         for index, sequence in sequences.items():
             spans: list[Span] | None = [] if follows else None
             self._running[sequence.id] = _Running(
@@ -51,6 +55,9 @@ class Batch:
             self._by_attempt[attempt_id].add(sequence.id)
         self._engine.add(list(sequences.values()))
         return resumable
+
+    def attempts_in(self, slot: int) -> set[int]:
+        return {each.attempt_id for each in self._running.values() if each.sequence.slot == slot}
 
     def abort(self, attempt_id: int) -> None:
         if ids := sorted(self._by_attempt.pop(attempt_id, ())):
@@ -66,6 +73,13 @@ class Batch:
         self._work.steps += 1
         self._work.seconds += seconds
         self._work.sequence_seconds += seconds * size
+        return self._collect(samples)
+
+    def settle(self) -> tuple[list[ipc.Output], dict[int, RolloutError]]:
+        """As `step`, for the step that the engine may have under way."""
+        return self._collect(self._engine.settle())
+
+    def _collect(self, samples: list[Sample]) -> tuple[list[ipc.Output], dict[int, RolloutError]]:
         outputs, errors = [], {}
         for sample in samples:
             running = self._running[sample.id]
@@ -80,17 +94,25 @@ class Batch:
             self.abort(attempt_id)
         return outputs, errors
 
-    def unfinished(self, attempt_id: int | None = None) -> list[ipc.Output]:
-        """The tokens drawn since the last call, for one attempt or for all."""
+    def unfinished(
+        self, attempt_id: int | None = None, but: Collection[int] = ()
+    ) -> list[ipc.Output]:
+        """The tokens drawn since the last call, for one attempt or for all `but` some."""
         ids = self._running if attempt_id is None else self._by_attempt.get(attempt_id, ())
-        known = {key: running.sent for key in ids if (running := self._running[key]).resumable}
+        known = {
+            key: running.sent
+            for key in ids
+            if (running := self._running[key]).resumable and running.attempt_id not in but
+        }
         tails = self._engine.unfinished(known) if known else []
         return [self._output(self._running[tail.id], tail) for tail in tails if tail.token_ids]
 
-    def end_spans(self) -> None:
-        """Call before the weights change."""
+    def name_weights(self, slot: int, weights_id: str, version: int | None) -> None:
+        """Call before they are loaded. It ends the spans of the slot's old weights."""
         for sequence_id, count in self._engine.progress().items() if self._running else ():
-            self._end_span(self._running[sequence_id], count)
+            if (running := self._running[sequence_id]).sequence.slot == slot:
+                self._end_span(running, count)
+        self._weights[slot] = version, weights_id
 
     def take_work(self) -> ipc.Work:
         """What the engine has done since the last call."""
@@ -106,11 +128,10 @@ class Batch:
 
     def _end_span(self, running: _Running, end: int) -> None:
         if running.spans is not None and end > running.in_spans:
-            assert self.weights_version is not None
+            version, weights_id = self._weights[running.sequence.slot]
+            assert version is not None
             start, running.in_spans, offset = running.in_spans, end, running.sequence.resumed
-            running.spans.append(
-                Span(offset + start, offset + end, self.weights_version, self.weights_id)
-            )
+            running.spans.append(Span(offset + start, offset + end, version, weights_id))
 
     def _output(self, running: _Running, tail: Sample) -> ipc.Output:
         start = running.sequence.resumed + running.sent

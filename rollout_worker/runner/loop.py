@@ -3,17 +3,20 @@
 import itertools
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from rollout_spool.errors import WeightsError
+from rollout_spool.errors import RequestError, RolloutError, WeightsError
 from rollout_spool.request import Request
 from rollout_worker import ipc
 from rollout_worker.engines.base import Engine
+from rollout_worker.faults import Fault
+from rollout_worker.model import Model
 from rollout_worker.runner import scratch, witness
 from rollout_worker.runner.batch import Batch
 from rollout_worker.runner.checkpoints.prepare import Prepared, Preparer
@@ -36,9 +39,12 @@ class EngineRunner:
         self._send = send
         self._preparer = Preparer(engine.inspect, engine.settings)
         self._tokenizers = ThreadPoolExecutor(4, "tokenizer")
-        self._tokenizing: set[int] = set()  # attempt ids
+        self._tokenizing: dict[int, int] = {}  # the slot of each attempt
         self._batch = Batch(engine)
-        self._loaded: Prepared | None = None
+        self._loaded: Prepared | None = (
+            None  # the latest, whose base and vocabulary all slots share
+        )
+        self._slots: dict[int, Model] = {}
         self._ids = itertools.count()
         self._tokens_every_s = min(1.0, engine.settings.progress_every_s / 5)
         self._work_sent_at = self._tokens_sent_at = 0.0
@@ -55,7 +61,7 @@ class EngineRunner:
                 continue
             match command:
                 case ipc.Load():  # the engine steps on until they are ready
-                    load = partial(self._load, time.monotonic())
+                    load = partial(self._load, command.slot, time.monotonic())
                     self._when_done(self._preparer.prepare(command.weights), load)
                 case ipc.Prefetch():
                     self._preparer.prefetch(command.weights)
@@ -80,7 +86,7 @@ class EngineRunner:
     def _when_done(self, future: Future[Any], then: Callable[[Future[Any]], None]) -> None:
         future.add_done_callback(lambda _: self._commands.put(partial(then, future)))
 
-    def _load(self, began_at: float, preparation: Future[Prepared]) -> None:
+    def _load(self, slot: int | None, began_at: float, preparation: Future[Prepared]) -> None:
         if scratch.was_cleaned():
             self._send(ipc.NeedsRestart("its temporary folder has been cleaned"))
             return
@@ -89,69 +95,116 @@ class EngineRunner:
         except WeightsError as error:
             self._send(ipc.LoadRefused(ipc.Failure.of(error, "weights_invalid")))
             return
-        old, engine = self._loaded, self._engine
-        same_base = old is not None and old.base_id == new.base_id
-        if old and old.model.signature != new.model.signature:
-            changed = old.model.signature_parts.items() ^ new.model.signature_parts.items()
-            keys = ", ".join(sorted({key for key, _ in changed})) or "its config"
-            self._send(ipc.NeedsRestart(f"the new checkpoint differs in {keys}"))
+        if obstacle := self._cannot_replace(new) if slot is None else self._cannot_share(new):
+            self._send(obstacle)
             return
-        if old and not engine.can_swap_to(new.model, same_base=same_base):
-            self._send(ipc.NeedsRestart("the engine cannot make this swap in place"))
+        self._send_outputs(self._reject_failed(*self._batch.settle()))
+        try:
+            paused = self._swap(new, slot)
+            gap, held_back = self._check_witness(new, slot or 0)
+        except WeightsError as error:
+            if slot is None or isinstance(error, witness.NotFiniteError):
+                raise  # which ends the process, since its memory may hold a mixture, or NaNs
+            self._empty(slot, new, error)
             return
-        self._batch.end_spans()
-        try:  # any error from here on ends the process, which may hold a mixture
-            engine.load(new.model, same_base=same_base)
-        finally:
-            new.check_unchanged()
-        self._loaded = new
-        self._batch.weights_id, self._batch.weights_version = new.weights_id, new.version
-        self._preparer.release_all_but(new.model)
-        gap, held_back = self._check_witness(new)
-        seconds = time.monotonic() - began_at
-        limits = engine.max_sequences, engine.max_model_len
-        self._send(ipc.Loaded(new.weights_id, engine.dtype, seconds, gap, *limits))
+        engine, seconds = self._engine, time.monotonic() - began_at
+        limits = engine.max_sequences, engine.max_model_len, engine.max_adapters
+        self._send(ipc.Loaded(new.weights_id, engine.dtype, seconds, gap, *limits, paused))
         self._report(held_back)
 
-    def _check_witness(self, loaded: Prepared) -> tuple[float | None, list[ipc.Output]]:
-        """The gap, and the samples that finished meanwhile, which must wait for the verdict."""
+    def _cannot_replace(self, new: Prepared) -> ipc.NeedsRestart | None:
+        if (old := self._loaded) is None:
+            return None
+        if old.model.signature != new.model.signature:
+            changed = old.model.signature_parts.items() ^ new.model.signature_parts.items()
+            keys = ", ".join(sorted({key for key, _ in changed})) or "its config"
+            return ipc.NeedsRestart(f"the new checkpoint differs in {keys}")
+        stranded = any(self._batch.attempts_in(slot) for slot in self._slots if slot)
+        stranded |= any(self._tokenizing.values())
+        same_base = old.base_id == new.base_id
+        if stranded or not self._engine.can_swap_to(new.model, same_base=same_base):
+            return ipc.NeedsRestart("the engine cannot make this swap in place")
+        return None
+
+    def _cannot_share(self, new: Prepared) -> ipc.CannotShare | None:
+        assert self._loaded and self._loaded.base_id == new.base_id
+        if self._loaded.model.vocabulary_id != new.model.vocabulary_id:
+            return ipc.CannotShare("their tokenizer has another vocabulary")
+        if not self._engine.can_share_with(new.model):
+            return ipc.CannotShare("it was started for adapters of a lower rank")
+        return None
+
+    def _swap(self, new: Prepared, slot: int | None) -> float:
+        """Returns for how long the engine stood still."""
+        began_at = time.monotonic()
+        self._batch.name_weights(slot or 0, new.weights_id, new.version)
+        if slot is None:
+            same_base = self._loaded is not None and self._loaded.base_id == new.base_id
+            try:
+                self._engine.load(new.model, same_base=same_base)
+            finally:
+                new.check_unchanged()
+            self._slots.clear()
+        else:
+            self._engine.load_slot(slot, new.model)
+        self._loaded, self._slots[slot or 0] = new, new.model
+        self._preparer.release_all_but(self._slots.values())
+        return time.monotonic() - began_at
+
+    def _empty(self, slot: int, unfit: Prepared, error: WeightsError) -> None:
+        """Take an adapter out again, with all that it has drawn. The other slots run on."""
+        for attempt_id in self._batch.attempts_in(slot):
+            self._abort(attempt_id)
+        self._send_outputs(self._reject_failed(*self._batch.settle()))
+        self._engine.load_slot(slot, replace(unfit.model, adapter=None))
+        self._slots.pop(slot, None)
+        failure = ipc.Failure.of(error, "weights_invalid")
+        failure.fault = Fault.UNSURE  # a peer's engine may do better
+        self._send(ipc.LoadRefused(failure, slot_lost=True))
+
+    def _check_witness(self, loaded: Prepared, slot: int) -> tuple[float | None, list[ipc.Output]]:
+        """The gap, and the slot's samples that finished meanwhile, which wait for the verdict."""
         if loaded.witness is None:
             return None, []
-        gaps, outputs = [], list[ipc.Output]()
+        gaps, held = [], list[ipc.Output]()
         for probe in witness.probes(loaded.witness, loaded.model, self._engine, self._ids):
-            self._batch.add(ipc.PROBE_ID, None, {0: probe.sequence})
-            while not (heard := [out for out in outputs if out.attempt_id == ipc.PROBE_ID]):
-                outputs += self._step()
-            outputs.remove(heard[0])
+            self._batch.add(ipc.PROBE_ID, None, {0: replace(probe.sequence, urgent=True)}, slot)
+            unproven = self._batch.attempts_in(slot)
+            while not (heard := [out for out in held if out.attempt_id == ipc.PROBE_ID]):
+                outputs = self._step()
+                held += [out for out in outputs if out.attempt_id in unproven]
+                self._report([out for out in outputs if out.attempt_id not in unproven], unproven)
+            held.remove(heard[0])
             gaps.append(witness.judge(loaded.witness, probe, heard[0].logprobs, self._engine))
-        return max(gaps), outputs
+        return max(gaps), held
 
     def _add(self, command: ipc.Add) -> None:
-        assert self._loaded
-        model, engine = self._loaded.model, self._engine
+        model, engine = self._slots[command.slot], self._engine
         images = PromptImages(engine, model, folder) if (folder := command.images_folder) else None
 
         def tokenize() -> Expansion:
             request = msgspec.json.decode(command.request, type=Request)
+            if request.keep_kv and not engine.can_keep_kv:
+                raise RequestError(f"the {engine.name} engine has no `keep_kv`", "unsupported")
             drawn = command.drawn if command.drawn and engine.can_resume(request) else {}
             context = engine.max_model_len
             return expand(request, command.seeds, drawn, model, context, self._ids, images)
 
         def start(future: Future[Expansion]) -> None:
             if command.attempt_id in self._tokenizing:  # else it was aborted meanwhile
-                self._tokenizing.remove(command.attempt_id)
-                self._start(command.attempt_id, future.result)
+                del self._tokenizing[command.attempt_id]
+                self._start(command.attempt_id, command.slot, future.result)
 
         if len(command.request) <= _INLINE_BYTES and not images:
-            self._start(command.attempt_id, tokenize)
+            self._start(command.attempt_id, command.slot, tokenize)
         else:
-            self._tokenizing.add(command.attempt_id)
+            self._tokenizing[command.attempt_id] = command.slot
             self._when_done(self._tokenizers.submit(tokenize), start)
 
-    def _start(self, attempt_id: int, tokenized: Callable[[], Expansion]) -> None:
+    def _start(self, attempt_id: int, slot: int, tokenized: Callable[[], Expansion]) -> None:
         try:
             work = tokenized()
-            resumable = self._batch.add(attempt_id, work.request, work.sequences)
+            resumable = self._batch.add(attempt_id, work.request, work.sequences, slot)
         except Exception as error:
             if scratch.was_cleaned():  # no fault of the request's
                 raise
@@ -161,22 +214,26 @@ class EngineRunner:
             self._send(ipc.Accepted(attempt_id, work.prompts, work.skipped, resumable))
 
     def _abort(self, attempt_id: int) -> None:
-        self._tokenizing.discard(attempt_id)
+        self._tokenizing.pop(attempt_id, None)
         self._batch.abort(attempt_id)
 
     def _step(self) -> list[ipc.Output]:
-        outputs, errors = self._batch.step()
+        return self._reject_failed(*self._batch.step())
+
+    def _reject_failed(
+        self, outputs: list[ipc.Output], errors: dict[int, RolloutError]
+    ) -> list[ipc.Output]:
         for attempt_id, error in errors.items():
             if attempt_id == ipc.PROBE_ID:
                 raise error
             self._send(ipc.Rejected(attempt_id, ipc.Failure.of(error, "engine_error")))
         return outputs
 
-    def _report(self, outputs: list[ipc.Output]) -> None:
+    def _report(self, outputs: list[ipc.Output], held_back: Collection[int] = ()) -> None:
         now, work = time.monotonic(), None
         if now - self._tokens_sent_at > self._tokens_every_s:
             self._tokens_sent_at = now
-            outputs += self._batch.unfinished()
+            outputs += self._batch.unfinished(but=held_back)
         if not self._batch or now - self._work_sent_at > _WORK_EVERY_S:
             self._work_sent_at, work = now, self._batch.take_work()
         self._send_outputs(outputs, work)

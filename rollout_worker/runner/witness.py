@@ -1,5 +1,6 @@
 """Proof that the engine computes with the weights: it must agree with the trainer on a probe."""
 
+import math
 import statistics
 import sys
 from collections.abc import Iterator
@@ -16,6 +17,10 @@ from rollout_worker.runner.prompt_images import locate
 # The mean gap in nats that each dtype's rounding stays well under. docs/publishing.md has the
 # measurements.
 _LIMITS = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.25}
+
+
+class NotFiniteError(WeightsError):
+    """The weights gave NaN or infinity, which may linger in the engine's memory."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ def judge(witness: Witness, probe: Probe, logprobs: list[float], engine: Engine)
         _LIMITS.get(dtype, coarsest) for dtype in (*witness.dtypes, engine.dtype)
     )
     if not gap <= limit:  # NaN too
-        raise WeightsError(
+        raise (WeightsError if math.isfinite(gap) else NotFiniteError)(
             f"its logprobs on {probe.name} are {gap:.3g} from the trainer's on average, over "
             f"the limit of {limit:g}. The engine does not compute what the trainer does; if it is "
             "meant to be coarser, as when quantized, raise the worker's witness_limit",

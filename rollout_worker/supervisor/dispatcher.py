@@ -137,14 +137,16 @@ class Dispatcher:
             return
         if any(job.state is JobState.READY for job in self.jobs):
             self._widen_batch()
-        plan = scheduler.plan(self.jobs, engine.weights)
-        for job in plan.start:
-            self._start(job)
-        if (wanting := plan.load_for) and not plan.start and self._clock() >= self._load_at:
+        plan = scheduler.plan(self.jobs, engine.slots)
+        for job, slot in plan.start.items():
+            self._start(job, slot)
+        for job in self._in_engine.values():
+            engine.slots.touch(job.slot)
+        if (wanting := plan.load_for) and self._clock() >= self._load_at:
             assert wanting.weights
             if wanting in self._suspects:
                 self._results.mark_alone(wanting)
-            engine.load(wanting.weights)
+            engine.load(wanting.weights, plan.load_into)
 
     def handle(self, event: EngineEvent) -> None:
         match event:
@@ -196,8 +198,10 @@ class Dispatcher:
             self.hand_back(job)
 
     def _loaded(self, event: WeightsLoaded) -> None:
-        self._load_failures.clear()
-        for job in self._waiting_for(event.weights):
+        del self._load_failures[event.weights.weights_id]
+        for job in self._in_engine.values():
+            job.swap_seconds += event.paused_seconds
+        for job in self._waiting_for(event.weights, event.slot):
             job.load_seconds = event.seconds
             self._backoff.loaded(job.weights_key)
 
@@ -212,15 +216,15 @@ class Dispatcher:
     def _enter(self, job: Job, state: JobState) -> None:
         job.state, job.since = state, self._clock()
 
-    def _start(self, job: Job) -> None:
-        assert self._engine.loaded and job.weights
-        stamp, found = job.request.weights_id, self._engine.loaded.weights_id
+    def _start(self, job: Job, slot: int) -> None:
+        assert job.weights
+        stamp, found = job.request.weights_id, self._engine.slots.held[slot].loaded.weights_id
         if job.weights.on_hub and stamp not in (None, found):  # known only once they are loaded
             self.fail(job, weights.changed_error(job.location, stamp, found))
             return
         if job in self._suspects:
             self._results.mark_alone(job)
-        convention = self._engine.settings.logprobs
+        convention, job.slot = self._engine.settings.logprobs, slot
         self._engine.send(job.begin(next(self._attempt_ids), found, convention, self._clock()))
         self._enter(job, JobState.RUNNING)
         self._in_engine[job.attempt_id] = job
@@ -234,8 +238,12 @@ class Dispatcher:
             self.drop(job)
             self._results.hand_back(job.file, job.next_worker)
 
-    def _waiting_for(self, wanted: Weights) -> list[Job]:
-        return [job for job in self.jobs if job.can_use(wanted)]
+    def _waiting_for(self, wanted: Weights, slot: int | None) -> list[Job]:
+        return [
+            job
+            for job in self.jobs
+            if job.can_use(wanted) and (not job.in_engine or slot in (None, job.slot))
+        ]
 
     def _take(self, output: ipc.Output) -> None:
         if (job := self._in_engine.get(output.attempt_id)) is None:
@@ -245,6 +253,10 @@ class Dispatcher:
         except EngineError as error:
             self._engine.tainted = True
             self.fail(job, error)
+            if len(self._engine.slots.held) > 1:
+                log.info("restarting the engine, so that no other weights meet NaNs in its memory")
+                self._engine.stop()
+                self._interrupt()
         else:
             self._answer_if_done(job)
 
@@ -252,32 +264,32 @@ class Dispatcher:
         if job.sequences_left:
             return
         engine = self._engine
-        used = engine.weights if job.request.follow else job.weights
-        assert engine.info and engine.loaded and used
+        held = engine.slots.held[job.slot]
+        used = held.weights if job.request.follow else job.weights
+        assert engine.info and used
         source = msgspec.structs.replace(
             self._source,
             engine=engine.info.engine,
             engine_version=engine.info.version,
             engine_pid=engine.pid,
-            dtype=engine.loaded.dtype,
+            dtype=held.loaded.dtype,
         )
         self.drop(job)
-        self._results.answer(
-            job.file, job.result(engine.loaded, used.version, source, self._clock())
-        )
+        self._results.answer(job.file, job.result(held.loaded, used.version, source, self._clock()))
         engine.served()
         self._backoff.served()
 
-    def _interrupt(self) -> list[Job]:
-        """The engine is gone. Returns the jobs that it was running, which keep their tokens."""
+    def _interrupt(self, slot: int | None = None) -> list[Job]:
+        """The engine is gone, or one slot. Returns the jobs that ran there, with their tokens."""
         interrupted = []
-        for job in list(self._in_engine.values()):
+        for job in [job for job in self._in_engine.values() if slot in (None, job.slot)]:
+            self._engine.send(ipc.Abort(job.attempt_id))  # it may be tokenizing still
             if job.state is JobState.STOPPING:
                 self._release(job)
             else:
+                del self._in_engine[job.attempt_id]
                 self._enter(job, JobState.READY)
                 interrupted.append(job)
-        self._in_engine.clear()
         return interrupted
 
     def _crashed(self, failure: ipc.Failure) -> None:
@@ -301,8 +313,11 @@ class Dispatcher:
     def _load_failed(self, event: LoadFailed) -> None:
         if event.engine_lost:
             self._interrupt()
+        elif event.slot_lost:
+            self._interrupt(event.slot)
         failure, weights_id = event.failure, event.weights.weights_id
-        jobs, mismatch = self._waiting_for(event.weights), failure.code == "witness_mismatch"
+        jobs = self._waiting_for(event.weights, event.slot)
+        mismatch = failure.code == "witness_mismatch"
         in_engine = event.engine_lost and (mismatch or failure.code not in WeightsError.codes)
         if failure.fault is Fault.WORKER:
             tries = 1

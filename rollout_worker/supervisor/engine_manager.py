@@ -11,6 +11,7 @@ from rollout_spool.weights import Weights
 from rollout_worker import ipc
 from rollout_worker.supervisor.clock import backoff_s
 from rollout_worker.supervisor.engine_handle import EngineHandle, EngineLauncher
+from rollout_worker.supervisor.slots import Resident, Slots
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ class StartFailed:
 class WeightsLoaded:
     weights: Weights
     seconds: float
+    slot: int | None = None  # None if they replaced all that the engine held
+    paused_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class LoadFailed:
     failure: ipc.Failure
     engine_lost: bool = False
     was_swap: bool = False
+    slot: int | None = None  # that they were meant for
+    slot_lost: bool = False  # it is empty now, and its sequences are gone
 
 
 @dataclass(frozen=True)
@@ -73,32 +78,40 @@ class EngineManager:
         self._start_at = self._heard_at = clock()
         self._dumped_at: float | None = None
         self._deaths_in_a_row = 0
-        self._loading: Weights | None = None
+        self._loading: ipc.Load | None = None
         self.starts = self.loads = 0
         self.phase = Phase.DOWN
         self.info: ipc.Ready | None = None  # of the latest engine that started
         self.start_failure: ipc.Failure | None = None  # until one starts
-        self.weights: Weights | None = None
-        self.loaded: ipc.Loaded | None = None
+        self.slots = Slots()
         self.tainted = False  # its memory may hold NaNs, which other weights must not meet
 
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
+    @property
+    def weights(self) -> Weights | None:
+        """Those that it used last, if it holds several."""
+        return self.slots.latest.weights if self.slots.latest else None
+
+    @property
+    def loaded(self) -> ipc.Loaded | None:
+        return self.slots.latest.loaded if self.slots.latest else None
+
     def send(self, command: ipc.Command) -> None:
         if self._process:
             self._process.send(command)
 
-    def load(self, weights: Weights) -> None:
+    def load(self, weights: Weights, slot: int | None = None) -> None:
         self._enter(Phase.LOADING)
-        self._loading = weights
+        self._loading = ipc.Load(weights, slot)
         if self.tainted and self._process:
             reason = "the last weights gave logprobs that were not finite"
             self._emit(self._process, ipc.NeedsRestart(reason))
         else:
             log.info("loading %s (%s)", weights.location, weights.weights_id)
-            self.send(ipc.Load(weights))
+            self.send(self._loading)
 
     def sleep(self) -> None:
         self._enter(Phase.FALLING_ASLEEP)
@@ -118,8 +131,8 @@ class EngineManager:
     def stop(self, patience_s: float = 0.0) -> None:
         if self._process:
             self._process.stop(patience_s)
-        self.phase, self.tainted = Phase.DOWN, False
-        self._process = self._loading = self.weights = self.loaded = self._dumped_at = None
+        self.phase, self.tainted, self.slots = Phase.DOWN, False, Slots()
+        self._process = self._loading = self._dumped_at = None
         self._wake()
 
     def poll(self, *, working: bool) -> Iterator[EngineEvent]:
@@ -161,15 +174,18 @@ class EngineManager:
                 log.info("the engine is %s %s, since %s", name, version, reason)
                 self.phase, self.info, self.start_failure = Phase.READY, message, None
             case ipc.Loaded():
+                return self._loaded(message)
+            case ipc.LoadRefused(failure=failure, slot_lost=lost):
                 assert self._loading
-                log.info("loaded in %.2f s", message.seconds)
-                self.phase, self.weights, self.loaded = Phase.READY, self._loading, message
-                self.loads += 1
-                return WeightsLoaded(self._loading, message.seconds)
-            case ipc.LoadRefused():
+                self.phase, slot = Phase.READY, self._loading.slot
+                if lost and slot is not None:
+                    self.slots.held.pop(slot, None)
+                return LoadFailed(self._loading.weights, failure, slot=slot, slot_lost=lost)
+            case ipc.CannotShare():
                 assert self._loading
+                log.info("they must wait to have the engine alone, since %s", message.reason)
                 self.phase = Phase.READY
-                return LoadFailed(self._loading, message.failure)
+                self.slots.unfit.add(self._loading.weights.weights_id)
             case ipc.Slept():
                 if not message.in_place:
                     log.info("ending the engine to free its memory, as it cannot sleep in place")
@@ -187,13 +203,27 @@ class EngineManager:
                 return message
         return None
 
+    def _loaded(self, message: ipc.Loaded) -> WeightsLoaded:
+        assert self._loading
+        weights, slot = self._loading.weights, self._loading.slot
+        seconds, paused = message.seconds, message.paused_seconds
+        log.info("loaded in %.2f s, of which the engine stood still for %.3f s", seconds, paused)
+        if slot is None:
+            self.slots = Slots()
+        self.slots.held[slot or 0] = Resident(weights, message)
+        self.slots.touch(slot or 0)
+        self.phase = Phase.READY
+        self.loads += 1
+        return WeightsLoaded(weights, seconds, slot, paused)
+
     def _died(self, failure: ipc.Failure) -> EngineEvent:
         log.error("%s", failure.message)
         event: EngineEvent = Crashed(failure)
         if self.phase is Phase.STARTING:
             self.start_failure, event = failure, StartFailed(failure)
         elif self.phase is Phase.LOADING and self._loading:
-            event = LoadFailed(self._loading, failure, True, was_swap=self.weights is not None)
+            load, was_swap = self._loading, self.weights is not None
+            event = LoadFailed(load.weights, failure, True, was_swap, load.slot)
         self.stop()
         self._start_at = self._clock() + backoff_s(self._deaths_in_a_row)
         self._deaths_in_a_row += 1

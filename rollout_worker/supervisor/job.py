@@ -75,6 +75,7 @@ class Job:
     weights: Weights | None = None
     weights_changes: int = 0
     attempt_id: int = -1  # names its latest start to the engine
+    slot: int = 0  # of its weights, while it is in the engine
     starts: int = 0
     resumable: bool = False
     movable: bool = True  # False while its progress cannot be saved
@@ -83,6 +84,7 @@ class Job:
     crashes_alone: int = 0
     advanced: bool = False  # whether its latest start has brought any tokens
     load_seconds: float | None = None  # set if weights were loaded for it
+    swap_seconds: float = 0.0
     started_at: float = 0.0
     saved_at: float = 0.0
     unsaved: list[Piece] = field(default_factory=list)
@@ -145,7 +147,7 @@ class Job:
         }
         drawn = self.samples.unfinished_ids()
         folder = self.images_folder if _has_images(asked) else None
-        return ipc.Add(attempt_id, msgspec.json.encode(asked), seeds, drawn, folder)
+        return ipc.Add(attempt_id, msgspec.json.encode(asked), seeds, drawn, folder, self.slot)
 
     def accept(self, event: ipc.Accepted) -> None:
         self.prompt_token_ids, self.skipped = event.prompt_token_ids, event.skipped
@@ -225,6 +227,7 @@ class Job:
             skipped_prompts=self.skipped,
             metadata=self.request.metadata,
             n_samples_per_prompt=self.request.n_samples_per_prompt,
+            keep_kv=self.request.keep_kv,  # an engine without it refuses the request
             engine_reloaded=self.load_seconds is not None,
             generate_seconds=now - self.started_at,
             provenance=[provenance],

@@ -44,7 +44,7 @@ class WeightWatcher:
             self._failing = {job: self._failing[job] for job in jobs if job in self._failing}
         self._find([job for job in jobs if job.state is JobState.FINDING_WEIGHTS])
         loaded = self._engine.weights
-        if loaded is None or loaded.version is None or self._engine.phase is not Phase.READY:
+        if loaded is None or self._engine.phase is not Phase.READY:
             return
         if now - self._followed_at >= _FOLLOW_EVERY_S:
             self._followed_at, runs = now, defaultdict(list)
@@ -55,16 +55,17 @@ class WeightWatcher:
                 if any(job.in_engine for job in followers):
                     self._prefetched_at = now
                     self._follow(followers)
-        if now - self._prefetched_at >= _PREFETCH_EVERY_S:
+        if loaded.version is not None and now - self._prefetched_at >= _PREFETCH_EVERY_S:
             self._prefetched_at = now
             self._prefetch(loaded)
 
     def _find(self, jobs: list[Job]) -> None:
-        loaded, seen = self._engine.weights, dict[str, Weights]()
-        held = loaded and loaded.version is not None and (loaded.location, loaded.weights_id)
+        seen = dict[str, Weights]()
+        resident = (slot.weights for slot in self._engine.slots.held.values())
+        held = {(w.location, w.weights_id): w for w in resident if w.version is not None}
         for job in jobs:
             stamp, follow = job.request.weights_id, job.request.follow
-            if loaded and held == (job.location, stamp) and not follow:
+            if stamp and (loaded := held.get((job.location, stamp))) and not follow:
                 self._work.set_weights(job, loaded)  # the id is a hash: the disk can add nothing
             elif self._clock() >= self._failing.get(job, (0.0,))[0]:
                 try:

@@ -56,7 +56,7 @@ class RunningSequence:
     """
 
     def __init__(self, sequence: Sequence, llm: Any, request_id: str) -> None:
-        self.sequence = sequence
+        self.sequence, self.request_id = sequence, request_id
         self._state = llm.output_processor.request_states[request_id]
         self.token_ids: list[int] = self._state.detokenizer.output_token_ids  # vLLM appends to it
         self._searched = 0

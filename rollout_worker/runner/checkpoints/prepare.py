@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -70,6 +70,8 @@ class Preparer:
 
     def prefetch(self, wanted: Weights) -> None:
         """Do the reading now. Any error will come up again if they are asked for."""
+        if wanted.base:  # or it would be forgotten, and verified again for the next adapter
+            self._thread.submit(self._files, wanted.base)
         self._thread.submit(self._files, wanted)
 
     def _prepare(self, wanted: Weights) -> Prepared:
@@ -141,9 +143,9 @@ class Preparer:
             adapter.check_unchanged()
         return copy
 
-    def release_all_but(self, model: Model) -> None:
+    def release_all_but(self, models: Iterable[Model]) -> None:
         """Remove the copies of adapters that the engine no longer uses."""
-        keep = [model.adapter.folder] if model.adapter else []
+        keep = [model.adapter.folder for model in models if model.adapter]
         for copy in set(self._adapter_copies) - set(keep):
             shutil.rmtree(copy, ignore_errors=True)
         self._adapter_copies = keep

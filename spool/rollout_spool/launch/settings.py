@@ -78,6 +78,9 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
             "Default: twice what the engine runs at once, and at least 512."
         ),
     ] = None
+    max_adapters: Annotated[
+        int, Meta(ge=1, le=256, description="How many adapters of one base run at once, beside it.")
+    ] = 4
     poll_s: Annotated[
         float, Meta(gt=0, le=60, description="The longest wait between looks at the queue.")
     ] = 0.1
