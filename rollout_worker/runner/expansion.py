@@ -1,7 +1,8 @@
 """A request as sequences for an engine: tokenized, checked against the model, and bounded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from rollout_spool.request import Request
 from rollout_worker.engines.base import PromptImage, Sequence
 from rollout_worker.model import Model
 from rollout_worker.runner.prompt_images import PromptImages, check_no_placeholders
+from rollout_worker.runner.stop_strings import StopStrings
 
 
 @dataclass
@@ -35,6 +37,7 @@ def expand(
     stop_ids = frozenset(request.stop_token_ids) | (
         frozenset() if request.ignore_eos else model.eos_ids
     )
+    stops = StopStrings(request, model.decode) if request.stop else None
     expansion = Expansion(request, [], [], {})
     for local, limit in enumerate(request.token_limits):
         name = f"prompt {request.first_prompt + local}"
@@ -71,7 +74,7 @@ def expand(
                 seed=seeds[place],
                 sampling=sampling,
                 score_from=len(prompt) if given else None,
-                find_stop=_stop_finder(request, model, earlier) if request.stop else None,
+                find_stop=partial(stops.find, earlier) if stops else None,
                 resumed=len(earlier),
                 images=images.prepare(name, prompt, pictures) if images and pictures else None,
             )
@@ -102,23 +105,3 @@ def _check_ids(name: str, token_ids: list[int], model: Model) -> None:
         raise RequestError(
             f"{name} has the token id {max(token_ids)}, past the vocabulary of {model.vocab_size}"
         )
-
-
-def _stop_finder(
-    request: Request, model: Model, earlier: list[int]
-) -> Callable[[list[int]], str | None]:
-    # A token is at least a byte. The few more let the window's first tokens decode as they would
-    # in the whole text.
-    window = max(len(stop.encode()) for stop in request.stop) + 4
-
-    def find_stop(token_ids: list[int]) -> str | None:
-        if len(earlier) + len(token_ids) <= request.min_tokens:
-            return None
-        tail = (earlier[-window:] + token_ids[-window:])[-window:]
-        text = model.decode(tail, True)
-        for stop in request.stop:
-            if stop in text and text.count(stop) > model.decode(tail[:-1], True).count(stop):
-                return stop
-        return None
-
-    return find_stop
