@@ -14,8 +14,9 @@ from transformers import AutoConfig
 from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Sampling
+from rollout_worker.engines import routing
 from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
-from rollout_worker.engines.transformers import images, lora
+from rollout_worker.engines.transformers import images, lora, routed_experts
 from rollout_worker.engines.transformers.kv_batch import KvBatch, padding_of
 from rollout_worker.engines.transformers.sampler import Row, advance, likeliest
 from rollout_worker.model import Model
@@ -70,7 +71,7 @@ class TransformersEngine(Engine):
         return dict.fromkeys(("json_schema", "regex"), _NO_GRAMMARS)
 
     def can_resume(self, sampling: Sampling) -> bool:
-        return True
+        return routing.can_resume(sampling)
 
     def why_no_images(self, model: Model) -> str | None:
         return None if model.vision else model.why_no_vision
@@ -123,6 +124,8 @@ class TransformersEngine(Engine):
         for sequence in sequences:
             if sequence.sampling.json_schema is not None or sequence.sampling.regex is not None:
                 raise RequestError(_NO_GRAMMARS, "unsupported")
+            if sequence.sampling.return_routed_experts:
+                routed_experts.require_experts(self._model)
             if sequence.score_from is None:
                 self._waiting.append(Row.of(sequence))
             else:
@@ -131,23 +134,27 @@ class TransformersEngine(Engine):
     @torch.inference_mode()
     def step(self) -> list[Sample]:
         if self._to_score:
-            return [_score(self._model, self._to_score.popleft())]
+            return [routed_experts.scored(_score, self._model, self._to_score.popleft())]
         if groups := self._admit():
             return self._prefill(groups)
         finished = []
         for batch in self._batches:
             tokens = [row.sample.token_ids[-1] for row in batch.rows]
-            going, ended = self._advance(batch.rows, batch.kv.decode(self._model, tokens))
+            with routed_experts.recording(self._model, [[row] for row in batch.rows]):
+                logits = batch.kv.decode(self._model, tokens)
+            going, ended = self._advance(batch.rows, logits)
             batch.keep(going)
             finished += ended
         self._batches = [batch for batch in self._batches if batch.rows]
         return finished
 
     def _prefill(self, groups: list[list[Row]]) -> list[Sample]:
-        if pictures := groups[0][0].sequence.images:
-            kv, logits = KvBatch.prefill_with_images(self._model, groups[0][0].context, pictures)
-        else:
-            kv, logits = KvBatch.prefill(self._model, [group[0].context for group in groups])
+        contexts = [group[0].context for group in groups]
+        with routed_experts.recording(self._model, groups):
+            if pictures := groups[0][0].sequence.images:
+                kv, logits = KvBatch.prefill_with_images(self._model, contexts[0], pictures)
+            else:
+                kv, logits = KvBatch.prefill(self._model, contexts)
         sources = [index for index, group in enumerate(groups) for _ in group]
         rows = list(itertools.chain(*groups))
         going, finished = self._advance(rows, logits[sources])
@@ -186,7 +193,7 @@ class TransformersEngine(Engine):
         """Returns the rows that go on, and the samples that ended."""
         ended = advance(rows, logits, raw=self.settings.logprobs == "raw")
         going = [index for index, over in enumerate(ended) if not over]
-        return going, [row.sample for row in itertools.compress(rows, ended)]
+        return going, [routed_experts.finished(row) for row in itertools.compress(rows, ended)]
 
     @property
     def _rows(self) -> list[Row]:

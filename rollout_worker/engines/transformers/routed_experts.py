@@ -44,10 +44,12 @@ def recording(model: Any, groups: list[list[Row]]) -> Iterator[None]:
         row.experts.append(experts[line, -count:].copy())
 
 
-def finish(row: Row) -> None:
+def finished(row: Row) -> Sample:
+    """The sample of a row that has ended, with its experts if it asked."""
     if row.experts:
         tokens = len(row.sequence.prompt) + len(row.sample.token_ids)
         row.sample.routed_experts = routing.checked(np.concatenate(row.experts), tokens)
+    return row.sample
 
 
 def scored(score: Callable[[Any, Sequence], Sample], model: Any, sequence: Sequence) -> Sample:
@@ -61,7 +63,7 @@ def scored(score: Callable[[Any, Sequence], Sample], model: Any, sequence: Seque
 
 
 def _blocks(model: Any) -> list[Any]:
-    return [module for module in model.modules() if "experts" in module._modules]
+    return [module for module in model.modules() if "experts" in dict(module.named_children())]
 
 
 @contextmanager
