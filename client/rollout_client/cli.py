@@ -6,7 +6,6 @@ import json
 import os
 import stat
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,15 +15,15 @@ import msgspec
 import typer
 
 from rollout_client import display
-from rollout_client.availability import launched_worker
 from rollout_client.client import RolloutClient
 from rollout_client.engine_setup import TESTED_VLLM, build_engine_venv
 from rollout_client.gateway.command import gateway
+from rollout_client.jsonl_batch.command import batch
 from rollout_client.ops.commands import COMMANDS
 from rollout_client.pools import cli as pool_commands
-from rollout_client.reporting import Json, SpoolOption, reporting
+from rollout_client.reporting import Json, SpoolOption, WorkerWait, open_once_made, reporting
 from rollout_spool import request, strict_json
-from rollout_spool.errors import RequestError, SetupError, printable
+from rollout_spool.errors import RequestError, printable
 from rollout_spool.launch.flags import add_flags, flag, new_app, read_flags, version_option
 from rollout_spool.launch.settings import engine_venv
 from rollout_spool.layout import Spool
@@ -41,9 +40,6 @@ File = Annotated[
     typer.Option(help="A request in JSON, or - for stdin. Flags override its fields."),
 ]
 NewId = Annotated[str | None, typer.Option(help="Name the request, so that a retry is harmless.")]
-WorkerWait = Annotated[
-    float, typer.Option(help="Give up once no worker has been alive for this many seconds.")
-]
 
 
 @app.callback()
@@ -65,7 +61,7 @@ def generate(
     """Submit a request and print its rollouts."""
     with reporting(as_json):
         fields = _fields(prompts, file, chat, flags)
-        with display.progress(opened := _open_once_made(spool)):
+        with display.progress(opened := open_once_made(spool)):
             client = RolloutClient(opened.root, worker_wait_s=worker_wait_s)
             result = client.generate(**fields, request_id=request_id, timeout=timeout, keep=True)
         _print_result(result, as_json)
@@ -164,7 +160,7 @@ def schema(
     print((encoded if as_json else msgspec.json.format(encoded)).decode())
 
 
-for _operation in (gateway, *COMMANDS):
+for _operation in (batch, gateway, *COMMANDS):
     app.command()(_operation)
 app.add_typer(pool_commands.app, name="pool")
 for _info in app.registered_commands + pool_commands.app.registered_commands:
@@ -188,22 +184,6 @@ def _fields(
     fields |= read_flags(Request, flags)
     request.validate(fields)
     return fields
-
-
-def _open_once_made(spool: Path) -> Spool:
-    """Only a worker that is just starting makes up for a spool that is not there."""
-    announced = False
-    while True:
-        try:
-            return Spool(spool, create=False)
-        except SetupError as error:
-            if not (awaited := launched_worker(os.path.expanduser(spool), [])):
-                message = f"{error.message}; check --spool, or start a worker on it first"
-                raise SetupError(message, error.code) from None
-        if not announced:
-            print(f"waiting for a worker: {awaited}", file=sys.stderr)
-            announced = True
-        time.sleep(0.2)
 
 
 def _print(as_json: bool, record: Any, text: str) -> None:

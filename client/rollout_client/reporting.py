@@ -1,7 +1,9 @@
-"""What the commands share: their common flags, and how they report a failure."""
+"""What the commands share: their common flags, their spool, and how they report a failure."""
 
 import json
+import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,10 +11,31 @@ from typing import Annotated
 
 import typer
 
-from rollout_spool.errors import RolloutError, WorkerError
+from rollout_client.availability import launched_worker
+from rollout_spool.errors import RolloutError, SetupError, WorkerError
+from rollout_spool.layout import Spool
 
 SpoolOption = Annotated[Path, typer.Option("--spool", help="The spool folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for errors too.")]
+WorkerWait = Annotated[
+    float, typer.Option(help="Give up once no worker has been alive for this many seconds.")
+]
+
+
+def open_once_made(spool: Path) -> Spool:
+    """Only a worker that is just starting makes up for a spool that is not there."""
+    announced = False
+    while True:
+        try:
+            return Spool(spool, create=False)
+        except SetupError as error:
+            if not (awaited := launched_worker(os.path.expanduser(spool), [])):
+                message = f"{error.message}; check --spool, or start a worker on it first"
+                raise SetupError(message, error.code) from None
+        if not announced:
+            print(f"waiting for a worker: {awaited}", file=sys.stderr)
+            announced = True
+        time.sleep(0.2)
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""`rollout-spool batch`: a file of prompts in, a file of samples out."""

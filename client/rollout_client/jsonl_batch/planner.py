@@ -1,0 +1,65 @@
+"""From the input's lines to the requests that are still needed."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rollout_client.jsonl_batch.chunks import Chunk
+from rollout_client.jsonl_batch.input_file import InputFile, Line
+from rollout_client.jsonl_batch.openai_form import OpenAIForm, is_call
+from rollout_client.jsonl_batch.output_file import OutputFile
+from rollout_client.jsonl_batch.plain_form import PlainForm
+from rollout_client.jsonl_batch.row import BadRowError, Columns, Row
+from rollout_spool.errors import RequestError
+
+
+@dataclass(frozen=True)
+class BadRow:
+    line: Line
+    columns: Columns
+
+
+@dataclass(frozen=True)
+class Planner:
+    source: InputFile
+    output: OutputFile
+    plain: PlainForm
+    openai: OpenAIForm
+
+    def steps(self, under_way: dict[int, int]) -> Iterator[Chunk | BadRow]:
+        """`under_way` has the count of rows in each request of an earlier run, by its first."""
+        chunk, lines = None, self.source.lines()
+        for line in lines:
+            if count := under_way.get(line.index):
+                read = [self._read(each) for each in (line, *itertools.islice(lines, count - 1))]
+                rows = [row for row in read if isinstance(row, Row)]
+                if len(rows) == count:
+                    yield Chunk.of(rows, inherited=True)
+                else:  # a release that read them otherwise submitted it
+                    yield from (Chunk.of([r]) if isinstance(r, Row) else r for r in read)
+            elif self.output.has(line.number):
+                continue
+            elif isinstance(row := self._read(line), BadRow):
+                yield row
+            elif chunk and chunk.takes(row):
+                chunk.add(row)
+            else:
+                if chunk:
+                    yield chunk
+                chunk = Chunk.of([row])
+        if chunk:
+            yield chunk
+
+    def begins_with_chat(self) -> bool:
+        row = self.source.first and self._read(self.source.first)
+        return isinstance(row, Row) and any(isinstance(item, dict) for item in row.prompt[:1])
+
+    def _read(self, line: Line) -> Row | BadRow:
+        try:
+            columns = line.columns()
+        except RequestError as error:
+            return BadRow(line, self.plain.failed({}, error))
+        try:
+            return (self.openai if is_call(columns) else self.plain).read(line, columns)
+        except BadRowError as bad:
+            return BadRow(line, bad.columns)
