@@ -20,6 +20,7 @@ from rollout_client.publishing.witness import record_witness
 from rollout_spool import weights
 from rollout_spool.errors import WeightsError
 from rollout_spool.manifest import FILE_NAME
+from rollout_spool.vision_models import BACKEND_FILE
 
 State = dict[str, torch.Tensor]
 
@@ -63,6 +64,8 @@ def from_model(model: Any, tokenizer: Any, dtype: torch.dtype | None, *, witness
             _save_config(model, folder, dtype or tensors.main_dtype(state.items()))
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+        if getattr(getattr(tokenizer, "image_processor", None), "backend", None) == "pil":
+            Path(folder, BACKEND_FILE).write_text('{"backend": "pil"}\n')
         for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
             name = path.relative_to(folder).as_posix()
             if not re.match(FILE_NAME, name):

@@ -16,6 +16,7 @@ from rollout_spool.launch.environment import scratch_folder
 from rollout_spool.weights import is_processor_file, tokenizer_files
 from rollout_worker.engines.base import PromptImage
 from rollout_worker.model import Model
+from rollout_worker.runner.checkpoints.vision import Vision
 
 _CACHE_BYTES = 2**30  # of prepared pixels, so that each turn of an episode reuses the earlier ones'
 
@@ -97,7 +98,7 @@ class ImageInputs:
         assert model.vision
         items, places = [], []
         for number, image in enumerate(images):
-            item, tokens, is_embed = self._process(image, model.vision.marker_id)
+            item, tokens, is_embed = self._process(image, model.vision)
             ours = prompt[image.start : image.end]
             if tokens != ours or is_embed != [t == model.vision.image_token_id for t in ours]:
                 raise RequestError(
@@ -115,14 +116,16 @@ class ImageInputs:
             "mm_placeholders": {"image": places},
         }
 
-    def _process(self, image: PromptImage, marker_id: int) -> tuple[Any, list[int], list[bool]]:
+    def _process(self, image: PromptImage, vision: Vision) -> tuple[Any, list[int], list[bool]]:
         """Its tensors, its tokens from the first that it fills to the last, and which it fills."""
         with self._lock:
             if found := self._cache.get(image.key):
                 return found  # type: ignore[no-any-return]
+            # vLLM's own instance would resize with torchvision, whatever the trainer does.
+            self._processor.info.get_hf_processor = lambda **_: vision.processor
             try:
                 items = self._processor.info.parse_mm_data({"image": [image.pixels]})
-                output = self._processor([marker_id], items, {"image": [image.key]})
+                output = self._processor([vision.marker_id], items, {"image": [image.key]})
             except ValueError as error:
                 raise RequestError(f"vLLM refuses an image: {describe(error)}") from error
             (place,), (item,) = output["mm_placeholders"]["image"], output["mm_kwargs"]["image"]

@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from rollout_spool.errors import WeightsError
 from rollout_spool.files import list_names
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.weights import tokenizer_files
+from rollout_spool.weights import processor_files, tokenizer_files
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.adapter_check import inspect_adapter
 from rollout_worker.runner.checkpoints.architecture import Architecture
@@ -67,14 +67,14 @@ def _inspect(folder: str, adapter_folder: str | None, settings: WorkerSettings) 
     tokenizer = load_tokenizer(speaks, config.model_type, settings.trust_remote_code)
     found = load_vision([adapter_folder or folder, folder], config, settings.trust_remote_code)
     if vision := found if isinstance(found, Vision) else None:
-        parts["processor"] = vision.settings_id
+        parts["processor"] = vision.settings
     adapter = adapter_folder and inspect_adapter(adapter_folder, architecture, bool(vision))
     return Model(
         folder=folder,
         signature=_digest(parts),
         vocab_size=config.get_text_config().vocab_size,
         eos_ids=_eos_ids(folder, config) | tokenizer.eos_ids,
-        encode=tokenizer.encode,
+        encode=vision.encode_text if vision and processor_files(speaks) else tokenizer.encode,
         decode=tokenizer.decode,
         tokenizer_folder=speaks,
         vocabulary_id=tokenizer.vocabulary_id,

@@ -1,20 +1,20 @@
 """A checkpoint's processor: the tokens that stand for an image, and the tensors that hold it."""
 
 import functools
-import hashlib
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import PIL.Image
 from PIL.Image import Image
-from transformers import AutoProcessor, PreTrainedConfig
+from transformers import AutoImageProcessor, AutoProcessor, PreTrainedConfig
 
 from rollout_spool import chat, processing, tokenizing
 from rollout_spool.errors import RequestError, describe
-from rollout_spool.vision_models import MODEL_TYPES
+from rollout_spool.request import Prompt
+from rollout_spool.vision_models import BACKEND_FILE, MODEL_TYPES
 from rollout_spool.weights import processor_files
 
 
@@ -22,22 +22,32 @@ class Vision:
     """Its methods may be called from several threads."""
 
     def __init__(self, folder: str, image_token_id: int, trust_remote_code: bool) -> None:
-        self._processor = processing.load(
-            AutoProcessor, folder, trust_remote_code=trust_remote_code
-        )
+        self.processor = processing.load(AutoProcessor, folder, trust_remote_code=trust_remote_code)
         self.image_token_id = image_token_id
-        self.marker_id: int = self._processor.tokenizer.convert_tokens_to_ids(
-            self._processor.image_token  # what a chat template writes for an image
+        self.marker_id: int = self.processor.tokenizer.convert_tokens_to_ids(
+            self.processor.image_token  # what a chat template writes for an image
         )
         self.files = {os.path.basename(p): Path(p).read_bytes() for p in processor_files(folder)}
-        settings = json.dumps(self._processor.to_dict(), sort_keys=True, default=str)
-        self.settings_id = hashlib.sha256(settings.encode()).hexdigest()
+        if BACKEND_FILE in self.files:
+            self.processor.image_processor = AutoImageProcessor.from_pretrained(
+                folder, backend=json.loads(self.files[BACKEND_FILE])["backend"]
+            )
+        settings = self.processor.to_dict(), self.processor.image_processor.backend
+        self.settings = json.dumps(settings, sort_keys=True, default=str)
         self.placeholders = functools.lru_cache(1024)(self._placeholders)
 
     def encode(
         self, messages: list[chat.Message], images: list[Image], template: dict[str, Any]
     ) -> list[int]:
-        return processing.encode_chat(self._processor, messages, images, template)
+        return processing.encode_chat(self.processor, messages, images, template)
+
+    def encode_text(self, prompt: Prompt, template: dict[str, Any]) -> list[int]:
+        """A prompt without images. The processor may have another template than its tokenizer."""
+        if isinstance(prompt, str):
+            return tokenizing.encode_text(self.processor.tokenizer, prompt)
+        if isinstance(prompt[0], int):
+            return cast(list[int], prompt)
+        return self.encode(cast(list[chat.Message], prompt), [], template)
 
     def tensors(self, images: Sequence[Image]) -> dict[str, Any]:
         """What the model's forward pass takes for these images, beside a prompt's tokens."""
@@ -54,9 +64,9 @@ class Vision:
         return ids[ids.index(self.image_token_id) : len(ids) - ids[::-1].index(self.image_token_id)]
 
     def _process(self, images: Sequence[Image]) -> Any:
-        text = " ".join([self._processor.image_token] * len(images))
+        text = " ".join([self.processor.image_token] * len(images))
         try:
-            return self._processor(text=[text], images=[list(images)], return_tensors="pt")
+            return self.processor(text=[text], images=[list(images)], return_tensors="pt")
         except ValueError as error:
             raise RequestError(f"the processor refuses an image: {describe(error)}") from error
 
