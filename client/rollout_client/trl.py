@@ -1,7 +1,7 @@
-"""TRL's `GRPOTrainer`, generating through a spool.
+"""TRL's online trainers, generating through a spool.
 
 TRL syncs weights and corrects for the sampler only when `use_vllm` is on, and then builds an engine
-of its own. So it is built with that off, and afterwards given a stand-in for `vllm_generation`.
+of its own. So a trainer is built with that off, and then given a stand-in for `vllm_generation`.
 That is private to TRL, hence the bound on its version.
 """
 
@@ -20,7 +20,7 @@ from rollout_spool.errors import RequestError, SetupError
 from rollout_spool.layout import Spool
 from rollout_spool.roster import Roster
 
-__all__ = ["GRPOTrainer"]
+__all__ = ["DistillationTrainer", "GRPOTrainer", "RLOOTrainer"]
 
 _TESTED = "1.20."
 _WAIT_FOR_ENGINES_S = 120.0
@@ -32,8 +32,8 @@ _NO_KEPT_IDS = (
 )
 
 
-class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc,name-defined]
-    """Takes TRL's arguments, and `spool`: a folder or a client. `publish` has options for it."""
+class _ThroughSpool:
+    """Goes before one of TRL's trainers among the bases of a class."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc,name-defined]
             _check_config(args, client)
             args = copy.copy(args)
             args.use_vllm = False
-        super().__init__(model, reward_funcs, args, *positional, **keywords)
+        super().__init__(model, reward_funcs, args, *positional, **keywords)  # type: ignore[call-arg]
         self.vllm_generation = _SpoolGeneration(self, client, publish or {})
         self.use_vllm, self.vllm_mode, self._last_loaded_step = True, "server", -1
 
@@ -63,14 +63,40 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc,name-defined]
 
     def train(self, *positional: Any, **keywords: Any) -> Any:
         self._last_loaded_step = -1
-        return super().train(*positional, **keywords)
+        return super().train(*positional, **keywords)  # type: ignore[misc]
 
     def evaluation_loop(self, *positional: Any, **keywords: Any) -> Any:
         self._last_loaded_step = -1
         try:
-            return super().evaluation_loop(*positional, **keywords)
+            return super().evaluation_loop(*positional, **keywords)  # type: ignore[misc]
         finally:
             self._last_loaded_step = -1
+
+
+class GRPOTrainer(_ThroughSpool, trl.GRPOTrainer):  # type: ignore[misc,name-defined]
+    """Takes TRL's arguments, and `spool`: a folder or a client. `publish` has options for it."""
+
+
+class RLOOTrainer(_ThroughSpool, trl.RLOOTrainer):  # type: ignore[misc,name-defined]
+    """Takes TRL's arguments, with `spool` and `publish` as `GRPOTrainer` does."""
+
+
+class DistillationTrainer(_ThroughSpool, trl.DistillationTrainer):  # type: ignore[misc,name-defined]
+    """The student samples through the spool. The teacher stays in the trainer's process."""
+
+    def __init__(
+        self,
+        model: Any,
+        teacher_model: Any = None,
+        args: Any = None,
+        *positional: Any,
+        spool: Path | RolloutClient,
+        publish: PublishOptions | None = None,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(
+            model, teacher_model, args, *positional, spool=spool, publish=publish, **keywords
+        )
 
 
 class _SpoolGeneration:
@@ -87,7 +113,7 @@ class _SpoolGeneration:
         trainer, published = self._trainer, [""]
         model = live.unwrap(trainer.model)
         if trainer.accelerator.is_main_process or live.is_sharded(model):
-            weights = self._client.publish(model, trainer._tokenizer, **self._publish)
+            weights = self._client.publish(model, trainer.processing_class, **self._publish)
             published = [weights.path.removeprefix(self._client.spool)]
         # Ranks on other hosts may have the spool at another path.
         self._weights = self._client.spool + broadcast_object_list(published)[0]
@@ -96,10 +122,6 @@ class _SpoolGeneration:
         self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None
     ) -> tuple[Any, ...]:
         """Each rank asks for its own rows. They come already repeated, so each gets one sample."""
-        if images and any(images):
-            raise RequestError(
-                "the spool serves text only, and this batch has images", "unsupported"
-            )
         if not prompts:
             return [], [], [], None, [] if self._options["return_kept_ids"] else None
         trainer = self._trainer
@@ -107,14 +129,15 @@ class _SpoolGeneration:
         key = trainer.args.seed, trainer.accelerator.process_index, trainer.state.global_step
         seed = int(hashlib.sha256(repr((*key, self._calls)).encode()).hexdigest()[:13], 16)
         options: dict[str, Any] = {"seed": seed} | self._options
+        if images and any(images):
+            options["images"] = [row or [] for row in images]
         try:
             result = self._client.generate(prompts, weights_dir=self._weights, **options)
         except RequestError as error:  # from a worker that came after the check
             if error.code == "unsupported" and "return_kept_ids" in str(error):
                 raise SetupError(f"{_NO_KEPT_IDS}. A worker says: {error}") from error
             raise
-        correcting = trainer.vllm_importance_sampling_correction
-        if correcting and _reshapes(options) and result.logprob_convention == "raw":
+        if _corrects(trainer.args) and _reshapes(options) and result.logprob_convention == "raw":
             raise SetupError(
                 "vllm_importance_sampling_correction needs logprobs after temperature, penalties "
                 'and filters, and this worker has logprobs="raw"'
@@ -122,6 +145,11 @@ class _SpoolGeneration:
         logprobs = [[[logprob] for logprob in row[0]] for row in result.logprobs]
         kept = [row[0] for row in result.kept_token_ids] if result.kept_token_ids else None
         return prompts, [row[0] for row in result.completions], logprobs, None, kept
+
+
+def _corrects(args: Any) -> bool:
+    """Whether the loss uses the sampler's logprobs. Only GRPO's can."""
+    return bool(getattr(args, "vllm_importance_sampling_correction", False))
 
 
 def _reshapes(options: dict[str, Any]) -> bool:
@@ -135,9 +163,8 @@ def _reshapes(options: dict[str, Any]) -> bool:
 
 def _check_config(args: Any, client: RolloutClient) -> None:
     """Refuse what cannot train, before a model is loaded."""
-    correcting = args.vllm_importance_sampling_correction
-    by_token = "token" in args.vllm_importance_sampling_mode
-    if correcting and args.loss_type == "vespo" and not by_token:
+    is_vespo = _corrects(args) and args.loss_type == "vespo"
+    if is_vespo and "token" not in args.vllm_importance_sampling_mode:
         raise SetupError("the vespo loss needs a token-level vllm_importance_sampling_mode")
     options = _sampling_options(args)
     needs = {
@@ -177,7 +204,7 @@ def _sampling_options(args: Any) -> dict[str, Any]:
     # The sampler's logprobs are over the tokens that it kept. Without that set, TRL's are over the
     # whole vocabulary, and every importance ratio is biased.
     filtered = options["top_p"] < 1 or (options["top_k"] or 0) > 0 or options["min_p"]
-    correcting = args.vllm_importance_sampling_correction and options["temperature"]
+    correcting = _corrects(args) and options["temperature"]
     if correcting and (options["regex"] or options.get("json_schema")) and not filtered:
         raise SetupError(
             "with a regex or a json_schema, also set top_k, or set "

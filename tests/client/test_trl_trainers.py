@@ -1,0 +1,143 @@
+"""RLOO, distillation, and datasets with images, on real TRL."""
+
+import copy
+
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+
+from rollout_client import RolloutClient
+from rollout_client.trl import DistillationTrainer, GRPOTrainer, RLOOTrainer
+from tests import models
+from tests import small_models as small
+from tests import small_vision as vision
+
+pytestmark = pytest.mark.model
+
+TEMPERATURE = 0.7
+CONFIG = {
+    "max_steps": 3,
+    "max_completion_length": 6,
+    "per_device_train_batch_size": 4,
+    "learning_rate": 1e-2,
+    "temperature": TEMPERATURE,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "use_cpu": True,
+    "bf16": False,
+    "report_to": "none",
+    "use_vllm": True,  # as in a script written for TRL's own vLLM
+}
+
+
+class Checking(RolloutClient):
+    """Keeps each result, with the trainer's weights as they were when it was drawn."""
+
+    def watch(self, trainer):
+        self.trainer, self.drawn = trainer, []
+        return trainer
+
+    def generate(self, prompts, **options):
+        result = super().generate(prompts, **options)
+        self.drawn.append((result, copy.deepcopy(self.trainer.model), options.get("images")))
+        return result
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    with models.real_worker(spool := tmp_path_factory.mktemp("spool"), "transformers"):
+        yield Checking(spool)
+
+
+def reward(completion_ids, **_):
+    return [float(sum(ids)) for ids in completion_ids]
+
+
+def cooled(logits):
+    return logits / TEMPERATURE
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("kind", ["rloo", "distillation"])
+def test_each_batch_is_drawn_from_the_weights_of_that_moment(client, tmp_path, kind, lora):
+    student = str(small.save(small.tiny(1), tmp_path / "student"))
+    prompts = Dataset.from_list([{"prompt": f"Number {n}:"} for n in range(16)])
+    shared = {
+        "train_dataset": prompts,
+        "eval_dataset": prompts.select([0]),
+        "peft_config": LoraConfig(target_modules="all-linear") if lora else None,
+        "spool": client,
+    }
+    if kind == "rloo":
+        args = trl.RLOOConfig(str(tmp_path), num_generations=4, **CONFIG)
+        trainer = RLOOTrainer(student, reward, args, **shared)
+    else:
+        teacher = str(small.save(small.tiny(2), tmp_path / "teacher"))
+        args = trl.DistillationConfig(str(tmp_path), **CONFIG)
+        trainer = DistillationTrainer(student, teacher_model=teacher, args=args, **shared)
+    client.watch(trainer).train()
+    trainer.evaluate()
+    with torch.no_grad():  # as loading a checkpoint does: other weights, at the same step
+        for parameter in filter(lambda p: p.requires_grad, trainer.model.parameters()):
+            parameter.mul_(0.8)
+    trainer.evaluate()
+    results, weights, _ = zip(*client.drawn, strict=True)
+    assert len(results) == 5
+    for result, current in zip(results, weights, strict=True):
+        assert models.gap(result, current, cooled) < models.TOLERANCE
+    for result, earlier in zip(results[1:], weights, strict=False):
+        assert models.gap(result, earlier, cooled) > 10 * models.TOLERANCE
+
+
+def with_images(trainer_class, config_class, client, folder, **config):
+    model = vision.tiny(1)
+    with torch.no_grad():  # so that `top_k` keeps out the image token, which cannot be read back
+        model.lm_head.weight[vision.IMAGE_TOKEN] = 0
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": f"What is picture {n}?"}],
+            "images": [vision.picture(n), vision.picture(10 + n, (64, 32))][: 1 + n % 2],
+        }
+        for n in range(6)
+    ]
+    args = config_class(str(folder), num_generations=2, top_k=8, **CONFIG | config)
+    return trainer_class(
+        str(vision.save(model, folder / "model")),
+        reward,
+        args,
+        Dataset.from_list(rows),
+        processing_class=copy.deepcopy(vision.processor()),
+        spool=client,
+    )
+
+
+def assert_grpo_keeps_in_step(trainer):
+    trainer.train()
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    assert [entry["grad_norm"] > 0 for entry in logs] == [True] * 3
+    gaps = [entry["sampling/sampling_logp_difference/max"] for entry in logs]
+    assert max(gaps) < models.TOLERANCE
+
+
+def test_grpo_trains_on_images(client, tmp_path):
+    trainer = with_images(GRPOTrainer, trl.GRPOConfig, client, tmp_path)
+    assert_grpo_keeps_in_step(client.watch(trainer))
+    assert {len(row) for _, _, images in client.drawn for row in images} == {1, 2}
+
+
+def test_rloo_trains_on_images(client, tmp_path):
+    trainer = with_images(RLOOTrainer, trl.RLOOConfig, client, tmp_path, shuffle_dataset=False)
+    client.watch(trainer).train()
+    assert len(client.drawn) == 3
+    for step, (result, current, images) in enumerate(client.drawn):
+        for row, ([ids], [logprobs]) in enumerate(
+            zip(result.completions, result.logprobs, strict=True)
+        ):
+            chat = vision.chat(*images[row], f"What is picture {2 * step + row // 2}?")
+            inputs = vision.inputs_of(chat)
+            assert inputs["input_ids"][0].tolist() == result.prompt_token_ids[row]
+            logits = cooled(vision.logits_of(current, inputs, ids))
+            true = logits[range(len(ids)), ids] - logits.topk(8).values.logsumexp(1)
+            assert true.tolist() == pytest.approx(logprobs, abs=models.TOLERANCE)
