@@ -9,7 +9,7 @@ import msgspec
 from rollout_client import validate_result
 from rollout_client.availability import naming_a_deleted_spool
 from rollout_client.partial import partial
-from rollout_spool import authorship, claims, tickets, weights
+from rollout_spool import authorship, claims, image_store, images, tickets, weights
 from rollout_spool.errors import RequestError, ResultError, RolloutError
 from rollout_spool.layout import Spool
 from rollout_spool.request import check_id
@@ -136,6 +136,10 @@ class Batch:
     def _join(self, parts: list[Result]) -> Result:
         result = validate_result.merge(self.request_id, parts)
         result.weights_dir = weights.locate(result.weights_dir or "", self._spool.root)
+        if sources := {source for row in result.extras.prompt_images for source in row}:
+            result.extras.images_dir = self._spool.images.path
+            for source in filter(images.is_stored, sources):  # the record has kept them until now
+                image_store.renew(self._spool, source)
         return result
 
     def _first_error(self) -> RolloutError:

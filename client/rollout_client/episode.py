@@ -1,16 +1,22 @@
 """A multi-turn rollout, kept as token ids: what the model wrote is never tokenized again."""
 
+import functools
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from rollout_client.pictures import as_data_url
 from rollout_client.turns.bridge import MovedMessageError, Reply, bridge
 from rollout_client.turns.parse import PROMPT_TAIL, decode, parse_reply, require_call_parser
-from rollout_spool.chat import Message, render
+from rollout_spool import images, processing
+from rollout_spool.chat import Message
 from rollout_spool.errors import RequestError
 from rollout_spool.result import FinishReason, Result, Span
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _FIRST_TURN_ONLY = ("continue_final_message", "add_generation_prompt")
 
@@ -43,7 +49,10 @@ class Turn:
 
 @dataclass
 class Episode:
-    """Send `token_ids` as the next prompt. `mask` and `logprobs` are 0 where it was not sampled."""
+    """Send `token_ids` as the next prompt. `mask` and `logprobs` are 0 where it was not sampled.
+
+    For messages with images, give a processor as `tokenizer`, and send `images` with each prompt.
+    """
 
     token_ids: list[int] = field(default_factory=list)
     mask: list[int] = field(default_factory=list)
@@ -53,6 +62,7 @@ class Episode:
     template: dict[str, Any] = field(default_factory=dict, compare=False)  # tools, and the like
     session: str = field(default_factory=lambda: secrets.token_hex(8), compare=False)
     routed_experts: Any = field(default=None, compare=False)  # those of its last sample, if any
+    images: list[str] = field(default_factory=list, repr=False)  # data: URLs, in order
 
     def __post_init__(self) -> None:
         # Where the present reply starts, and whether it is in `messages` yet.
@@ -62,21 +72,33 @@ class Episode:
     @classmethod
     def start(cls, tokenizer: Any, messages: Sequence[Message], **template: Any) -> "Episode":
         """An episode whose tokens are the prompt for these messages."""
-        episode = cls(messages=list(messages))
+        return cls._start(tokenizer, *_without_images(tokenizer, messages), template)
+
+    @classmethod
+    def _start(
+        cls, tokenizer: Any, messages: list[Message], pictures: list[str], template: dict[str, Any]
+    ) -> "Episode":
+        episode = cls(messages=messages, images=pictures)
         episode._hold(template)
-        text = render(tokenizer, messages, template)
-        episode._open_turn(tokenizer.encode(text, add_special_tokens=False))
+        episode._open_turn(processing.encode_chat(tokenizer, messages, pictures, template))
         if template.get("continue_final_message"):
             episode.messages.clear()  # the reply will be only a part of its message
         return episode
 
     def add_sample(self, result: Result, prompt: int = 0, sample: int = 0) -> None:
         """Append what the model wrote. An empty episode first takes the result's prompt."""
+        sources = result.extras.prompt_images[prompt] if result.extras.prompt_images else []
         if not self.token_ids:
+            self.images = [_own_copy(source, result.extras.images_dir) for source in sources]
             self._open_turn(result.prompt_token_ids[prompt])
             self._hold(result.extras.template_arguments)
         if _as_list(result.prompt_token_ids[prompt]) != self.token_ids:
             raise RequestError(f"prompt {prompt} of that result is not this episode's tokens")
+        if list(map(images.key, sources)) != list(map(images.key, self.images)):
+            raise RequestError(
+                f"prompt {prompt} of that result does not have this episode's images; send them "
+                "with its tokens, as images=[episode.images]"
+            )
         if self._parsed:  # the reply goes on
             self.messages.pop()
             self._parsed = False
@@ -96,8 +118,13 @@ class Episode:
             self._open_turn(token_ids)
             self.messages.clear()  # they no longer tell the whole story
 
+    def load_images(self) -> list["Image"]:
+        """The pixels that the model saw, for a processor to turn into `pixel_values`."""
+        return [images.decode(images.from_data_url(url)) for url in self.images]
+
     def reply(self, tokenizer: Any) -> Message:
         """The last turn as a message: `content`, and any `reasoning_content` and `tool_calls`."""
+        tokenizer = processing.tokenizer_of(tokenizer)
         if self.template.get("tools"):
             require_call_parser(tokenizer)
         return self._reply(tokenizer).message
@@ -107,7 +134,8 @@ class Episode:
 
         The tokens so far stay as they are, even if the template would now render them otherwise.
         """
-        self._continue(messages, template, self._bridge(tokenizer, messages, template))
+        new, pictures = _without_images(tokenizer, messages)
+        self._continue(new, pictures, template, self._bridge(tokenizer, new, pictures, template))
 
     def add_or_fork(self, tokenizer: Any, messages: list[Message], **template: Any) -> "Episode":
         """As `add_messages`, and returns this episode, unless the template rewrites the history.
@@ -118,24 +146,32 @@ class Episode:
             raise RequestError(
                 "only an episode that knows its messages can fork: see Episode.start"
             )
+        new, pictures = _without_images(tokenizer, messages)
         try:
-            added = self._bridge(tokenizer, messages, template)
+            added = self._bridge(tokenizer, new, pictures, template)
         except MovedMessageError:
             added = None
-        fork = self.start(tokenizer, [*self.messages, *messages], **self.template | template)
-        if added is None or decode(tokenizer, fork.token_ids, True) != decode(
-            tokenizer, self.token_ids + added, True
-        ):
+        whole = self.messages + new, self.images + pictures, self.template | template
+        fork = self._start(tokenizer, *whole)
+        text = functools.partial(decode, processing.tokenizer_of(tokenizer), special_tokens=True)
+        if added is None or text(fork.token_ids) != text(self.token_ids + added):
             fork.session = self.session
             return fork
-        self._continue(messages, template, added)
+        self._continue(new, pictures, template, added)
         return self
 
-    def _bridge(self, tokenizer: Any, new: list[Message], template: dict[str, Any]) -> list[int]:
+    def _bridge(
+        self, processor: Any, new: list[Message], pictures: list[str], template: dict[str, Any]
+    ) -> list[int]:
+        tokenizer = processing.tokenizer_of(processor)
         if calls := self._reply(tokenizer).message.get("tool_calls"):
             self.messages[-1] = self.messages[-1] | {"tool_calls": _with_ids_of(new, calls)}
         reply = self._reply(tokenizer)
-        return bridge(tokenizer, self.messages[:-1], reply, new, self.template | template)
+        history = self.messages[:-1]
+        if pictures and (unseen := len(self.images) - len(list(images.parts(history)))):
+            # It began without its messages, and a template may number the images.
+            history.insert(0, {"role": "user", "content": [{"type": "image"}] * unseen})
+        return bridge(processor, history, reply, new, self.template | template, pictures)
 
     def _reply(self, tokenizer: Any) -> Reply:
         written = self.token_ids[self._opened :]
@@ -148,8 +184,11 @@ class Episode:
             self._parsed = True
         return Reply(self.messages[-1], written, stopped)
 
-    def _continue(self, new: list[Message], template: dict[str, Any], added: list[int]) -> None:
+    def _continue(
+        self, new: list[Message], pictures: list[str], template: dict[str, Any], added: list[int]
+    ) -> None:
         self.messages += new
+        self.images = self.images + pictures
         self._hold(template)
         self._open_turn(added)
 
@@ -165,6 +204,19 @@ class Episode:
         added = len(self.token_ids) - len(self.mask)
         self.mask += [0] * added
         self.logprobs += [0.0] * added
+
+
+def _without_images(processor: Any, messages: Sequence[Message]) -> tuple[list[Message], list[str]]:
+    """The messages with only a place for each image, and the images."""
+    if any(images.parts(messages)):
+        processing.require_processor(processor)
+    images.check_count(len(found := images.in_chat(messages)))
+    return images.placeholders(messages), list(map(as_data_url, found))
+
+
+@functools.lru_cache(maxsize=8)  # so that the episodes of a prompt's samples share one
+def _own_copy(source: str, folder: str | None) -> str:
+    return images.to_data_url(images.read(source, folder or ""))
 
 
 def _as_list(values: Any) -> Any:

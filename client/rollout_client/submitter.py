@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from rollout_client import batch, build_request
 from rollout_client.availability import naming_a_deleted_spool
 from rollout_client.draft import Draft
+from rollout_client.pictures import Attachments
 from rollout_client.publishing.publisher import Published
 from rollout_spool import claims, retention, tickets
 from rollout_spool.errors import WeightsError
@@ -26,8 +27,9 @@ class Submitter:
         request_id = build_request.new_request_id() if given_id is None else check_id(given_id)
         if isinstance(known := fields["weights_dir"], Published) and not fields.get("weights_id"):
             fields["weights_id"] = known.weights_id
-        whole = build_request.draft(self._spool, fields)
+        attachments = Attachments(self._spool)
         with naming_a_deleted_spool(self._spool):
+            whole = build_request.draft(self._spool, attachments.attach(fields))
             if given_id is not None:
                 outline = self._as_first_submitted(whole.outline, request_id)
                 whole = dataclasses.replace(whole, outline=outline)
@@ -43,6 +45,7 @@ class Submitter:
                 digest = None if given_id is None else whole.digest()
                 tickets.issue(self._spool, request_id, digest, files)
             self._protect_weights(whole.outline, request_id)
+            attachments.renew_if_slow()
         return request_id
 
     def _as_first_submitted(self, request: Request, request_id: str) -> Request:

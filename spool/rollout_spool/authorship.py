@@ -54,6 +54,10 @@ def is_session(name: str) -> bool:
     return _named(r"[0-9a-f]{32}\.session", name)
 
 
+def is_image(name: str) -> bool:
+    return _named(rf"[0-9a-f]{{64}}\.stored(\.{_NONCE})?", name)
+
+
 def is_result(spool: Spool, request_id: str) -> bool:
     """A copy that a user saved from `collect --json` differs, by its spaces."""
     with suppress(UnicodeError):  # a name that is not text

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from rollout_spool import authorship, claims, progress, retention, tickets
+from rollout_spool import authorship, claims, image_store, progress, retention, tickets
 from rollout_spool.errors import RolloutError, SetupError
 from rollout_spool.files import Folder, ignoring_gone
 from rollout_spool.layout import Spool
@@ -67,6 +67,8 @@ def sweep(
     now, removals = spool.now(), list[Removal]()
     kinds = _requests, _sessions, _refused, _workers, _trainers
     items = [item for kind in kinds for item in kind(spool)]
+    with _reported(removals, "image", "of any request"):
+        items += _images(spool, now)
     keep = sys.maxsize if keep_checkpoints is None else keep_checkpoints
     versions: list[_Item] = []
     with _reported(removals, "checkpoint", "of any run"):
@@ -236,6 +238,17 @@ def _sessions(spool: Spool) -> Iterator[_Item]:
     for name, info in _files(spool.sessions).items():
         if authorship.is_session(name):
             yield _item("session", name, [info], partial(_remove_file, spool.sessions, name, info))
+
+
+def _images(spool: Spool, now: float) -> list[_Item]:
+    stored = image_store.listing(spool)  # first: whoever names one after this also stamps it
+    old = {name: info for name, info in stored.items() if now - info.st_mtime >= MIN_AGE_S}
+    needed = image_store.needed(spool) if old else set()
+    return [
+        _item("image", name, [info], partial(image_store.remove, spool, name, info))
+        for name, info in old.items()
+        if name.partition(".")[0] not in needed
+    ]
 
 
 def _refused(spool: Spool) -> Iterator[_Item]:

@@ -6,6 +6,7 @@ open anything of its author's choosing.
 """
 
 import base64
+import errno
 import hashlib
 import io
 import os
@@ -16,14 +17,14 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from rollout_spool.errors import RequestError, describe
-from rollout_spool.files import Folder, ignoring_gone
+from rollout_spool.files import Folder, ignoring_gone, refresh_path
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
     from rollout_spool.request import Request
 
-MAX_BYTES = 32 * 2**20
+MAX_BYTES = 128 * 2**20  # enough for any PNG within the limit on pixels
 MAX_PIXELS = 2**25
 MAX_PER_PROMPT = 256
 MAX_PIXELS_PER_PROMPT = 2**28
@@ -126,6 +127,10 @@ def key(source: str) -> str:
     return source.removeprefix(STORED) if is_stored(source) else key_of(from_data_url(source))
 
 
+def file_name(source: str) -> str:
+    return key(source) + SUFFIX
+
+
 def key_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
@@ -164,17 +169,19 @@ def read(source: str, folder: str) -> bytes:
     if not is_stored(source):
         return from_data_url(source)
     root, last = os.path.split(folder)
-    images, name = Folder(root, 0, (last,)), key(source) + SUFFIX
-    for candidate in _names(images, name):
-        try:
+    images, name = Folder(root, 0, (last,)), file_name(source)
+    try:
+        for candidate in _names(images, name):
             with ignoring_gone(), images.reader(candidate) as file:
-                check_bytes(os.fstat(file.fileno()).st_size)
-                data = file.read(MAX_BYTES + 1)
+                check_bytes(size := os.fstat(file.fileno()).st_size)
+                data = file.read(size)
                 break
-        except OSError as error:
-            raise RequestError(f"images/{name} is not a readable file: {error.strerror}") from None
-    else:
-        raise RequestError(f"the spool has no images/{name}; send the image itself again")
+        else:
+            raise RequestError(f"the spool has no images/{name}; send the image itself again")
+    except OSError as error:
+        linked = error.errno in (errno.ELOOP, errno.ENOTDIR)
+        why = "it or its folder is a link, and none is followed" if linked else error.strerror
+        raise RequestError(f"cannot read images/{name}: {why}") from None
     if key_of(data) != key(source):
         raise RequestError(f"images/{name} is damaged: its SHA-256 is not its name; remove it")
     return data
@@ -184,6 +191,7 @@ def _names(images: Folder, name: str) -> Iterator[str]:
     """`gc` sets a file aside as `<name>.<nonce>`, and puts it back if it proves to be in use."""
     for _ in range(2):
         yield name
+        refresh_path(images.path)  # the folder itself may be new
         yield from (other for other in images.names() if other.startswith(name))
     yield name
 

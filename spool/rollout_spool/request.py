@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from rollout_spool import strict_json
+from rollout_spool import images, strict_json
 from rollout_spool.errors import RequestError
 
 MAX_BYTES = 64 * 2**20
@@ -147,7 +147,7 @@ class Request(Sampling, kw_only=True, frozen=True, forbid_unknown_fields=True):
     ] = {}
     images: Annotated[
         list[list[str]] | None,
-        Meta(description="For each prompt of token ids, the images that it has placeholders for."),
+        Meta(description="For each prompt, the images that it has placeholders for."),
     ] = None
     completions: Annotated[
         list[list[Annotated[list[TokenId], Meta(min_length=1)]]] | None,
@@ -266,6 +266,9 @@ def validate(fields: Any, *, one_file: bool = True) -> Request:
         _check_prompt(index, prompt)
     if contradiction := next(_contradictions(request), None):
         raise RequestError(contradiction)
+    if request.images or request.has_chat:
+        for index in range(len(request.prompts)):
+            images.sources(request, index)
     return request
 
 

@@ -43,6 +43,7 @@ def result_columns(request: Request) -> list[str]:
 class Extras(msgspec.Struct, kw_only=True):
     prompt_token_ids: list[list[int]] = []
     prompt_images: list[list[str]] = []  # for each prompt, if any has one: `images` for a next turn
+    images_dir: str | None = None  # where those are stored; the client sets it
     traceback_tail: str | None = None
     template_arguments: dict[str, Any] = {}  # the request's `chat_template_kwargs` and `tools`
 

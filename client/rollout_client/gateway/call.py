@@ -16,6 +16,7 @@ from rollout_client.gateway.history import History, Node, Prompt
 from rollout_client.gateway.policy import Policy
 from rollout_client.gateway.sessions import Answer
 from rollout_client.turns.parse import decode
+from rollout_spool import processing
 from rollout_spool.errors import RolloutError
 from rollout_spool.result import Result
 
@@ -35,10 +36,11 @@ class Call:
     defaults: dict[str, Any]
     session: str | None  # for the request option of that name
     fork_on_rewrite: bool
+    processor: Any = None  # if the call has images
 
     @property
     def tokenizer(self) -> Any:
-        return self.policy.tokenizer
+        return processing.tokenizer_of(self.processor or self.policy.tokenizer)
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
         options = {"max_tokens": TO_THE_CONTEXTS_END} | self.defaults | given

@@ -1,8 +1,11 @@
 """/v1/chat/completions."""
 
+import asyncio
 import functools
 from array import array
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -22,6 +25,7 @@ from rollout_client.gateway.call import (
 from rollout_client.gateway.errors import unsupported
 from rollout_client.gateway.history import History, Node, Prompt
 from rollout_client.gateway.messages import call_ids, from_wire, replays, to_wire
+from rollout_client.gateway.pictures import check_sizes, on_image_thread, take_images
 from rollout_client.gateway.sessions import Answer
 from rollout_client.turns.bridge import MovedMessageError, Reply, bridge, control_tokens
 from rollout_client.turns.parse import (
@@ -31,7 +35,7 @@ from rollout_client.turns.parse import (
     parse_reply,
     require_call_parser,
 )
-from rollout_spool import request
+from rollout_spool import processing, request
 from rollout_spool.chat import Message, render
 from rollout_spool.errors import RequestError
 from rollout_spool.result import Result
@@ -41,17 +45,26 @@ _QUESTION = [{"role": "user", "content": "?"}]
 
 async def chat(call: Call, body: ChatBody) -> Answer:
     options = call.options(body.options())
+    messages, pictures = take_images(body.messages)
+    if any(pictures):
+        call = replace(call, processor=await asyncio.to_thread(call.policy.processor))
     template = template_arguments(call.tokenizer, call.defaults, body)
     opening = _opening(call, body, template, options)
-    parent, position = _extended(call.history, body.messages, template)
-    prompt = await tokenized(
-        body.messages if call.fork_on_rewrite else body.messages[position:],
-        lambda: _prompt(call, parent, body.messages, position, template),
-    )
+    parent, position = _extended(call.history, messages, pictures, template)
+    new_images = list(chain.from_iterable(pictures[position:]))
+    work = functools.partial(_prompt, call, parent, messages, position, new_images, template)
+    if call.processor:
+        prompt = await on_image_thread(work)
+    else:
+        prompt = await tokenized(messages if call.fork_on_rewrite else messages[position:], work)
     prompt.added.extend(opening)
     token_ids = prompt.token_ids()
     result = await call.generate(
-        [token_ids], n_samples_per_prompt=body.n, top_logprobs=body.top_logprobs, **options
+        [token_ids],
+        images=[prompt.all_images()] if call.processor else None,
+        n_samples_per_prompt=body.n,
+        top_logprobs=body.top_logprobs,
+        **options,
     )
     nodes = [node_of(prompt, result, 0, sample, options) for sample in range(body.n)]
     before = token_ids[-PROMPT_TAIL - len(opening) : len(token_ids) - len(opening)]
@@ -124,13 +137,15 @@ def _opening(
 
 
 def _extended(
-    history: History, messages: list[Message], template: dict[str, Any]
+    history: History, messages: list[Message], pictures: list[list[str]], template: dict[str, Any]
 ) -> tuple[Node | None, int]:
     def advance(node: Node, start: int) -> int | None:
         end = start + len(node.prompt.messages)
         if not node.message or end >= len(messages):
             return None
         if not start and node.prompt.template != template:
+            return None
+        if node.prompt.images != list(chain.from_iterable(pictures[start:end])):
             return None
         known = (*node.prompt.messages, node.message)
         return end + 1 if all(map(replays, messages[start : end + 1], known)) else None
@@ -142,14 +157,21 @@ def _extended(
 
 
 def _prompt(
-    call: Call, parent: Node | None, given: list[Message], position: int, template: dict[str, Any]
+    call: Call,
+    parent: Node | None,
+    given: list[Message],
+    position: int,
+    new_images: list[str],
+    template: dict[str, Any],
 ) -> Prompt:
     tokenizer, new = call.tokenizer, [from_wire(message) for message in given[position:]]
+    processor = call.processor or tokenizer
+    check_sizes(new_images)
 
     def from_the_start(messages: list[Message]) -> Prompt:
-        text = render(tokenizer, _for(tokenizer, messages), template)
-        token_ids = tokenizer.encode(text, add_special_tokens=False)
-        return Prompt(None, array("i", token_ids), messages, template)
+        urls = parent.prompt.all_images() + new_images if parent else new_images
+        token_ids = processing.encode_chat(processor, _for(tokenizer, messages), urls, template)
+        return Prompt(None, array("i", token_ids), messages, template, images=urls)
 
     if parent is None:
         return from_the_start(new)
@@ -159,10 +181,11 @@ def _prompt(
         message = message | {"tool_calls": [ours | theirs for ours, theirs in pairs]}
     reply = Reply(message, parent.sampled, parent.turn.finish_reason != "length")
     try:
-        added = bridge(tokenizer, _for(tokenizer, history), reply, _for(tokenizer, new), template)
+        before, after = _for(tokenizer, history), _for(tokenizer, new)
+        added = bridge(processor, before, reply, after, template, new_images)
     except MovedMessageError:
         return from_the_start([*history, message, *new])
-    prompt = Prompt(parent, array("i", added), new, parent.prompt.template)
+    prompt = Prompt(parent, array("i", added), new, parent.prompt.template, images=new_images)
     if call.fork_on_rewrite:
         fork = from_the_start([*history, message, *new])
         if decode(tokenizer, fork.added, True) != decode(tokenizer, prompt.token_ids(), True):

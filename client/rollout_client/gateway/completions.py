@@ -114,6 +114,8 @@ def _from_tokens(history: History, given: list[int]) -> Prompt:
     token_ids = array("i", given)
 
     def advance(node: Node, start: int) -> int | None:
+        if node.prompt.images:  # its tokens do not say which images the caller means
+            return None
         turn = node.turn
         same = token_ids[turn.start : turn.end] == node.sampled
         return turn.end if same and token_ids[start : turn.start] == node.prompt.added else None

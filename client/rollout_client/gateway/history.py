@@ -21,9 +21,14 @@ class Prompt:
     messages: list[Message] = field(default_factory=list)  # if it came as chat
     template: dict[str, object] = field(default_factory=dict)
     text: str | None = None  # if it came as text
+    images: list[str] = field(default_factory=list)  # data: URLs, for the places in `messages`
 
     def token_ids(self) -> list[int]:
         return (self.parent.token_ids() + self.added if self.parent else self.added).tolist()
+
+    def all_images(self) -> list[str]:
+        earlier = self.parent.path() if self.parent else []
+        return [url for node in earlier for url in node.prompt.images] + self.images
 
 
 @dataclass(slots=True, eq=False)
@@ -62,6 +67,7 @@ class History:
         self.nodes: list[Node] = []
         self.size = 0  # bytes
         self._children: dict[Node | None, list[Node]] = {}
+        self._images: dict[str, str] = {}  # one copy of each, however many forks have it
 
     def children(self, parent: Node | None) -> list[Node]:
         return self._children.get(parent, [])
@@ -70,6 +76,8 @@ class History:
         for prompt in {node.prompt for node in nodes}:
             texts = prompt.messages, prompt.text, None if prompt.parent else prompt.template
             self.size += 4 * len(prompt.added) + len(msgspec.json.encode(texts))
+            self.size += sum(len(url) for url in set(prompt.images) if url not in self._images)
+            prompt.images = [self._images.setdefault(url, url) for url in prompt.images]
         for node in nodes:
             self._children.setdefault(node.prompt.parent, []).append(node)
             texts_size = len(msgspec.json.encode((node.message, node.text, node.turn)))
@@ -82,7 +90,7 @@ class History:
         def essence(node: Node) -> tuple[object, ...]:
             message = node.message or {}
             reading = message.get("content"), len(message.get("tool_calls", ())), node.text
-            return node.turn, node.sampled, node.prompt.added, reading
+            return node.turn, node.sampled, node.prompt.added, node.prompt.images, reading
 
         siblings = self.children(new.prompt.parent)
         return next((node for node in siblings if essence(node) == essence(new)), None)
@@ -132,4 +140,5 @@ class History:
             # Copies, so that the trainer's edits cannot reach the record.
             messages, template = msgspec.to_builtins((last.messages(), last.prompt.template))
             episodes.append(Episode(token_ids, mask, logprobs, turns, messages, template, session))
+            episodes[-1].images = last.prompt.all_images()
         return episodes

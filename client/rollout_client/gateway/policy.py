@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from rollout_client.client import Path, RolloutClient
+from rollout_client.gateway.processors import Processors
 from rollout_client.publishing.publisher import Published
 from rollout_spool import retention, tokenizing, weights
 from rollout_spool.errors import WeightsError, describe
@@ -28,7 +29,12 @@ class Policy:
         self.release = weakref.finalize(self, pins.close)
         if retention.version_at(Spool(client.spool), location):
             pins.enter_context(client.pin(location))
-        source = tokenizer_source(weights.identify(location, client.spool))
+        self._weights = weights.identify(location, client.spool)
+        self._processors: Processors = (
+            previous._processors if previous else Processors(trust_remote_code)
+        )
+        self._processor: Any = None
+        source = tokenizer_source(self._weights)
         self._files: str = tokenizing.files_digest(source) if os.path.isabs(source) else source
         if previous and previous._files == self._files:
             self.tokenizer: Any = previous.tokenizer
@@ -39,6 +45,12 @@ class Policy:
                 f"{location} has another vocabulary or chat template than the weights before it, "
                 "so open sessions could not go on; start a new gateway for it"
             )
+
+    def processor(self) -> Any:
+        """Loaded for the first image, since many need torchvision, and text needs none."""
+        if self._processor is None:
+            self._processor = self._processors.of(self._weights)
+        return self._processor
 
 
 def tokenizer_source(found: weights.Weights) -> str:

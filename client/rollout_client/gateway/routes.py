@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 import os
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
 import msgspec
@@ -12,7 +12,7 @@ import xxhash
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from rollout_client.gateway import bodies
@@ -124,7 +124,8 @@ class _Routes:
     async def episodes(self, request: Request) -> Response:
         session = self._named_session(request)
         assert session.history
-        return _json(await asyncio.to_thread(session.history.episodes, session.id))
+        episodes = await asyncio.to_thread(session.history.episodes, session.id)
+        return StreamingResponse(_json_list(episodes), media_type="application/json")
 
     async def close_session(self, request: Request) -> Response:
         self._service.sessions.close(self._named_session(request).id)
@@ -193,6 +194,14 @@ async def _while_connected(request: Request, work: Coroutine[Any, Any, Answer]) 
 
 def _json(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def _json_list(items: list[Any]) -> Iterator[bytes]:
+    """One at a time, since each episode's JSON has its own copy of the images that they share."""
+    yield b"["
+    for index, item in enumerate(items):
+        yield b"," * bool(index) + msgspec.json.encode(item)
+    yield b"]"
 
 
 async def _failure(request: Request, error: Exception) -> Response:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from rollout_spool import processing
 from rollout_spool.chat import Message, render
 from rollout_spool.errors import RequestError
 
@@ -33,15 +34,21 @@ class Reply:
 
 
 def bridge(
-    tokenizer: Any,
+    processor: Any,
     history: Sequence[Message],
     reply: Reply,
     messages: Sequence[Message],
     template: Mapping[str, Any],
+    pictures: Sequence[str] = (),
 ) -> list[int]:
-    """The tokens that end `reply`, hold `messages`, and open the model's next turn."""
+    """The tokens that end `reply`, hold `messages`, and open the model's next turn.
+
+    `pictures` are the images of `messages`. Without any, a tokenizer will do for `processor`.
+    """
+    tokenizer = processing.tokenizer_of(processor)
     source = tokenizer.get_chat_template(template.get("chat_template"), template.get("tools"))
-    before = _shortened(history) if _forgets(tokenizer, source) else _with_calls(history)
+    forgets = not pictures and _forgets(tokenizer, source)  # some templates number the images
+    before = _shortened(history) if forgets else _with_calls(history)
     ending = _Ending(tokenizer, reply, template)
     replies = list(takewhile(lambda message: message["role"] == "tool", messages))
     text = None
@@ -54,8 +61,7 @@ def bridge(
     if _UNNAMED in text:
         raise RequestError("this chat template prints a tool's name; give each tool message `name`")
     # Text can be split differently at the start of a string than after a control token.
-    token_ids: list[int] = tokenizer.encode(ending.control + text, add_special_tokens=False)
-    return token_ids[bool(ending.control) :]
+    return processing.encode(processor, ending.control + text, pictures)[bool(ending.control) :]
 
 
 class _Ending:
@@ -131,7 +137,7 @@ def shared_start(one: str, other: str) -> int:
 
 
 def _tail(tokenizer: Any, chat: list[Message], template: Mapping[str, Any]) -> str | None:
-    _, found, tail = render(tokenizer, chat, template).rpartition(_END)
+    _, found, tail = render(tokenizer, chat, template, with_images=True).rpartition(_END)
     return tail if found else None
 
 
