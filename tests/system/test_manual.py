@@ -1,0 +1,36 @@
+"""The README's first example and the tutorial, as a newcomer would paste them."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import REPO
+
+pytestmark = [pytest.mark.model, pytest.mark.hub]
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (REPO / page).read_text(), re.DOTALL)
+
+
+def run(code, folder):
+    (folder / "pasted.py").write_text(code)
+    env = os.environ | {"ROLLOUT_ENGINE_VENV": str(folder / "none")}
+    command = [sys.executable, "pasted.py"]
+    return subprocess.check_output(command, cwd=folder, env=env, text=True, timeout=500)
+
+
+def test_the_readmes_first_example(tmp_path):
+    *samples, shape = run(python_blocks("README.md")[0], tmp_path).splitlines()
+    assert [float(line.split()[0]) < 0 for line in samples] == [True] * 4
+    assert shape.startswith("torch.Size([4, ")
+
+
+def test_the_tutorials_first_steps(tmp_path):
+    code, count = re.subn(r"= 12, 4, 8", "= 2, 1, 8", "\n".join(python_blocks("docs/tutorial.md")))
+    assert count == 1
+    steps = re.findall(r"step +(\d) +reward \S+ +kl (\S+)", run(code, tmp_path))
+    assert [step for step, kl in steps if float(kl) < 1e-6] == ["0", "1"]
