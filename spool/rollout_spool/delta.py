@@ -3,13 +3,13 @@
 delta.bin is a run of records, one for each changed piece of a file. Each is a little-endian u32
 length and that many bytes of MessagePack: [file name, offset, word size, count, zstd frame]. The
 frame holds `count` u32 gaps between changed words, then the `count` XORs, each stored as planes of
-first bytes, second bytes and so on, which compress far better. A delta is its own inverse.
+first bytes, second bytes and so on, which compress far better. A delta is its own inverse, and
+several may be applied in any order.
 """
 
 import struct
 from collections.abc import Iterator
-from io import BufferedIOBase
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
@@ -19,6 +19,16 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 _LENGTH = struct.Struct("<I")
+
+
+class Change(NamedTuple):
+    """The part of a patch that falls in one block of a file."""
+
+    places: NDArray[np.int64]  # in words, from the block's start
+    xors: NDArray[np.unsignedinteger]
+
+    def apply(self, block: Bytes) -> None:
+        block.view(self.xors.dtype)[self.places] ^= self.xors
 
 
 class Patch(msgspec.Struct, array_like=True):
@@ -32,18 +42,21 @@ class Patch(msgspec.Struct, array_like=True):
         data = msgspec.msgpack.encode(self)
         return _LENGTH.pack(len(data)) + data
 
-    def apply(self, file: BufferedIOBase) -> None:
-        """Not through a memory map: that faults on every page, which is dear in some sandboxes."""
+    def by_block(self, block_bytes: int) -> Iterator[tuple[int, Change]]:
+        """The number of each block that it changes, and the change. Blocks have an even size."""
         planes = np.frombuffer(zstandard.decompress(self.frame), np.uint8)
-        word = f"<u{self.word_size}"
-        gaps = _from_planes(planes[: 4 * self.count], "<u4")
-        places = np.cumsum(gaps, dtype=np.int64)
-        words = np.empty(int(places[-1]) + 1, word)
-        file.seek(self.offset)
-        file.readinto(words.data)
-        words[places] ^= _from_planes(planes[4 * self.count :], word)
-        file.seek(self.offset)
-        file.write(words.data)
+        places = np.cumsum(_from_planes(planes[: 4 * self.count], "<u4"), dtype=np.int64)
+        xors = _from_planes(planes[4 * self.count :], f"<u{self.word_size}")
+        if self.offset % self.word_size:  # a word could lie across two blocks, so go by bytes
+            places = (places[:, None] * self.word_size + np.arange(self.word_size)).ravel()
+            xors = xors.view(np.uint8)
+        places += self.offset // xors.itemsize
+        words, start = block_bytes // xors.itemsize, 0
+        while start < len(places):
+            block = int(places[start]) // words
+            end = int(places.searchsorted((block + 1) * words))
+            yield block, Change(places[start:end] - block * words, xors[start:end])
+            start = end
 
 
 def difference(name: str, offset: int, old: Bytes, new: Bytes) -> Patch | None:

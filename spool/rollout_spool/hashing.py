@@ -9,6 +9,7 @@ from rollout_spool.files import open_for_reading
 from rollout_spool.manifest import FileEntry
 
 PIECE_BYTES = 4 * 2**20
+BLOCK_BYTES = 2**18  # part of the manifest's format; see `Delta.blocks`
 
 
 def pieces_of(path: str) -> Iterator[memoryview]:
@@ -27,3 +28,28 @@ def digest(pieces: Iterable[memoryview], copy_to: BinaryIO | None = None) -> Fil
         if copy_to:
             copy_to.write(piece)
     return FileEntry(size, state.hexdigest())
+
+
+def of_block(block: memoryview) -> bytes:
+    return xxhash.xxh3_128_digest(block)
+
+
+def of_blocks(block_hashes: list[bytes]) -> str:
+    """A hash of a file that can be taken again from its changed blocks alone."""
+    return xxhash.xxh3_128_hexdigest(b"".join(block_hashes))
+
+
+def noting_blocks(pieces: Iterable[memoryview], block_hashes: list[bytes]) -> Iterator[memoryview]:
+    """The same bytes, while the hash of each block is added to `block_hashes`."""
+    state, room = xxhash.xxh3_128(), BLOCK_BYTES
+    for piece in pieces:
+        while piece:
+            part, piece = piece[:room], piece[room:]
+            state.update(part)
+            room -= len(part)
+            if not room:
+                block_hashes.append(state.digest())
+                state, room = xxhash.xxh3_128(), BLOCK_BYTES
+            yield part
+    if room < BLOCK_BYTES:
+        block_hashes.append(state.digest())

@@ -40,6 +40,8 @@ class Delta(msgspec.Struct, frozen=True):
     base_version: int
     base_id: str
     file: FileEntry
+    # `hashing.of_blocks` for each file of this version. The first release wrote none.
+    blocks: dict[str, str] = {}
 
 
 class ImageProbe(msgspec.Struct, frozen=True):

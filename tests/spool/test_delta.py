@@ -17,8 +17,10 @@ def test_a_patch_gives_the_new_bytes_and_applied_again_the_old(content, changes,
         new[place % len(new)] = value
     patch = delta.difference("f", offset, old, new)
     assert (patch is None) == (new == old).all()
-    file = io.BytesIO(bytes(offset) + content + b"end")
+    tail = bytes(-(offset + len(content)) % 4)
+    blocks = np.frombuffer(bytearray(bytes(offset) + content + tail), np.uint8).reshape(-1, 4)
     for expected in new, old:
         for stored in delta.read_patches(io.BytesIO(patch.encode() if patch else b"")):
-            stored.apply(file)
-        assert file.getvalue() == bytes(offset) + expected.tobytes() + b"end"
+            for block, change in stored.by_block(4):
+                change.apply(blocks[block])
+        assert blocks.tobytes() == bytes(offset) + expected.tobytes() + tail

@@ -42,9 +42,11 @@ def write_version(run: Folder, draft: Draft, before_commit: Callable[[], None]) 
         delta = None
         if draft.change:
             previous, patches = draft.change
-            files = {name: hashing.digest(stream.pieces) for name, stream in draft.files.items()}
+            files, blocks = {}, {}
+            for name, stream in draft.files.items():
+                files[name], blocks[name] = _hashes(stream)
             stored = _write(partial, DELTA_FILE, Stream(0, map(memoryview, patches)))
-            delta = Delta(previous.version, previous.weights_id, stored)
+            delta = Delta(previous.version, previous.weights_id, stored, blocks)
         else:
             files = {name: _write(partial, name, stream) for name, stream in draft.files.items()}
         before_commit()
@@ -63,6 +65,12 @@ def write_version(run: Folder, draft: Draft, before_commit: Callable[[], None]) 
     finally:
         with suppress(OSError):  # then a later prune clears it
             run.remove_tree(partial.parts[-1])
+
+
+def _hashes(stream: Stream) -> tuple[FileEntry, str]:
+    block_hashes: list[bytes] = []
+    entry = hashing.digest(hashing.noting_blocks(stream.pieces, block_hashes))
+    return entry, hashing.of_blocks(block_hashes)
 
 
 def _write(folder: Folder, name: str, stream: Stream) -> FileEntry:

@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -11,7 +12,10 @@ from rollout_spool import delta, hashing, weights
 from rollout_spool.errors import WeightsError
 from rollout_spool.files import is_gone
 from rollout_spool.launch.environment import scratch_folder
-from rollout_spool.manifest import DELTA_FILE, FileEntry, Manifest, read_manifest, sibling
+from rollout_spool.manifest import DELTA_FILE, FileEntry, Manifest, read_manifest, run_of, sibling
+from rollout_worker.runner.checkpoints.mirrored_file import MirroredFile
+
+_DELTA_BYTES_IN_A_PASS = 256 * 2**20  # they are held in memory; a larger delta has a pass to itself
 
 
 @dataclass(frozen=True)
@@ -27,60 +31,115 @@ def verify_in_place(folder: str, manifest: Manifest) -> None:
         raise WeightsError(f"{folder}/{min(extra)} is not in the checkpoint's manifest")
 
 
-class Mirror:
+class Mirrors:
+    """A mirror for each of the runs that were used last."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._by_run: dict[str, _Mirror] = {}  # the longest unused comes first
+
+    def bring_to(self, location: str, manifest: Manifest) -> str:
+        """A folder that holds this version, until the next call."""
+        mirror = self._by_run.pop(run := run_of(location), None) or _Mirror()
+        needed = sum(entry.size for entry in manifest.files.values()) - mirror.bytes_held
+        while self._by_run and (len(self._by_run) >= self._most or mirror.lacks_room(needed)):
+            self._by_run.pop(next(iter(self._by_run))).remove()
+        try:
+            mirror.bring_to(location, manifest)
+        except BaseException:
+            mirror.remove()  # it may hold a mixture, or have filled the disk
+            raise
+        self._by_run[run] = mirror
+        return mirror.folder
+
+
+class _Mirror:
     """One whole checkpoint in the engine's temporary folder, moved along a chain of deltas."""
 
     def __init__(self) -> None:
-        self._folder = scratch_folder("mirror-")
+        self.folder = scratch_folder("mirror-")
         self._chain: list[_Link] = []  # from a full checkpoint to what the folder holds
+        self._files: dict[str, MirroredFile] = {}
 
-    def bring_to(self, location: str, manifest: Manifest) -> str:
-        held, self._chain = self._chain, []  # until it is checked, it holds nothing
-        if held:
+    @property
+    def bytes_held(self) -> int:
+        return sum(e.size for e in self._chain[-1].manifest.files.values()) if self._chain else 0
+
+    def lacks_room(self, more_bytes: int) -> bool:
+        return more_bytes > shutil.disk_usage(os.path.dirname(self.folder)).free
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def bring_to(self, location: str, manifest: Manifest) -> None:
+        if self._chain:
             # Our copy may be what is damaged, or a delta to undo may have been pruned.
             with suppress(WeightsError, OSError):
-                return self._build(location, manifest, held)
-        try:
-            return self._build(location, manifest, [])
-        except OSError:
-            shutil.rmtree(self._folder, ignore_errors=True)  # leave no disk full
-            raise
+                return self._build(location, manifest, self._chain)
+        return self._build(location, manifest, [])
 
-    def _build(self, location: str, manifest: Manifest, held: list[_Link]) -> str:
+    def _build(self, location: str, manifest: Manifest, held: list[_Link]) -> None:
         chain = _chain_to(_Link(os.path.realpath(location), manifest), held)
         shared = sum(a == b for a, b in zip(held, chain, strict=False))
-        for link in reversed(held[shared:] if shared else []):
-            self._apply(link)  # a second time, which undoes it
         if not shared:
             self._copy(chain[0])
-        for link in chain[max(shared, 1) :]:
-            self._apply(link)
-        for name, entry in manifest.files.items() if shared or manifest.delta else ():
-            if hashing.digest(hashing.pieces_of(os.path.join(self._folder, name))) != entry:
+        undone = held[shared:] if shared else []  # by applying them a second time
+        passes = _in_passes(undone + chain[max(shared, 1) :])
+        blocks = manifest.delta.blocks if manifest.delta else {}
+        for links in passes:
+            patches = self._read_patches(links)
+            for name, file in self._files.items():
+                need_entry = links is passes[-1] and name not in blocks
+                file.patch(patches.pop(name, []), need_entry=need_entry)
+        for name in sorted(manifest.files.keys() | self._files.keys()):
+            if not self._holds(name, manifest.files.get(name), blocks.get(name)):
                 raise WeightsError(
                     f"{location}/{DELTA_FILE} does not give the {name} that it names"
                 )
         self._chain = chain
-        return self._folder
+
+    def _holds(self, name: str, entry: FileEntry | None, blocks_hash: str | None) -> bool:
+        if entry is None or (file := self._files.get(name)) is None:
+            return False
+        return file.entry == entry if file.entry else file.blocks_hash == blocks_hash
 
     def _copy(self, full: _Link) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
-        os.mkdir(self._folder)
+        self.remove()
+        os.mkdir(self.folder)
+        self._files = {}
         for name, entry in full.manifest.files.items():
-            os.makedirs(os.path.dirname(path := os.path.join(self._folder, name)), exist_ok=True)
+            os.makedirs(os.path.dirname(path := os.path.join(self.folder, name)), exist_ok=True)
+            block_hashes: list[bytes] = []
             with open(path, "wb") as copy:
-                _check(os.path.join(full.folder, name), entry, copy)
+                _check(os.path.join(full.folder, name), entry, copy, block_hashes)
+            self._files[name] = MirroredFile(path, entry, block_hashes)
 
-    def _apply(self, link: _Link) -> None:
+    def _read_patches(self, links: list[_Link]) -> dict[str, list[delta.Patch]]:
+        patches = defaultdict(list)
+        for link in links:
+            assert link.manifest.delta
+            path, content = os.path.join(link.folder, DELTA_FILE), io.BytesIO()
+            _check(path, link.manifest.delta.file, content)
+            content.seek(0)
+            for patch in delta.read_patches(content):
+                if patch.name not in self._files:
+                    raise WeightsError(f"{path} changes {patch.name!r}, which its base lacks")
+                patches[patch.name].append(patch)
+        return patches
+
+
+def _in_passes(links: list[_Link]) -> list[list[_Link]]:
+    """Deltas in groups, each for one pass over the mirror. There is at least one group."""
+    passes: list[list[_Link]] = [[]]
+    size = 0
+    for link in links:
         assert link.manifest.delta
-        path, content = os.path.join(link.folder, DELTA_FILE), io.BytesIO()
-        _check(path, link.manifest.delta.file, content)
-        content.seek(0)
-        for patch in delta.read_patches(content):
-            if patch.name not in link.manifest.files:
-                raise WeightsError(f"{path} changes {patch.name!r}, which is not in its manifest")
-            with open(os.path.join(self._folder, patch.name), "r+b") as file:
-                patch.apply(file)
+        size += link.manifest.delta.file.size
+        if passes[-1] and size > _DELTA_BYTES_IN_A_PASS:
+            passes.append([])
+            size = link.manifest.delta.file.size
+        passes[-1].append(link)
+    return passes
 
 
 def _chain_to(target: _Link, held: list[_Link]) -> list[_Link]:
@@ -100,9 +159,17 @@ def _chain_to(target: _Link, held: list[_Link]) -> list[_Link]:
     return tail
 
 
-def _check(path: str, entry: FileEntry, copy_to: BinaryIO | None = None) -> None:
+def _check(
+    path: str,
+    entry: FileEntry,
+    copy_to: BinaryIO | None = None,
+    block_hashes: list[bytes] | None = None,
+) -> None:
+    pieces = hashing.pieces_of(path)
+    if block_hashes is not None:
+        pieces = hashing.noting_blocks(pieces, block_hashes)
     try:
-        found = hashing.digest(hashing.pieces_of(path), copy_to)
+        found = hashing.digest(pieces, copy_to)
     except OSError as error:
         if not is_gone(error):
             raise

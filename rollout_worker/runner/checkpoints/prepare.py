@@ -20,7 +20,7 @@ from rollout_worker.runner.checkpoints import fetch
 from rollout_worker.runner.scratch import own_folder
 
 if TYPE_CHECKING:
-    from rollout_worker.runner.checkpoints.mirror import Mirror
+    from rollout_worker.runner.checkpoints.mirror import Mirrors
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Preparer:
         self._inspect = inspect
         self._settings = settings
         self._thread = ThreadPoolExecutor(1, "preparer")
-        self._mirror: Mirror | None = None
+        self._mirrors: Mirrors | None = None
         self._verified: dict[Weights, _Files] = {}
         self._adapter_copies: list[str] = []
 
@@ -108,7 +108,8 @@ class Preparer:
         known = self._verified.pop(wanted, None)
         if known is None or _fingerprint(known.folder) != known.fingerprint:
             known = self._verify(wanted)
-        self._verified = dict([*self._verified.items()][-2:]) | {wanted: known}
+        if known.folder == wanted.location:  # a mirror knows for itself what it holds
+            self._verified = dict([*self._verified.items()][-2:]) | {wanted: known}
         return known
 
     def _verify(self, wanted: Weights) -> _Files:
@@ -121,10 +122,9 @@ class Preparer:
             found = manifest.weights_id if manifest else "nothing"
             raise weights.changed_error(wanted.location, wanted.weights_id, found)
         if manifest.delta or manifest.deltas_follow:
-            self._verified = {w: f for w, f in self._verified.items() if f.folder == w.location}
             with own_folder():
-                self._mirror = self._mirror or mirror.Mirror()
-                folder = self._mirror.bring_to(wanted.location, manifest)
+                self._mirrors = self._mirrors or mirror.Mirrors(self._settings.max_mirrors)
+                folder = self._mirrors.bring_to(wanted.location, manifest)
             return _Files(wanted, folder, wanted.weights_id, _fingerprint(folder), manifest)
         before = _fingerprint(wanted.location)
         mirror.verify_in_place(wanted.location, manifest)
