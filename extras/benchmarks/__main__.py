@@ -16,6 +16,7 @@ from extras.benchmarks import (
     fleet,
     gateway,
     large_results,
+    mirror,
     nfs,
     one_layer,
     overhead,
@@ -32,7 +33,7 @@ GROUPS = {
         *(engines.in_flight, engines.transformers_engine, engines.transformers_swaps),
         *(overhead.latency, large_results.large_results, overhead.backlog, overhead.soak),
         *(fleet.balance, fleet.sessions, fleet.preemption, fleet.progress_cost),
-        *(nfs.nfs_latency, nfs.deltas, witness.witness, gateway.gateway),
+        *(nfs.nfs_latency, nfs.deltas, mirror.mirror, witness.witness, gateway.gateway),
     )
 }
 
