@@ -131,7 +131,7 @@ class EngineRunner:
         if self._loaded.model.vocabulary_id != new.model.vocabulary_id:
             return ipc.CannotShare("their tokenizer has another vocabulary")
         if not self._engine.can_share_with(new.model):
-            return ipc.CannotShare("it was started for adapters of a lower rank")
+            return ipc.CannotShare("it was not started for such an adapter, as with a lower rank")
         return None
 
     def _swap(self, new: Prepared, slot: int | None) -> float:

@@ -31,6 +31,7 @@ class Admission:
         fleet: Fleet,
         load_backoff: LoadBackoff,
         polling: PollBackoff,
+        shares: Callable[[str], bool],
         clock: Callable[[], float],
     ) -> None:
         self._intake = intake
@@ -39,6 +40,7 @@ class Admission:
         self._fleet = fleet
         self._load_backoff = load_backoff
         self._polling = polling
+        self._shares = shares
         self._clock = clock
         self._right_of_way = RightOfWay(clock)
         self._scanned_at = self._reviewed_at = -math.inf
@@ -66,7 +68,9 @@ class Admission:
         for _ in range(_CLAIMS_IN_A_TURN):
             if room <= 0 or self._work.has_suspect:
                 return intake.has_unread
-            first = intake.backlog.pick(key, busy=busy, takes=self._load_backoff.takes, now=now)
+            first = intake.backlog.pick(
+                key, busy=busy, takes=self._load_backoff.takes, now=now, shares=self._shares
+            )
             if first and is_background(first) and (overtaking or self._right_of_way.needed):
                 return intake.has_unread
             if (entry := first and self._ours(first, held)) is None:

@@ -72,11 +72,18 @@ class Backlog:
             self._turn_key, self._turn_began_at = weights_key, now
 
     def pick(
-        self, weights_key: str | None, *, busy: bool, takes: Callable[[str], bool], now: float
+        self,
+        weights_key: str | None,
+        *,
+        busy: bool,
+        takes: Callable[[str], bool],
+        now: float,
+        shares: Callable[[str], bool] = lambda _: False,
     ) -> Waiting | None:
         """The request to claim, for a worker that has room and works on `weights_key`.
 
-        A busy worker takes nothing for other weights, so that a free one can.
+        A busy worker takes nothing for other weights, so that a free one can, unless it
+        `shares` its batch with them.
         """
         while self._reserved and self._reserved[0].open_at <= now:
             if self.entries.get((entry := self._reserved.popleft()).request_id) is entry:
@@ -84,7 +91,9 @@ class Backlog:
         heads = {key: head for key in list(self._heaps) if (head := self._head(key)) and takes(key)}
         if not heads:
             return None
-        first, ours = min(heads.values()), heads.get(weights_key or "")
+        first = min(heads.values())
+        fit = (head for key, head in heads.items() if key == weights_key or shares(key))
+        ours = min(fit, default=None)
         overdue = now - max(first.seen_at, self._turn_began_at) > PATIENCE_S
         if ours and (ours is first or (ours.rank == first.rank and not overdue)):
             return ours

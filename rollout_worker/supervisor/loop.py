@@ -33,6 +33,7 @@ from rollout_worker.supervisor.load_backoff import LoadBackoff
 from rollout_worker.supervisor.rebalancer import Rebalancer
 from rollout_worker.supervisor.recovery import ClaimRecovery
 from rollout_worker.supervisor.result_writer import ResultWriter
+from rollout_worker.supervisor.sharing import Sharing
 from rollout_worker.supervisor.sleep_control import SleepControl
 from rollout_worker.supervisor.weight_watcher import WeightWatcher
 
@@ -74,8 +75,9 @@ class Supervisor:
         self._intake = Intake(spool, worker_id, results, fleet.is_awake, clock)
         self.engine = engine = EngineManager(EngineLauncher(settings), clock, self._wake)
         self._work = work = Dispatcher(engine, results, self._load_backoff, source, clock)
+        shares = Sharing(spool, engine, work, clock).can_join
         self._admission = Admission(
-            self._intake, work, results, fleet, self._load_backoff, self._polling, clock
+            self._intake, work, results, fleet, self._load_backoff, self._polling, shares, clock
         )
         self._weight_watcher = WeightWatcher(spool, engine, work, clock)
         self._rebalancer = Rebalancer(spool, engine, work, fleet, clock)
@@ -181,7 +183,8 @@ class Supervisor:
                 self._loaded_key = next(
                     users, weights.portable(event.weights.location, self._spool)
                 )
-                self._intake.backlog.begin_turn(self._loaded_key, self._clock())
+                if event.slot is None:  # or one base's adapters would never make way for another
+                    self._intake.backlog.begin_turn(self._loaded_key, self._clock())
             elif isinstance(event, ipc.Stepped) and event.work:
                 self._steps += event.work.steps
                 self._tokens += event.work.tokens

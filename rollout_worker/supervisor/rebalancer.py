@@ -60,6 +60,8 @@ class Rebalancer:
         settled = [job for job in jobs if job.movable and now - job.since >= SETTLE_S]
         running = [job for job in settled if job.state is JobState.RUNNING and job.resumable]
         loaded = self._engine.weights
+        if len(self._engine.slots.held) > 1:  # peers know each other by one set of weights
+            running = [job for job in running if job.can_use(loaded)]
         lasting = len(running) > 1 and now - running[0].since >= _LONG_S
         self.offered = (
             weights.portable(loaded.location, self._spool) if loaded and lasting else None

@@ -48,8 +48,17 @@ def engine_args(settings: WorkerSettings) -> dict[str, Any]:
     return arguments
 
 
-def lora_args(adapter: Adapter | None) -> dict[str, Any]:
-    if adapter is None:
-        return {}
-    fitting = [rank for rank in get_args(MaxLoRARanks) if rank >= max(adapter.rank, 8)]
-    return {"enable_lora": True, "max_lora_rank": min(fitting, default=adapter.rank)}
+def with_lora_args(
+    arguments: dict[str, Any], adapter: Adapter | None, max_adapters: int
+) -> dict[str, Any]:
+    if adapter:
+        fitting = [rank for rank in get_args(MaxLoRARanks) if rank >= max(adapter.rank, 8)]
+        rank = min(fitting, default=adapter.rank)
+        arguments = {"enable_lora": True, "max_lora_rank": rank} | arguments
+    if not arguments.get("enable_lora"):
+        return arguments
+    # On a CPU, vLLM computes a sequence that has no adapter with the one in its last place. So
+    # there is a place more than we ever fill, which holds zeros.
+    places = max(max_adapters + 1, arguments.get("max_loras") or 0)
+    in_memory = max(places, arguments.get("max_cpu_loras") or 0)
+    return arguments | {"max_loras": places, "max_cpu_loras": in_memory}

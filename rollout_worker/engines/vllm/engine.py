@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import os
 import re
 import sys
@@ -28,23 +29,24 @@ os.environ.setdefault(
 import vllm
 from vllm import LLMEngine
 from vllm.exceptions import VLLMValidationError
-from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
-from rollout_spool.errors import RequestError, SetupError, WeightsError
+from rollout_spool.errors import RequestError, SetupError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Sampling
 from rollout_worker.engines import routing
 from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
 from rollout_worker.engines.vllm import kept_ids, routed_experts
-from rollout_worker.engines.vllm.arguments import engine_args, lora_args
+from rollout_worker.engines.vllm.adapters import Adapters
+from rollout_worker.engines.vllm.arguments import engine_args, with_lora_args
 from rollout_worker.engines.vllm.checkpoint_fixes import fit_to_vllm
 from rollout_worker.engines.vllm.config import build_config, describe_config, uses_v2_runner
 from rollout_worker.engines.vllm.convert import RunningSequence, sampling_params
 from rollout_worker.engines.vllm.images import ImageInputs, why_no_images
 from rollout_worker.engines.vllm.model_args import reloads_in_place, with_model_args
-from rollout_worker.model import Adapter, Model
+from rollout_worker.engines.vllm.scheduling import Scheduling
+from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
 
 _RUN, _CHECKED = ("0.26", "0.32"), ("0.35",)
@@ -53,6 +55,7 @@ _RUN, _CHECKED = ("0.26", "0.32"), ("0.35",)
 class VllmEngine(Engine):
     name = "vllm"
     version = vllm.__version__
+    can_keep_kv = True
 
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
@@ -69,7 +72,9 @@ class VllmEngine(Engine):
             )
         self._args = engine_args(settings)
         self._llm: Any = None
-        self._lora: Any = None
+        # Each load gets a salt for the prefix cache, so that its sequences find no older blocks.
+        self._new_salts = (f"#{number}" for number in itertools.count())
+        self._salts: dict[int, str] = {}  # by slot
         self._images: ImageInputs | None = None
         self._vocabulary_id = ""
         self._is_v2 = False
@@ -107,9 +112,9 @@ class VllmEngine(Engine):
         config, lora = self._llm.model_config, self._llm.vllm_config.lora_config
         if model.vocabulary_id != self._vocabulary_id:  # grammars are compiled against the first
             return False
-        if self.why_no_images(model) and any(r.sequence.images for r in self._running.values()):
+        if self._would_strand_images(model):
             return False
-        if self._running and bool(model.adapter) != bool(self._lora):
+        if self._running and bool(model.adapter) != (0 in self._adapters.requests):
             return False  # each sequence is bound to having an adapter, or to having none
         if model.adapter:
             return bool(same_base and lora and model.adapter.rank <= lora.max_lora_rank)
@@ -122,16 +127,46 @@ class VllmEngine(Engine):
             self._start(model)
         elif not same_base:
             self._llm.collective_rpc("swap_weights", args=(model.folder,))
-        # The prefix cache survives a reload, with keys and values from the old weights. So do
-        # those of running sequences, which this makes vLLM compute again.
-        if not self._llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
-            raise RuntimeError("vLLM would not clear its prefix cache")
+        self._adapters.clear()
+        self._salts.clear()
+        self.load_slot(0, model)
         if self._images:  # their features came from the old weights too
             self._llm.reset_encoder_cache()
-        self._set_adapter(model.adapter)
+
+    def can_share_with(self, model: Model) -> bool:
+        rank = self._llm.vllm_config.lora_config.max_lora_rank
+        fits = model.adapter is None or model.adapter.rank <= rank
+        return fits and not self._would_strand_images(model)
+
+    def _would_strand_images(self, model: Model) -> bool:
+        running = self._running.values()
+        return bool(self.why_no_images(model)) and any(each.sequence.images for each in running)
+
+    def load_slot(self, slot: int, model: Model) -> None:
+        """A sequence that keeps its keys and values keeps its old salt, which no other gets."""
+        self._adapters.put(slot, model.adapter)
+        self._salts[slot] = salt = next(self._new_salts)
+        stale = [
+            running.request_id
+            for running in self._running.values()
+            if running.sequence.slot == slot and not self._keeps_kv(running)
+        ]
+        self._scheduling.read_again(stale, self._adapters.requests.get(slot), salt)
+
+    def _keeps_kv(self, running: RunningSequence) -> bool:
+        wanted = running.sequence.sampling.keep_kv
+        return wanted and self._scheduling.is_decoding(running.request_id)
+
+    def settle(self) -> list[Sample]:
+        samples: list[Sample] = []
+        while self._llm and self._scheduling.in_flight:
+            with self._scheduling.paused():
+                samples += self.step()
+        return samples
 
     def _start(self, model: Model) -> None:
-        arguments = with_model_args(lora_args(model.adapter) | self._args, model)
+        arguments = with_lora_args(self._args, model.adapter, self.settings.max_adapters)
+        arguments = with_model_args(arguments, model)
         if _reloads_directly(model, arguments):
             os.environ.setdefault("VLLM_RELOAD_MODE", "direct")
         config = build_config(arguments, model)
@@ -139,6 +174,8 @@ class VllmEngine(Engine):
             config, UsageContext.LLM_CLASS, disable_log_stats=arguments["disable_log_stats"]
         )
         self._llm.collective_rpc("unwrap_head")
+        self._adapters, self._scheduling = Adapters(self._llm), Scheduling(self._llm)
+        self.max_adapters = self.settings.max_adapters if config.lora_config else 0
         self._is_v2 = uses_v2_runner(config)
         self._experts = routed_experts.RoutedExperts(self._llm, is_v2=self._is_v2)
         self._images = None if arguments.get("language_model_only") else ImageInputs(self._llm)
@@ -149,19 +186,6 @@ class VllmEngine(Engine):
         self.max_model_len = config.model_config.max_model_len
         self.max_sequences = config.scheduler_config.max_num_seqs
         print(describe_config(config), file=sys.stderr)
-
-    def _set_adapter(self, adapter: Adapter | None) -> None:
-        if self._lora:
-            self._llm.remove_lora(self._lora.lora_int_id)
-        # Always the one id, since running sequences name theirs. The folder changes under it.
-        self._lora = adapter and LoRARequest("policy", 1, adapter.folder)
-        if self._lora and not self._llm.add_lora(self._lora):
-            raise RuntimeError("vLLM would not load the adapter")
-        if self._lora and (skipped := self._llm.collective_rpc("unapplied_lora", args=(1,))[0]):
-            raise WeightsError(
-                f"vLLM cannot apply an adapter to {skipped[0]}; leave that layer out of "
-                "`target_modules`"
-            )
 
     def progress(self) -> dict[int, int]:
         return {key: len(running.token_ids) for key, running in self._running.items()}
@@ -179,15 +203,15 @@ class VllmEngine(Engine):
                 raise RequestError(self._no_kept_ids, "unsupported")
             if sequence.resumed and not self._is_v2:
                 sequence = _reseeded(sequence)
-            prompt = {"type": "token", "prompt_token_ids": sequence.prompt} | (
-                sequence.images or {}
-            )
+            prompt = {"type": "token", "prompt_token_ids": sequence.prompt}
+            prompt |= (sequence.images or {}) | {"cache_salt": self._salts[sequence.slot]}
+            adapter = self._adapters.requests.get(sequence.slot)
             if sequence.sampling.return_routed_experts:
                 self._experts.prepare(prompt)
             try:
                 params = sampling_params(sequence)
                 request_id = self._llm.add_request(
-                    str(sequence.id), prompt, params, lora_request=self._lora
+                    str(sequence.id), prompt, params, lora_request=adapter
                 )
             except (ValueError, VLLMValidationError) as error:
                 raise RequestError(f"vLLM refuses these options: {error}") from error
@@ -196,6 +220,8 @@ class VllmEngine(Engine):
             running = self._running[sequence.id] = RunningSequence(sequence, self._llm, request_id)
             if sequence.sampling.return_routed_experts:
                 self._experts.add(sequence, request_id)
+            if sequence.urgent:
+                self._scheduling.put_first(request_id)
             if sequence.find_stop:
                 self._with_stop_strings[sequence.id] = running
 

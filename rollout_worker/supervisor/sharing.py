@@ -1,0 +1,55 @@
+"""Which requests in the queue could join the batch of a busy worker, whatever their weights key."""
+
+import os
+from collections.abc import Callable
+
+from rollout_spool import manifest, weights
+from rollout_spool.errors import WeightsError
+from rollout_spool.files import list_names
+from rollout_spool.layout import Spool
+from rollout_spool.weights import Weights
+from rollout_worker.supervisor.dispatcher import Dispatcher
+from rollout_worker.supervisor.engine_manager import EngineManager
+
+_REMEMBER_S = 5.0  # a stale answer only has a request wait here, or in the queue
+
+
+class Sharing:
+    def __init__(
+        self, spool: Spool, engine: EngineManager, work: Dispatcher, clock: Callable[[], float]
+    ) -> None:
+        self._spool = spool
+        self._engine = engine
+        self._work = work
+        self._clock = clock
+        self._found: dict[str, Weights | None] = {}  # by weights key
+        self._forget_at = 0.0
+
+    def can_join(self, weights_key: str) -> bool:
+        """Whether the engine has slots for these weights and for those of every job at once."""
+        slots, jobs = self._engine.slots, self._work.jobs
+        if not (jobs and slots.max_adapters):
+            return False
+        adapters = 0
+        for key, known in ({weights_key: None} | {j.weights_key: j.weights for j in jobs}).items():
+            if (found := known or self._find(key)) is None or not slots.fits(found):
+                return False
+            adapters += found.base is not None
+        return adapters <= slots.max_adapters
+
+    def _find(self, key: str) -> Weights | None:
+        if self._clock() >= self._forget_at:
+            self._found, self._forget_at = {}, self._clock() + _REMEMBER_S
+        if key not in self._found:
+            try:
+                self._found[key] = weights.identify(self._location(key), self._spool.root)
+            except (WeightsError, OSError, ValueError):  # whoever claims the request will say why
+                self._found[key] = None
+        return self._found[key]
+
+    def _location(self, key: str) -> str:
+        """The key of followers is their run's folder, and they will take its newest version."""
+        location = weights.locate(key, self._spool.root)
+        if os.path.isabs(location) and (versions := manifest.versions_in(list_names(location))):
+            return os.path.join(location, manifest.version_name(versions[-1]))
+        return location
