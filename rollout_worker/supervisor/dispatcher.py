@@ -273,6 +273,7 @@ class Dispatcher:
             engine_version=engine.info.version,
             engine_pid=engine.pid,
             dtype=held.loaded.dtype,
+            swap_seconds=job.swap_seconds,
         )
         self.drop(job)
         self._results.answer(job.file, job.result(held.loaded, used.version, source, self._clock()))

@@ -72,6 +72,7 @@ class Provenance(msgspec.Struct, kw_only=True):
     first_prompt: int = 0
     queue_seconds: float = 0.0
     load_seconds: float = 0.0
+    swap_seconds: float = 0.0  # how long the engine stood still for loads while it ran
 
 
 class Result(msgspec.Struct, kw_only=True):
