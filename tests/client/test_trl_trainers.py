@@ -6,7 +6,7 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 
 from rollout_client import RolloutClient
 from rollout_client.trl import DistillationTrainer, GRPOTrainer, RLOOTrainer
@@ -35,13 +35,16 @@ CONFIG = {
 class Checking(RolloutClient):
     """Keeps each result, with the trainer's weights as they were when it was drawn."""
 
-    def watch(self, trainer):
-        self.trainer, self.drawn = trainer, []
+    def watch(self, trainer, like):
+        """Weights are copied into a model `like` the trainer's, whose `forward` TRL replaces."""
+        self.trainer, self.like, self.drawn = trainer, like, []
         return trainer
 
     def generate(self, prompts, **options):
         result = super().generate(prompts, **options)
-        self.drawn.append((result, copy.deepcopy(self.trainer.model), options.get("images")))
+        current = copy.deepcopy(self.like)
+        current.load_state_dict(self.trainer.model.state_dict())
+        self.drawn.append((result, current, options.get("images")))
         return result
 
 
@@ -77,7 +80,12 @@ def test_each_batch_is_drawn_from_the_weights_of_that_moment(client, tmp_path, k
         teacher = str(small.save(small.tiny(2), tmp_path / "teacher"))
         args = trl.DistillationConfig(str(tmp_path), **CONFIG)
         trainer = DistillationTrainer(student, teacher_model=teacher, args=args, **shared)
-    client.watch(trainer).train()
+    like = (
+        get_peft_model(small.tiny(1), copy.deepcopy(shared["peft_config"]))
+        if lora
+        else small.tiny(1)
+    )
+    client.watch(trainer, like).train()
     trainer.evaluate()
     with torch.no_grad():  # as loading a checkpoint does: other weights, at the same step
         for parameter in filter(lambda p: p.requires_grad, trainer.model.parameters()):
@@ -113,23 +121,19 @@ def with_images(trainer_class, config_class, client, folder, **config):
     )
 
 
-def assert_grpo_keeps_in_step(trainer):
-    trainer.train()
+def test_grpo_trains_on_images(client, tmp_path):
+    trainer = with_images(GRPOTrainer, trl.GRPOConfig, client, tmp_path)
+    client.watch(trainer, vision.tiny(1)).train()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     assert [entry["grad_norm"] > 0 for entry in logs] == [True] * 3
     gaps = [entry["sampling/sampling_logp_difference/max"] for entry in logs]
     assert max(gaps) < models.TOLERANCE
-
-
-def test_grpo_trains_on_images(client, tmp_path):
-    trainer = with_images(GRPOTrainer, trl.GRPOConfig, client, tmp_path)
-    assert_grpo_keeps_in_step(client.watch(trainer))
     assert {len(row) for _, _, images in client.drawn for row in images} == {1, 2}
 
 
 def test_rloo_trains_on_images(client, tmp_path):
     trainer = with_images(RLOOTrainer, trl.RLOOConfig, client, tmp_path, shuffle_dataset=False)
-    client.watch(trainer).train()
+    client.watch(trainer, vision.tiny(1)).train()
     assert len(client.drawn) == 3
     for step, (result, current, images) in enumerate(client.drawn):
         for row, ([ids], [logprobs]) in enumerate(
