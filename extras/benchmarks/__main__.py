@@ -15,6 +15,7 @@ from extras.benchmarks import (
     engines,
     fleet,
     gateway,
+    jsonl_batch,
     large_results,
     mirror,
     nfs,
@@ -32,6 +33,7 @@ GROUPS = {
         *(one_layer.one_layer, end_to_end.end_to_end),
         *(engines.in_flight, engines.transformers_engine, engines.transformers_swaps),
         *(overhead.latency, large_results.large_results, overhead.backlog, overhead.soak),
+        jsonl_batch.jsonl_batch,
         *(fleet.balance, fleet.sessions, fleet.preemption, fleet.progress_cost),
         *(nfs.nfs_latency, nfs.deltas, mirror.mirror, witness.witness, gateway.gateway),
     )
