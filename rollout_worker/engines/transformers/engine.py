@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -37,6 +37,7 @@ class _Args(msgspec.Struct, forbid_unknown_fields=True):
 class _Batch:
     kv: KvBatch
     rows: list[Row]
+    slot: int
 
     def keep(self, indices: list[int]) -> None:
         if 0 < len(indices) < len(self.rows):
@@ -47,6 +48,7 @@ class _Batch:
 class TransformersEngine(Engine):
     name = "transformers"
     version = transformers.__version__
+    can_keep_kv = True
 
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
@@ -59,13 +61,14 @@ class TransformersEngine(Engine):
             known = ", ".join(_Args.__struct_fields__)
             raise SetupError(f"bad engine_args: {error}; this engine takes {known}") from None
         self.max_sequences = self._args.max_batch_size
+        self.max_adapters = settings.max_adapters
         self._device = torch.device(self._args.device or _best_device(bool(settings.gpus)))
         transformers.logging.disable_progress_bar()
         self._model: Any = None
-        self._detach_adapter: Callable[[], None] = lambda: None
+        self._adapters = lora.Adapters()
         self._to_score: deque[Sequence] = deque()
         self._waiting: deque[Row] = deque()
-        self._batches: list[_Batch] = []  # one, unless the model can't have padding in its cache
+        self._batches: list[_Batch] = []  # one for each slot, if the model's cache can be padded
 
     def unsupported(self) -> dict[str, str]:
         return dict.fromkeys(("json_schema", "regex"), _NO_GRAMMARS)
@@ -80,12 +83,26 @@ class TransformersEngine(Engine):
         return images.prepare(model, found)
 
     def load(self, model: Model, *, same_base: bool) -> None:
-        self._waiting.extendleft(reversed(self._rows))
-        self._batches = []
-        self._detach_adapter()
+        self._adapters.clear()
+        self._drop_keys_and_values(0)  # first, to make room for the weights
         if not same_base:
             self._load_base(model)
-        self._detach_adapter = lora.attach(self._model, model.adapter)
+        self._adapters.put(0, self._model, model.adapter)
+
+    def load_slot(self, slot: int, model: Model) -> None:
+        self._drop_keys_and_values(slot)
+        self._adapters.put(slot, self._model, model.adapter)
+
+    @torch.inference_mode()
+    def _drop_keys_and_values(self, slot: int) -> None:
+        """The slot's rows go back to be read again, but for those that asked to keep theirs."""
+        for batch in reversed(self._batches):
+            if batch.slot == slot:
+                keeps = [row.sequence.sampling.keep_kv for row in batch.rows]
+                stale = [row for row, kept in zip(batch.rows, keeps, strict=True) if not kept]
+                self._waiting.extendleft(reversed(stale))
+                batch.keep([at for at, kept in enumerate(keeps) if kept])
+        self._batches = [batch for batch in self._batches if batch.rows]
 
     def progress(self) -> dict[int, int]:
         return {row.sequence.id: len(row.sample.token_ids) for row in (*self._waiting, *self._rows)}
@@ -128,17 +145,21 @@ class TransformersEngine(Engine):
                 routed_experts.require_experts(self._model)
             if sequence.score_from is None:
                 self._waiting.append(Row.of(sequence))
+            elif sequence.urgent:
+                self._to_score.appendleft(sequence)
             else:
                 self._to_score.append(sequence)
 
     @torch.inference_mode()
     def step(self) -> list[Sample]:
         if self._to_score:
+            self._adapters.active = self._to_score[0].slot
             return [routed_experts.scored(_score, self._model, self._to_score.popleft())]
         if groups := self._admit():
             return self._prefill(groups)
         finished = []
         for batch in self._batches:
+            self._adapters.active = batch.slot
             tokens = [row.sample.token_ids[-1] for row in batch.rows]
             with routed_experts.recording(self._model, [[row] for row in batch.rows]):
                 logits = batch.kv.decode(self._model, tokens)
@@ -149,6 +170,7 @@ class TransformersEngine(Engine):
         return finished
 
     def _prefill(self, groups: list[list[Row]]) -> list[Sample]:
+        self._adapters.active = slot = groups[0][0].sequence.slot
         contexts = [group[0].context for group in groups]
         with routed_experts.recording(self._model, groups):
             if pictures := groups[0][0].sequence.images:
@@ -162,11 +184,11 @@ class TransformersEngine(Engine):
             kv.keep([sources[index] for index in going])
             rows = [rows[index] for index in going]
             for batch in self._batches:
-                if self._padding.in_cache or batch.kv.width == kv.width:
+                if batch.slot == slot and (self._padding.in_cache or batch.kv.width == kv.width):
                     batch.kv, batch.rows = batch.kv.joined(kv), batch.rows + rows
                     break
             else:
-                self._batches.append(_Batch(kv, rows))
+                self._batches.append(_Batch(kv, rows, slot))
         return finished
 
     @torch.inference_mode()
@@ -207,9 +229,13 @@ class TransformersEngine(Engine):
             prompt, pictures = self._waiting[0].context, self._waiting[0].sequence.images
             if groups and (pictures or groups[0][0].sequence.images):  # these are read alone
                 break
+            slot = self._waiting[0].sequence.slot
+            if groups and slot != groups[0][0].sequence.slot:
+                break
             group: list[Row] = []
             for row in itertools.islice(self._waiting, self._args.max_batch_size):
-                if row.context != prompt or row.sequence.images is not pictures:
+                alike = row.sequence.images is pictures and row.sequence.slot == slot
+                if not alike or row.context != prompt:
                     break
                 group.append(row)
             if groups and len(prompt) != longest and not self._padding.in_prompts:

@@ -1,13 +1,12 @@
 """LoRA for the transformers engine, as hooks that leave the base model's weights as they are."""
 
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
+from torch import Tensor
 from torch.nn.functional import linear
 
 from rollout_spool.weights import ADAPTER_FILE
@@ -15,21 +14,32 @@ from rollout_worker.model import Adapter
 from rollout_worker.runner.checkpoints.adapter_check import TENSOR_NAME
 
 
-def attach(model: Any, adapter: Adapter | None) -> Callable[[], None]:
-    """Returns the function that takes the adapter off again."""
-    hooks = ExitStack()
-    if adapter:
+class Adapters:
+    """An adapter for each slot that has one. A forward pass uses that of the `active` slot."""
+
+    def __init__(self) -> None:
+        self.active = 0
+        self._hooks: dict[int, ExitStack] = {}
+
+    def put(self, slot: int, model: Any, adapter: Adapter | None) -> None:
+        if slot in self._hooks:
+            self._hooks.pop(slot).close()
+        if adapter is None:
+            return
+        hooks = self._hooks[slot] = ExitStack()
         tensors = load_file(os.path.join(adapter.folder, ADAPTER_FILE))
         for name, down in tensors.items():
             if (match := TENSOR_NAME.fullmatch(name)) and match["half"] == "A":
                 up = tensors[name.replace(".lora_A.", ".lora_B.")].float() * adapter.scale
                 down, up = [t.to(model.device, model.dtype, copy=True) for t in (down, up)]
                 layer = model.get_submodule(match["module"])
-                hooks.enter_context(layer.register_forward_hook(partial(_add, down, up)))
-    return hooks.close
+                hooks.enter_context(layer.register_forward_hook(partial(self._add, slot, down, up)))
 
+    def clear(self) -> None:
+        for slot in list(self._hooks):
+            self.put(slot, None, None)
 
-def _add(
-    down: torch.Tensor, up: torch.Tensor, _: Any, inputs: tuple[torch.Tensor], output: torch.Tensor
-) -> torch.Tensor:
-    return output + linear(linear(inputs[0], down), up)
+    def _add(
+        self, slot: int, down: Tensor, up: Tensor, _: Any, inputs: tuple[Tensor], output: Tensor
+    ) -> Tensor:
+        return output + linear(linear(inputs[0], down), up) if slot == self.active else output

@@ -9,6 +9,14 @@ from tests import models
 from tests import small_models as small
 from tests.models import gap
 from tests.small_models import LONG_PROMPT
+from tests.worker.contract.in_flight import (
+    carried_over,
+    engine_frozen,
+    read_again,
+    span_gap,
+    versions_of,
+    wait_for_tokens,
+)
 from tests.worker.contract.test_checkpoints import pid
 from tests.worker.contract.test_published import assert_spans_match_their_versions
 
@@ -62,6 +70,77 @@ def test_adapters_swap_in_flight(engine, client, status, a):
 
     trainers = [adapted(a, 5), adapted(a, 6)]
     assert_spans_match_their_versions(engine, client, status, trainers, publish, TOLERANCE)
+
+
+@pytest.mark.v2
+def test_four_runs_and_their_base_share_the_engine_and_swap_apart(
+    engine, client, generate, status, a
+):
+    """Four is all that a worker holds, which is when vLLM would give the base an adapter."""
+    runs = "keeps", "exact", "fixed", "brief"
+    old = {run: adapted(a, seed) for seed, run in enumerate(runs, 10)}
+    new = {run: adapted(a, seed, r=4) for seed, run in enumerate(runs[:2], 20)}
+    first = {run: client.publish(old[run], run=run) for run in runs}
+    prompt, length = LONG_PROMPT[:130], 24 if engine == "vllm-v2" else 380
+    for weights in first["keeps"], a, first["exact"], first["fixed"]:
+        generate(weights_dir=weights, max_tokens=1)
+
+    def submit(weights, **options):
+        options |= {"max_tokens": length, "ignore_eos": True}
+        return client.submit([prompt], weights_dir=weights, **options)
+
+    with engine_frozen(status):
+        ids = [
+            submit(first["keeps"], follow=True, keep_kv=True),
+            submit(first["exact"], follow=True),
+            submit(first["fixed"]),
+            submit(a),
+        ]
+    wait_for_tokens(client, ids)
+    with engine_frozen(status):
+        second = {run: client.publish(model, run=run) for run, model in new.items()}
+        brief_id = client.submit([prompt], weights_dir=first["brief"], max_tokens=1)
+    brief = client.collect(brief_id)
+    assert all(len(client.partial(each).completions[0][0]) < length for each in ids)
+    keeps, exact, fixed, base = results = [client.collect(each) for each in ids]
+
+    # Had the other runs' loads made the first read its tokens again, its cache would be all new.
+    for run, result, reference in ("keeps", keeps, carried_over), ("exact", exact, read_again):
+        versions = {first[run].version: old[run], second[run].version: new[run]}
+        assert versions_of(result) == {tuple(versions)}
+        assert span_gap(result, versions, reference) < TOLERANCE
+    for result, model in (fixed, old["fixed"]), (brief, old["brief"]), (base, a):
+        assert gap(result, model) < TOLERANCE
+    adapters = keeps, exact, fixed, brief
+    named = second["keeps"], second["exact"], first["fixed"], first["brief"]
+    assert [result.weights_id for result in adapters] == [each.weights_id for each in named]
+    assert len({result.witness_gap for result in adapters}) > 1
+    assert max(result.witness_gap for result in adapters) < TOLERANCE
+    assert base.witness_gap is None
+    assert {result.provenance[0].attempt for result in results} == {1}
+
+    later = generate(prompt + keeps.completions[0][0][:-1], weights_dir=second["keeps"])
+    assert gap(later, new["keeps"]) < TOLERANCE
+    assert not later.engine_reloaded
+
+
+def test_an_adapter_that_fails_its_witness_fails_its_own_followers_alone(client, status, a):
+    good, spoilt = adapted(a, 30), adapted(a, 31)
+    options = {"max_tokens": 500, "ignore_eos": True, "follow": True}
+    # The two runs start from equal weights, and must still be able to part.
+    published = [client.publish(good, run=run) for run in ("sound", "spoilt")]
+    ids = [client.submit(["a"], weights_dir=weights, **options) for weights in published]
+    wait_for_tokens(client, ids)
+    with engine_frozen(status):
+        # The hook is in the trainer's forward pass, and so in the witness, but in no file.
+        spoilt.get_output_embeddings().register_forward_hook(lambda _m, _i, logits: logits * 3)
+        client.publish(spoilt, run="spoilt")
+    with pytest.raises(WeightsError, match="witness") as raised:
+        client.collect(ids[1])
+    assert raised.value.code == "witness_mismatch"
+    sound = client.collect(ids[0])
+    assert gap(sound, good) < TOLERANCE
+    assert sound.provenance[0].attempt == 1
 
 
 def test_an_adapter_that_matches_no_module_or_is_not_plain_lora_is_refused(generate, a, tmp_path):

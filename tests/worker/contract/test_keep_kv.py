@@ -1,0 +1,47 @@
+import pytest
+
+from tests import small_models as small
+from tests.models import TOLERANCE, gap
+from tests.small_models import LONG_PROMPT, tokenizer
+from tests.worker.contract.in_flight import (
+    carried_over,
+    engine_frozen,
+    read_again,
+    span_gap,
+    versions_of,
+    wait_for_tokens,
+)
+
+
+@pytest.mark.v2
+def test_only_samples_that_ask_keep_their_cache_and_no_later_one_finds_it(
+    engine, client, generate, status
+):
+    old, new = small.tiny(7), small.tiny(8)
+    first = client.publish(old, tokenizer(), run="keep")
+    # vLLM's blocks hold 128 tokens on a CPU. The first prompt fills its first after the swap.
+    length = 20 if engine == "vllm-v2" else 370
+    options = {"weights_dir": first, "max_tokens": length, "ignore_eos": True, "follow": True}
+    options |= {"n_samples_per_prompt": 2}
+    prompts = [LONG_PROMPT[185:], LONG_PROMPT[:140]]
+    generate(weights_dir=first, max_tokens=1)
+    with engine_frozen(status):
+        ids = [client.submit(prompts, keep_kv=keep, **options) for keep in (True, False)]
+    wait_for_tokens(client, ids)
+    with engine_frozen(status):
+        second = client.publish(new, tokenizer(), run="keep")
+    kept, exact = map(client.collect, ids)
+
+    versions = {first.version: old, second.version: new}
+    assert versions_of(kept) == versions_of(exact) == {tuple(versions)}
+    assert (kept.keep_kv, exact.keep_kv) == (True, False)
+    assert span_gap(kept, versions, carried_over) < TOLERANCE < span_gap(kept, versions, read_again)
+    assert span_gap(exact, versions, read_again) < TOLERANCE
+    assert kept.provenance[0].swap_seconds > 0
+
+    histories = [
+        prompt + row[0][:-1] for prompt, row in zip(prompts, kept.completions, strict=True)
+    ]
+    later = generate(*histories, weights_dir=second, max_tokens=2)
+    assert gap(later, new) < TOLERANCE
+    assert (later.engine_reloaded, later.provenance[0].swap_seconds) == (False, 0)
