@@ -160,7 +160,7 @@ class Batch:
         """False means that every part had ended."""
         with naming_a_deleted_spool(self._spool):
             unanswered = [part_id for part_id in self._parts if part_id not in self._records]
-            return sum(claims.cancel(self._spool, part_id) for part_id in unanswered) > 0
+            return claims.cancel_parts(self._spool, unanswered)
 
     def remove(self) -> None:
         if self._ticket:  # first: left alone, it would stand for a request that no longer exists

@@ -10,7 +10,7 @@ at any step loses nothing, and a worker that lost its claim cannot answer.
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -66,6 +66,14 @@ def holders(spool: Spool) -> list[str]:
 def held_by(spool: Spool, worker_id: str) -> list[RequestFile]:
     folder = spool.claimed / worker_id
     return listed_in(folder, folder.names())
+
+
+def open_requests(spool: Spool) -> Iterator[RequestFile]:
+    """Those that wait, then those that are claimed. One that is handed back meanwhile is missed."""
+    for request_id in spool.ids(spool.requests.names()):
+        yield waiting(spool, request_id)
+    for worker_id in holders(spool):
+        yield from held_by(spool, worker_id)
 
 
 def listed_in(folder: Folder, names: list[str]) -> list[RequestFile]:
@@ -191,10 +199,27 @@ def clear_late_progress(spool: Spool, request_id: str) -> None:
 
 def cancel(spool: Spool, request_id: str) -> bool:
     """Settle a request as cancelled. False means that it had ended, or is unknown."""
-    error = CancelledError(f"request {request_id} was cancelled")
-    record = msgspec.json.encode(error_record(request_id, None, error))
     while (place := find(spool, request_id)) and is_open(spool, place):
-        if stem := settle(spool, place, record):
-            deliver(spool, [stem])
+        if _cancel_at(spool, place):
             return True
     return False
+
+
+def cancel_parts(spool: Spool, part_ids: Collection[str]) -> bool:
+    """`cancel` each, with one pass over the workers' claims for all that stay where they are."""
+    left, cancelled = set(part_ids), False
+    if len(left) > 1:
+        for place in open_requests(spool):
+            if place.request_id in left and _cancel_at(spool, place):
+                left.remove(place.request_id)
+                cancelled = True
+        left -= set(spool.ids(spool.results.names()))
+    return sum(cancel(spool, part_id) for part_id in sorted(left)) > 0 or cancelled
+
+
+def _cancel_at(spool: Spool, place: RequestFile) -> bool:
+    error = CancelledError(f"request {place.request_id} was cancelled")
+    record = msgspec.json.encode(error_record(place.request_id, None, error))
+    if stem := settle(spool, place, record):
+        deliver(spool, [stem])
+    return stem is not None

@@ -164,37 +164,36 @@ def _base_of(spool: Spool, location: str) -> Version | None:
 
 def _asked_for(spool: Spool) -> Iterator[tuple[str, bool]]:
     """The location that each unfinished request names, and whether it follows its run."""
+    parts: dict[str, tuple[str, bool]] = {}  # their ids are never reused, so no file need be read
     for request_id in spool.ids(spool.tickets.names()):
         with suppress(SetupError):  # damaged, or not ours, so nothing is queued from it
-            ticket = tickets.read(spool, request_id)
-            for summary in tickets.still_staged(spool, ticket) if ticket else []:
-                yield weights.locate(summary.weights_dir, spool.root), summary.follow
+            if (ticket := tickets.read(spool, request_id)) and ticket.parts:
+                first = ticket.parts[0]  # all of them name the same weights
+                asked = weights.locate(first.weights_dir, spool.root), first.follow
+                if tickets.still_staged(spool, ticket):
+                    yield asked
+                if len(ticket.parts) > 1:
+                    parts |= {part.request_id: asked for part in ticket.parts}
     read: set[claims.RequestFile] = set()
     # A file that slips away from one look is caught by the next, whichever way it moved.
     for _ in range(2):
-        waiting = [claims.waiting(spool, name) for name in spool.ids(spool.requests.names())]
-        yield from _read_all(spool, waiting, read)
-        for worker_id in claims.holders(spool):
-            yield from _read_all(spool, claims.held_by(spool, worker_id), read)
+        for place in claims.open_requests(spool):
+            if place not in read and (need := parts.get(place.request_id) or _read(spool, place)):
+                read.add(place)
+                yield need
 
 
-def _read_all(
-    spool: Spool, places: list[claims.RequestFile], read: set[claims.RequestFile]
-) -> Iterator[tuple[str, bool]]:
-    for place in places:
-        if place in read:
-            continue
-        try:
-            with place.folder.reader(place.name) as file:
-                asked = request_head.read(file)
-        except RequestError:
-            continue
-        except OSError as error:
-            if is_gone(error) or error.errno in (errno.ELOOP, errno.EINVAL):  # never to be served
-                continue
-            raise
-        read.add(place)
-        yield weights.locate(asked.weights_dir, spool.root), asked.follow
+def _read(spool: Spool, place: claims.RequestFile) -> tuple[str, bool] | None:
+    try:
+        with place.folder.reader(place.name) as file:
+            asked = request_head.read(file)
+    except RequestError:
+        return None
+    except OSError as error:
+        if is_gone(error) or error.errno in (errno.ELOOP, errno.EINVAL):  # never to be served
+            return None
+        raise
+    return weights.locate(asked.weights_dir, spool.root), asked.follow
 
 
 def _abandoned(run: Folder, now: float) -> Iterator[Folder]:

@@ -18,6 +18,8 @@ _TOKEN = re.compile(
     rb'(?P<token>(?P<string>"(?:[^"\\]++|\\.)*+"?)(?P<colon>\s*+:)?|(?P<nan>NaN|Infinity)|.|\Z)',
     re.DOTALL,
 )
+_NESTED = re.compile(rb"\s*(?:(?P<object>\{)|\[\s*\[)")
+_PIECE_BYTES = 4 * 2**20
 
 
 class MalformedJSONError(RequestError):
@@ -38,13 +40,23 @@ def decode(data: bytes, max_items_by_field: dict[str, int]) -> Any:
             data = data.decode("utf-16").encode()
         data = data.removeprefix(codecs.BOM_UTF8)
         scan(data, max_items_by_field)
-        return msgspec.json.decode(data)
+        return _in_pieces(data)
     except msgspec.ValidationError as error:
         raise RequestError(str(error)) from None
     except msgspec.DecodeError as error:
         raise MalformedJSONError(f"the file is not complete, valid JSON: {error}") from None
     except UnicodeError as error:
         raise MalformedJSONError(f"the file is not valid UTF-8: {error}") from None
+
+
+def _in_pieces(data: bytes | msgspec.Raw) -> Any:
+    """One call for a large file would hold the GIL, and a worker's heartbeat, for a second."""
+    if len(data) <= _PIECE_BYTES or not (nested := _NESTED.match(data)):
+        return msgspec.json.decode(data)
+    if nested["object"]:
+        members = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+        return {name: _in_pieces(value) for name, value in members.items()}
+    return [_in_pieces(item) for item in msgspec.json.decode(data, type=list[msgspec.Raw])]
 
 
 def scan(data: bytes, max_items_by_field: dict[str, int]) -> None:
