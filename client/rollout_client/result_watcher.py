@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ from rollout_client.availability import Availability, naming_a_deleted_spool, no
 from rollout_client.batch import unknown_request
 from rollout_spool import claims
 from rollout_spool.layout import Spool
-from rollout_spool.roster import Roster
+from rollout_spool.roster import Roster, Worker, by_last_beat
 from rollout_spool.watch import Listing, PollBackoff, on_arrival
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,9 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.05
 _CHECK_EVERY_S = 0.5
 _LINGER_S = 10.0
+_HOLDERS_A_CHECK = (
+    8  # a search lists every worker's claims, so a large fleet is searched less often
+)
 
 
 class ResultWatcher:
@@ -37,6 +41,8 @@ class ResultWatcher:
         self._thread: threading.Thread | None = None
         self._backoff = PollBackoff(_POLL_S)
         self._roster = Roster(spool)
+        self._last_serving: list[str] = []
+        self._search_at = 0.0
 
     def expect(self, request_id: str) -> "Future[None]":
         """Done when the request seems to have a record. Fails if it will not get one."""
@@ -84,7 +90,7 @@ class ResultWatcher:
                 future.set_exception(error) if error else future.set_result(None)
 
     def _run(self) -> None:
-        stop_events = on_arrival(self._spool.results, self._arrived)
+        events = on_arrival(self._spool.results, self._arrived)
         listing, check_at = Listing(self._spool.results), 0.0
         while not self._retire():
             try:
@@ -103,7 +109,7 @@ class ResultWatcher:
             delay = self._backoff.delay(time.monotonic())
             self._nudge.wait(delay if self._waiting else _CHECK_EVERY_S)
             self._nudge.clear()
-        stop_events()
+        events.stop()
 
     def _awaited(self) -> list[str]:
         with self._lock:
@@ -127,14 +133,31 @@ class ResultWatcher:
 
     def _check_on(self, waiting: list[str]) -> None:
         """Fail the calls that would otherwise wait for ever."""
-        workers = self._roster.look()
+        workers = self._workers()
         if self.availability.gives_up(workers):
             claims.deliver(self._spool, claims.undelivered(self._spool))
             self._deliver(self._spool.results.names())
             for request_id in waiting:
                 self._finish(request_id, no_worker(self._spool, workers, request_id))
-        elif waiting:
+        elif waiting and time.monotonic() >= self._search_at:
             self._look_for(waiting[0])
+            checks = len(claims.holders(self._spool)) // _HOLDERS_A_CHECK
+            self._search_at = time.monotonic() + checks * _CHECK_EVERY_S
+
+    def _workers(self) -> list[Worker]:
+        """As far as the first that is known to serve just now: so all of them, if none does."""
+
+        def candidates() -> Iterator[str]:
+            yield from self._last_serving
+            yield from claims.holders(self._spool)  # the likeliest to be alive
+            yield from self._spool.workers.names()
+
+        def serves(worker: Worker) -> bool:
+            return worker.serving and worker.beating
+
+        workers = by_last_beat(self._roster.search(candidates(), serves))
+        self._last_serving = [worker.worker_id for worker in workers if serves(worker)]
+        return workers
 
     def _look_for(self, request_id: str) -> None:
         """Somebody else may have collected it, or deleted it. Each takes its turn to be sought."""

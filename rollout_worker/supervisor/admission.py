@@ -9,9 +9,11 @@ from rollout_spool.watch import PollBackoff
 from rollout_worker.supervisor import balance
 from rollout_worker.supervisor.background import RightOfWay, is_background, without_background
 from rollout_worker.supervisor.backlog import Waiting
+from rollout_worker.supervisor.balance import Peer
 from rollout_worker.supervisor.dispatcher import Dispatcher
 from rollout_worker.supervisor.fleet import Fleet
 from rollout_worker.supervisor.intake import Intake
+from rollout_worker.supervisor.listener import Listener
 from rollout_worker.supervisor.load_backoff import LoadBackoff
 from rollout_worker.supervisor.rebalancer import as_peer
 from rollout_worker.supervisor.result_writer import ResultWriter
@@ -19,6 +21,7 @@ from rollout_worker.supervisor.result_writer import ResultWriter
 log = logging.getLogger(__name__)
 
 _CLAIMS_IN_A_TURN = 64
+_READS_AHEAD = 4  # between two looks at the queue, which may be emptying fast
 _REVIEW_EVERY_S = 0.1
 
 
@@ -31,6 +34,7 @@ class Admission:
         fleet: Fleet,
         load_backoff: LoadBackoff,
         polling: PollBackoff,
+        listener: Listener,
         shares: Callable[[str], bool],
         clock: Callable[[], float],
     ) -> None:
@@ -40,6 +44,7 @@ class Admission:
         self._fleet = fleet
         self._load_backoff = load_backoff
         self._polling = polling
+        self._listener = listener
         self._shares = shares
         self._clock = clock
         self._right_of_way = RightOfWay(clock)
@@ -47,9 +52,14 @@ class Admission:
 
     def claim(self, room: int, loaded_key: str | None, *, arrived: bool) -> bool:
         """Take up to `room` sequences. Returns whether there is more to do at once."""
+        more = self._take_share(room, loaded_key, arrived)
+        if self._intake.news and (arrived or self._polling.hears_events(self._clock())):
+            self._ring_for(self._intake.news)
+        self._intake.news.clear()
+        return more
+
+    def _take_share(self, room: int, loaded_key: str | None, arrived: bool) -> bool:
         intake, jobs, now = self._intake, self._work.jobs, self._clock()
-        if arrived:
-            self._polling.heard_event(now)
         spare = sum(job.sequences_left for job in jobs if is_background(job))
         interval = self._polling.delay(now) / 2 if room + spare > 0 else 1.0
         if (
@@ -58,28 +68,34 @@ class Admission:
             or now - self._scanned_at >= interval
         ):
             self._scanned_at = now
-            intake.scan()
+            intake.scan(self._fleet.size)
         overtaking = spare > 0 and self._other_work_waits()
         if overtaking:  # it is claimed as if the background jobs had already left
             jobs, room = [job for job in jobs if not is_background(job)], room + spare
         located = [job for job in jobs if job.weights]
         key, busy = located[-1].weights_key if located else loaded_key, bool(located)
         held = sum(job.sequences_left for job in jobs)
+        reads_ahead = 0
         for _ in range(_CLAIMS_IN_A_TURN):
             if room <= 0 or self._work.has_suspect:
                 return intake.has_unread
             first = intake.backlog.pick(
                 key, busy=busy, takes=self._load_backoff.takes, now=now, shares=self._shares
             )
+            if (first is None or is_background(first)) and intake.read_ahead():
+                if (reads_ahead := reads_ahead + 1) > _READS_AHEAD:
+                    return True
+                continue
             if first and is_background(first) and (overtaking or self._right_of_way.needed):
                 return intake.has_unread
             if (entry := first and self._ours(first, held)) is None:
                 if first:  # look again soon, since peers' shares may leave it to us after all
-                    self._polling.active_at = now
+                    self._polling.hurry(now)
                 return intake.has_unread
             if job := intake.claim(entry):
                 log.info("claimed request %r", job.file.request_id, extra=job.tag)
                 self._work.add(job)
+                self._listener.claimed()
                 self._right_of_way.note([job])
                 self._polling.active_at = now
                 key, busy = job.weights_key, True
@@ -103,21 +119,34 @@ class Admission:
         turn = self._intake.backlog.session_turn(first)
         if not held or self._clock() - first.open_at > balance.SHARE_WAIT_S:
             return turn or first
+        peers = self._takers(first)
+        if turn:
+            return None if balance.is_much_busier(held, peers) else turn
+        waiting = self._intake.sequences_waiting(first.weights_key)
+        size = 1 + len(peers) / self._fleet.sampled_share
+        return first if balance.is_under_share(held, waiting, peers, size) else None
+
+    def _takers(self, first: Waiting) -> list[Peer]:
+        """Some peers that could claim it."""
         key = first.weights_key
         sample = self._fleet.sample()
-        peers = [
+        return [
             as_peer(status)
             for status in (sample if is_background(first) else map(without_background, sample))
             if (not status.requests_held or status.weights_key == key)
             and key not in status.unloadable
         ]
-        if turn:
-            return None if balance.is_much_busier(held, peers) else turn
-        waiting, size = (
-            self._intake.backlog.sequences(key),
-            1 + len(peers) / self._fleet.sampled_share,
-        )
-        return first if balance.is_under_share(held, waiting, peers, size) else None
+
+    def _ring_for(self, news: list[Waiting]) -> None:
+        """Peers on this host may not be listening. Wake those that we leave these requests to."""
+        backlog = self._intake.backlog
+        left = [entry for entry in news if entry.request_id in backlog.entries]
+        self._listener.ring({entry.owner for entry in left if entry.owner})
+        if first := min((entry for entry in left if not entry.owner), default=None):
+            held = sum(job.sequences_left for job in self._work.jobs)
+            peers = [peer for peer in self._takers(first) if peer.sequences < max(1, held)]
+            peers.sort(key=lambda peer: peer.sequences)
+            self._listener.ring(peer.worker_id for peer in peers[: len(backlog.entries)])
 
     def review_claims(self, *, taking: bool) -> None:
         """Drop the jobs whose claims were taken away, and take on claims that peers have sent."""

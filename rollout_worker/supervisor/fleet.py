@@ -1,4 +1,4 @@
-"""What the other workers are doing, as their heartbeats tell it."""
+"""What the other workers are doing, as their heartbeats tell it. No question reads them all."""
 
 import math
 import random
@@ -7,49 +7,113 @@ from collections.abc import Callable, Collection
 from rollout_spool import claims
 from rollout_spool.heartbeat import WorkerStatus, read_status
 from rollout_spool.layout import Spool
-from rollout_spool.roster import Worker
+from rollout_spool.roster import Roster, Worker
+from rollout_spool.watch import Listing
 
 _SAMPLE = 8  # how many peers one decision reads, however large the fleet
 _FRESH_S = 0.05
+_ANSWER_STANDS_S = 1.0
 _LEAVING = ("draining", "sleeping")
+
+
+class Peers:
+    """The other workers that have a folder for claims. A dead one loses it with its claims."""
+
+    def __init__(self, spool: Spool, worker_id: str) -> None:
+        self._spool = spool
+        self._worker_id = worker_id
+        self._listing = Listing(spool.claimed, every_s=60)
+        self._names: set[str] = set()
+        self._ids: list[str] = []
+
+    def ids(self) -> list[str]:
+        """Sorted, and the same list for as long as nobody joins or leaves."""
+        if (names := self._listing.poll()) is not None and set(names) != self._names:
+            holders = set(claims.holders(self._spool))
+            self._names, self._ids = set(names) | holders, sorted(holders - {self._worker_id})
+        return self._ids
 
 
 class Fleet:
     def __init__(self, spool: Spool, worker_id: str, clock: Callable[[], float]) -> None:
         self._spool = spool
-        self._worker_id = worker_id
         self._clock = clock
-        self._sample: list[WorkerStatus] = []
+        self._peers = Peers(spool, worker_id)
+        self._roster = Roster(spool)
+        self._statuses: list[WorkerStatus] = []
         self._sampled_at = -math.inf
+        self._awake_until: dict[str, float] = {}
+        self._may_load: dict[frozenset[str], tuple[bool, float]] = {}  # and until when that stands
+        self._last_able: list[str] = []
+        self._progress_stamp: float | None = None
         self.sampled_share = 1.0  # of all the peers
-        self.peers: dict[str, Worker] = {}  # set by the recovery thread, about once a second
+        self.size = 1  # set by the recovery thread, about once a second
 
     def sample(self) -> list[WorkerStatus]:
-        """Some live peers that take requests, as they are now."""
-        if self._clock() - self._sampled_at >= _FRESH_S:
-            dead = {worker_id for worker_id, peer in self.peers.items() if not peer.alive}
-            others = sorted(set(claims.holders(self._spool)) - dead - {self._worker_id})
-            chosen = random.sample(others, min(len(others), _SAMPLE))
-            statuses = (read_status(self._spool, worker_id) for worker_id in chosen)
-            self._sample = [status for status in statuses if status and status.room > 0]
-            self._sampled_at = self._clock()
-            self.sampled_share = len(chosen) / len(others) if others else 1.0
-        return self._sample
+        """Some peers that take requests, as they are now."""
+        return [status for status in self._some_statuses() if status.room > 0 or status.background]
 
-    def awake(self) -> list[WorkerStatus]:
-        """The peers that are serving, or soon will be, as of the last second."""
-        serving = (peer.status for peer in self.peers.values() if peer.serving)
-        return [status for status in serving if status and status.state not in _LEAVING]
+    def announce_offer(self) -> None:
+        """Tell idle workers that it is worth their while to read their peers."""
+        self._spool.progress.touch()
+
+    def hears_of_offers(self) -> bool:
+        """Whether some worker may have announced one since the last call."""
+        before, self._progress_stamp = self._progress_stamp, self._spool.progress.stamp()
+        return before != self._progress_stamp
+
+    def offers(self) -> list[WorkerStatus]:
+        """Some peers that have work to share."""
+        statuses = filter(_is_awake, self._some_statuses())
+        return [status for status in statuses if status.offered and status.weights_id]
 
     def is_awake(self, worker_id: str) -> bool:
-        peer = self.peers.get(worker_id)
-        if peer and not peer.alive:
-            return False
-        if peer and peer.status and peer.status.room > 0:
-            return True
-        status = read_status(self._spool, worker_id)  # it may have started or woken just now
-        return status is not None and status.state not in (*_LEAVING, "stopped", "failed")
+        now = self._clock()
+        if now >= self._awake_until.get(worker_id, 0.0):
+            if worker_id not in self._peers.ids():
+                return False
+            if not _is_awake(read_status(self._spool, worker_id)):
+                return False
+            self._awake_until = {name: at for name, at in self._awake_until.items() if at > now}
+            self._awake_until[worker_id] = now + _ANSWER_STANDS_S
+        return True
 
     def peer_may_load(self, names: Collection[str]) -> bool:
-        """Whether some peer has not yet failed on the weights that go by these names."""
-        return any(set(status.unloadable).isdisjoint(names) for status in self.awake())
+        """Whether some peer has not yet failed on the weights that go by these names.
+
+        One such peer is enough. To find that there is none takes a look at all, so that answer
+        stands for longer in a large fleet.
+        """
+
+        def able(peer: Worker) -> bool:
+            status = peer.status if peer.alive else None
+            return status is not None and _is_awake(status) and key.isdisjoint(status.unloadable)
+
+        key, now = frozenset(names), self._clock()
+        self._may_load = {k: answer for k, answer in self._may_load.items() if answer[1] > now}
+        if key not in self._may_load:
+            try:
+                ids = self._peers.ids()
+                first = [name for name in self._last_able if name in ids]
+                seen = self._roster.search([*first, *random.sample(ids, len(ids))], able)
+            except OSError:  # the loop reports trouble with the spool. No request fails for it
+                return True
+            self._last_able = [name for name, peer in seen.items() if peer and able(peer)]
+            stands_s = _ANSWER_STANDS_S * max(1.0, len(seen) / _SAMPLE)
+            self._may_load[key] = bool(self._last_able), now + stands_s
+        return self._may_load[key][0]
+
+    def _some_statuses(self) -> list[WorkerStatus]:
+        if self._clock() - self._sampled_at >= _FRESH_S:
+            others = self._peers.ids()
+            chosen = random.sample(others, min(len(others), _SAMPLE))
+            statuses = (read_status(self._spool, worker_id) for worker_id in chosen)
+            self._statuses = [status for status in statuses if status]
+            self._sampled_at = self._clock()
+            self.sampled_share = len(chosen) / len(others) if others else 1.0
+        return self._statuses
+
+
+def _is_awake(status: WorkerStatus | None) -> bool:
+    """It is serving, or soon will be."""
+    return status is not None and status.state not in (*_LEAVING, "stopped", "failed")

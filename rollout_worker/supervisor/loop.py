@@ -18,7 +18,7 @@ from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.layout import Spool
 from rollout_spool.result import Provenance
 from rollout_spool.roster import Roster
-from rollout_spool.watch import PollBackoff, on_arrival
+from rollout_spool.watch import PollBackoff
 from rollout_worker import ipc, provenance
 from rollout_worker.supervisor.admission import Admission
 from rollout_worker.supervisor.background import is_background
@@ -29,6 +29,7 @@ from rollout_worker.supervisor.engine_manager import EngineManager, Phase, Weigh
 from rollout_worker.supervisor.fleet import Fleet
 from rollout_worker.supervisor.heartbeat import Heartbeat
 from rollout_worker.supervisor.intake import Intake, deadline_error
+from rollout_worker.supervisor.listener import Listener
 from rollout_worker.supervisor.load_backoff import LoadBackoff
 from rollout_worker.supervisor.rebalancer import Rebalancer
 from rollout_worker.supervisor.recovery import ClaimRecovery
@@ -70,6 +71,7 @@ class Supervisor:
         self._heartbeat = Heartbeat(spool, status, stuck_s=max(settings.stall_s, settings.lease_s))
         self._fleet = fleet = Fleet(spool, worker_id, clock)
         self._polling = PollBackoff(settings.poll_s)
+        self._listener = Listener(spool, worker_id, self._polling)
         self._load_backoff = LoadBackoff(fleet.peer_may_load, clock)
         self._results = results = ResultWriter(spool, clock)
         self._intake = Intake(spool, worker_id, results, fleet.is_awake, clock)
@@ -77,7 +79,15 @@ class Supervisor:
         self._work = work = Dispatcher(engine, results, self._load_backoff, source, clock)
         shares = Sharing(spool, engine, work, clock).can_join
         self._admission = Admission(
-            self._intake, work, results, fleet, self._load_backoff, self._polling, shares, clock
+            self._intake,
+            work,
+            results,
+            fleet,
+            self._load_backoff,
+            self._polling,
+            self._listener,
+            shares,
+            clock,
         )
         self._weight_watcher = WeightWatcher(spool, engine, work, clock)
         self._rebalancer = Rebalancer(spool, engine, work, fleet, clock)
@@ -104,12 +114,13 @@ class Supervisor:
             raise SetupError(f"cannot write to {self._spool.root}: {error}", "bad_spool") from None
         log.info("worker %s, pid %d, serves %s", self._worker_id, os.getpid(), self._spool.root)
         stopping = threading.Event()
-        recovery = ClaimRecovery(self._spool, self._worker_id, Roster(self._spool))
+        roster = Roster(self._spool, fresh_status=False)
+        recovery = ClaimRecovery(self._spool, self._worker_id, roster)
         threading.Thread(target=recovery.run, args=(self._fleet, stopping), daemon=True).start()
         last: dict[str, str | None] = {}
         try:
             (self._spool.claimed / self._worker_id).make()
-            on_arrival(self._spool.requests, lambda _: self._wakeups.put(True))
+            self._listener.start(lambda _: self._wakeups.put(True))
             while self._turn():
                 pass
             log.info("stopping: %s", self._stop_cause)
@@ -134,7 +145,8 @@ class Supervisor:
 
     def _turn(self) -> bool:
         """Do all that can be done now. Returns False when it is time to exit."""
-        arrived = self._sleep()
+        if arrived := self._sleep():
+            self._listener.heard(self._clock())
         self._listen()
         if self._results.flush():
             self._polling.active_at = self._clock()
@@ -145,6 +157,8 @@ class Supervisor:
                 self._room(), self._loaded_key, arrived=arrived
             ):
                 self._wake()
+            if self._fleet.size > 1:
+                self._listener.pause_if_unneeded()
             self._admission.make_way(for_sleep=bool(self._sleep_control.wanted))
             self._end_what_is_due()
             self._weight_watcher.look()

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 _EVERY_S = 0.5
 SETTLE_S = 0.5  # a job stays this long in a state before it may move
 _LONG_S = 1.0  # work that has lasted this long is worth another worker's load
+_OFFERS_EVERY_S = 1.0
+_OFFERS_AT_LEAST_EVERY_S = 8.0
 _PRELOADS_ALLOWED = 2  # of the same weights: the first may only restart the engine
 
 
@@ -44,6 +46,7 @@ class Rebalancer:
         self._fleet = fleet
         self._clock = clock
         self._looked_at = self._busy_at = -math.inf
+        self._offers_due_at, self._offers_every_s = 0.0, _OFFERS_EVERY_S
         self._preloads: Counter[str] = Counter()
         self.speedometer = Speedometer()
         self.offered: str | None = None  # the weights of work that a peer could share
@@ -51,7 +54,7 @@ class Rebalancer:
     def look(self, *, may_load: bool) -> None:
         now, jobs = self._clock(), self._work.jobs
         if jobs:
-            self._busy_at = now
+            self._busy_at, self._offers_due_at, self._offers_every_s = now, now, _OFFERS_EVERY_S
         else:
             self.offered = None
         if now - self._looked_at < _EVERY_S:
@@ -66,6 +69,8 @@ class Rebalancer:
         self.offered = (
             weights.portable(loaded.location, self._spool) if loaded and lasting else None
         )
+        if self.offered:
+            self._fleet.announce_offer()
         if blocked := [
             j for j in settled if j.state is JobState.READY and now - j.since >= _LONG_S
         ]:
@@ -125,9 +130,20 @@ class Rebalancer:
 
     def _preload(self) -> None:
         """Work moves only to an engine that has its weights, so that none waits for a load."""
-        offers = [status for status in self._fleet.awake() if status.offered and status.weights_id]
-        loaded = self._engine.loaded
-        if not offers or (loaded and any(o.weights_id == loaded.weights_id for o in offers)):
+        if (now := self._clock()) < self._offers_due_at:
+            return
+        if not self._fleet.hears_of_offers():
+            self._offers_due_at, self._offers_every_s = now + _OFFERS_EVERY_S, _OFFERS_EVERY_S
+            self._preloads.clear()
+            return
+        # While long work goes on and none of it comes here, read the peers less and less often.
+        self._offers_due_at = now + self._offers_every_s
+        self._offers_every_s = min(2 * self._offers_every_s, _OFFERS_AT_LEAST_EVERY_S)
+        if not (offers := self._fleet.offers()):
+            return
+        if (loaded := self._engine.loaded) and any(
+            o.weights_id == loaded.weights_id for o in offers
+        ):
             self._preloads.clear()
             return
         offer = max(offers, key=lambda status: status.sequences_left)

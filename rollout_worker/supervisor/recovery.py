@@ -1,16 +1,40 @@
-"""Watches the other workers, and puts right what a dead one left half done."""
+"""Watches a few other workers, and puts right what a dead one left half done.
 
+The workers stand in a ring, in the order of a hash of their ids. Each watches those after it, as
+far as the second that is beating. So a fleet of any size costs a worker the same, and however many
+fall silent at once, each of them is soon watched by the nearest that live.
+"""
+
+import bisect
+import hashlib
 import logging
 import threading
 
 from rollout_spool import claims, progress
 from rollout_spool.layout import Spool
 from rollout_spool.roster import Roster
-from rollout_worker.supervisor.fleet import Fleet
+from rollout_worker.supervisor.fleet import Fleet, Peers
 
 log = logging.getLogger(__name__)
 
 _EVERY_S = 1.0
+_WATCHERS = 2  # one of them may be held up in a rename
+
+
+def _ring_position(worker_id: str) -> bytes:
+    """Hashed, so that the workers of one host or rack, which die together, are far apart."""
+    return hashlib.blake2b(worker_id.encode(errors="surrogateescape"), digest_size=8).digest()
+
+
+def ring_after(worker_id: str, peers: list[str]) -> list[str]:
+    own = _ring_position(worker_id)
+    return sorted(peers, key=lambda peer: ((at := _ring_position(peer)) < own, at))
+
+
+def neighbours_by_name(worker_id: str, peers: list[str]) -> list[str]:
+    """An id begins with its host, and a worker on that host sees a death without any wait."""
+    at = bisect.bisect(peers, worker_id)
+    return peers[max(0, at - 1) : at + 1]
 
 
 class ClaimRecovery:
@@ -18,6 +42,9 @@ class ClaimRecovery:
         self._spool = spool
         self._worker_id = worker_id
         self._roster = roster
+        self._peers = Peers(spool, worker_id)
+        self._ids: list[str] = []
+        self._ring: list[str] = []
         self._undelivered: set[str] = set()
 
     def run(self, fleet: Fleet, stopping: threading.Event) -> None:
@@ -31,25 +58,28 @@ class ClaimRecovery:
                 return
 
     def round(self, fleet: Fleet) -> None:
-        # A worker beats before it claims, so listing in this order never finds a live holder
-        # that the roster has yet to hear of.
-        holders = claims.holders(self._spool)
-        peers = {w.worker_id: w for w in self._roster.look() if w.worker_id != self._worker_id}
-        fleet.peers = peers
-        alive = {self._worker_id} | {worker_id for worker_id, peer in peers.items() if peer.alive}
-        for worker_id in holders:
-            if worker_id not in alive:
-                for file in claims.held_by(self._spool, worker_id):
-                    log.warning(
-                        "%s is dead; requeueing request %r",
-                        worker_id,
-                        file.request_id,
-                        extra={"request_id": file.request_id},
-                    )
-                    progress.mark_lost(self._spool, file.request_id, file.claim_id)
-                    if not claims.hand_back(self._spool, file):
-                        claims.clear_late_progress(self._spool, file.request_id)
-                (self._spool.claimed / worker_id).remove_if_empty()
+        if (ids := self._peers.ids()) is not self._ids:
+            self._ids, self._ring = ids, ring_after(self._worker_id, ids)
+        fleet.size = 1 + len(ids)
+        # A worker beats before it makes its folder for claims, so one without a record is dead.
+        also = neighbours_by_name(self._worker_id, ids)
+        seen = self._roster.search(self._ring, lambda peer: peer.beating, _WATCHERS, also=also)
+        for worker_id, peer in seen.items():
+            if not (peer and peer.alive):
+                self._requeue(worker_id)
         undelivered = claims.undelivered(self._spool)
         overdue, self._undelivered = undelivered & self._undelivered, undelivered
         claims.deliver(self._spool, overdue)
+
+    def _requeue(self, worker_id: str) -> None:
+        for file in claims.held_by(self._spool, worker_id):
+            log.warning(
+                "%s is dead; requeueing request %r",
+                worker_id,
+                file.request_id,
+                extra={"request_id": file.request_id},
+            )
+            progress.mark_lost(self._spool, file.request_id, file.claim_id)
+            if not claims.hand_back(self._spool, file):
+                claims.clear_late_progress(self._spool, file.request_id)
+        (self._spool.claimed / worker_id).remove_if_empty()

@@ -13,7 +13,7 @@ class SleepControl:
     def __init__(
         self, spool: Spool, worker_id: str, engine: EngineManager, clock: Callable[[], float]
     ) -> None:
-        self._listing = Listing(spool.sleep)
+        self._listing = Listing(spool.sleep, every_s=30)  # it may name every worker
         self._worker_id = worker_id
         self._engine = engine
         self._clock = clock

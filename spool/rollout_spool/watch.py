@@ -13,7 +13,9 @@ from rollout_spool.files import Folder
 
 log = logging.getLogger(__name__)
 
+_SOON_S = 0.02
 _TICK_S = 0.03  # longer than a timestamp tick
+_COARSE_TICK_S = 2.0  # likewise, on a filesystem that counts whole seconds
 
 
 @dataclass
@@ -22,7 +24,9 @@ class PollBackoff:
 
     longest_s: float
     active_at: float = 0.0
+    standing_by: bool = False  # others listen for file events, and will say if there is work
     _event_at: float = -math.inf
+    _hurried_at: float = -math.inf
 
     def heard_event(self, now: float) -> None:
         self._event_at = now
@@ -31,17 +35,30 @@ class PollBackoff:
         """Whether the other side seems to be on this host, where it announces itself."""
         return now - self._event_at < 1
 
+    def stand_by(self) -> None:
+        self.standing_by, self._event_at = True, -math.inf
+
+    def hurry(self, now: float) -> None:
+        """The next poll is to come soon, but not those after it."""
+        self._hurried_at = now
+
     def delay(self, now: float) -> float:
-        if self.hears_events(now):
-            return min(0.02, self.longest_s)
+        if self.hears_events(now) or now - self._hurried_at < _SOON_S:
+            return min(_SOON_S, self.longest_s)
+        if self.standing_by:
+            return self.longest_s
         return min(max((now - self.active_at) / 10, 0.002), self.longest_s)
 
 
 class Listing:
-    """Lists a folder only if it may have changed, and never for more than a fifth of the time."""
+    """Lists a folder only if it may have changed, and never for more than a fifth of the time.
 
-    def __init__(self, folder: Folder) -> None:
+    One that seems not to have changed is listed `every_s` all the same.
+    """
+
+    def __init__(self, folder: Folder, every_s: float = 1.0) -> None:
         self._folder = folder
+        self._every_s = every_s
         self._stamp: float | None = None
         self._stamp_seen_at = self._listed_at = self._cost_s = 0.0
 
@@ -63,20 +80,37 @@ class Listing:
             self._stamp, self._stamp_seen_at = stamp, now
         # A second change within one tick leaves the stamp as it was. List until the tick is over,
         # and now and then regardless, for filesystems whose tick is a second.
-        settled = self._listed_at - self._cost_s > self._stamp_seen_at + _TICK_S
-        return not settled or now - self._listed_at >= max(1.0, 100 * self._cost_s)
+        settled_s = self._listed_at - self._cost_s - self._stamp_seen_at
+        every_s = self._every_s if settled_s > _COARSE_TICK_S else 1.0
+        return settled_s <= _TICK_S or now - self._listed_at >= max(every_s, 100 * self._cost_s)
 
 
-def on_arrival(folder: Folder, wake: Callable[[str], None]) -> Callable[[], None]:
-    """Call `wake` with each name that this host puts in `folder`. Returns a way to stop."""
+@dataclass(frozen=True)
+class FileEvents:
+    """The controls of a watch. Only on Linux does a pause hold events back."""
+
+    stop: Callable[[], object] = lambda: None
+    pause: Callable[[], object] = lambda: None
+    resume: Callable[[], object] = lambda: None
+
+
+def on_arrival(
+    folder: Folder, wake: Callable[[str], None], *, bell: Folder | None = None
+) -> FileEvents:
+    """Call `wake` with each name that this host puts in `folder`.
+
+    On Linux it is also called, pause or not, when this host touches `bell`.
+    """
     try:
-        return (_by_inotify if sys.platform == "linux" else _by_observer)(folder.path, wake)
+        if sys.platform == "linux":
+            return _by_inotify(folder.path, wake, bell and bell.path)
+        return _by_observer(folder.path, wake)
     except OSError as error:
         log.info("no file events for %s (%s); polling alone", folder.path, error)
-        return lambda: None
+        return FileEvents()
 
 
-def _by_observer(path: str, wake: Callable[[str], None]) -> Callable[[], None]:
+def _by_observer(path: str, wake: Callable[[str], None]) -> FileEvents:
     from watchdog.events import FileSystemEvent, FileSystemEventHandler
     from watchdog.observers import Observer
 
@@ -88,10 +122,10 @@ def _by_observer(path: str, wake: Callable[[str], None]) -> Callable[[], None]:
     observer = Observer()
     observer.schedule(Waker(), path)
     observer.start()
-    return observer.stop
+    return FileEvents(observer.stop)
 
 
-def _by_inotify(path: str, wake: Callable[[str], None]) -> Callable[[], None]:
+def _by_inotify(path: str, wake: Callable[[str], None], bell: str | None) -> FileEvents:
     """With watchdog's bindings, but not its observer.
 
     That passes each event through four threads, and when a file moves out, as each claimed request
@@ -100,17 +134,24 @@ def _by_inotify(path: str, wake: Callable[[str], None]) -> Callable[[], None]:
     from watchdog.observers import inotify_c as inotify
 
     flags, fd = inotify.InotifyConstants, inotify.InotifyFD._create_inotify_fd()
-    mask = flags.IN_CREATE | flags.IN_MOVED_TO | flags.IN_CLOSE_WRITE
-    if (watch := inotify.inotify_add_watch(fd, os.fsencode(path), mask)) < 0:
+
+    def ask_for(mask: int) -> int:
+        if bell:  # each time, since the folder may have been made anew
+            inotify.inotify_add_watch(fd, os.fsencode(bell), flags.IN_ATTRIB)
+        return inotify.inotify_add_watch(fd, os.fsencode(path), mask)
+
+    arrivals = flags.IN_CREATE | flags.IN_MOVED_TO | flags.IN_CLOSE_WRITE
+    if (watch := ask_for(arrivals)) < 0:
         os.close(fd)
         raise OSError("inotify refuses to watch it")
 
     def listen() -> None:
         while True:
-            for _, kind, _, name in inotify.InotifyFD._parse_event_buffer(os.read(fd, 2**16)):
-                if kind & flags.IN_IGNORED:  # the watch has ended
+            for source, kind, _, name in inotify.InotifyFD._parse_event_buffer(os.read(fd, 2**16)):
+                if not kind & flags.IN_IGNORED:
+                    wake(os.fsdecode(name))
+                elif source == watch:  # it has ended
                     return
-                wake(os.fsdecode(name))
 
     def stop() -> None:
         inotify.inotify_rm_watch(fd, watch)
@@ -119,4 +160,4 @@ def _by_inotify(path: str, wake: Callable[[str], None]) -> Callable[[], None]:
 
     thread = threading.Thread(target=listen, name="rollout-events", daemon=True)
     thread.start()
-    return stop
+    return FileEvents(stop, lambda: ask_for(flags.IN_DELETE_SELF), lambda: ask_for(arrivals))

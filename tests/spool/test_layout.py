@@ -64,11 +64,11 @@ def test_a_file_is_synced_before_it_appears_and_its_folder_after(tmp_path, monke
 def test_events_report_arrivals_and_are_not_held_up_by_departures(tmp_path):
     spool, seen = Spool(tmp_path), []
     spool.put(spool.requests, "leaves", b"")
-    stop = watch.on_arrival(spool.requests, seen.append)
+    events = watch.on_arrival(spool.requests, seen.append)
     spool.requests.move("leaves", spool.tmp, "left")
     spool.put(spool.requests, "arrives", b"")
     until(lambda: seen)
-    stop()
+    events.stop()
     assert seen == ["arrives"]
 
 

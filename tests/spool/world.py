@@ -30,8 +30,8 @@ _LOADED = ipc.Loaded("w", "float32", 0, None, None)
 class _NobodyAlive:
     """Every other worker is taken for dead, rightly or not: safety must not depend on it."""
 
-    def look(self):
-        return []
+    def search(self, worker_ids, *_, **__):
+        return dict.fromkeys(worker_ids)
 
 
 class World:
