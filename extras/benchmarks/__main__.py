@@ -19,9 +19,11 @@ from extras.benchmarks import (
     large_results,
     mirror,
     nfs,
+    nfs_scale,
     one_layer,
     overhead,
     report,
+    sizes,
     witness,
 )
 from extras.benchmarks.measure import REPO, Figure, Setup
@@ -34,6 +36,8 @@ GROUPS = {
         *(engines.in_flight, engines.transformers_engine, engines.transformers_swaps),
         *(overhead.latency, large_results.large_results, overhead.backlog, overhead.soak),
         jsonl_batch.jsonl_batch,
+        *(sizes.whole_step, sizes.large_request, sizes.large_queue, sizes.many_workers),
+        nfs_scale.nfs_scale,
         *(fleet.balance, fleet.sessions, fleet.preemption, fleet.progress_cost),
         *(nfs.nfs_latency, nfs.deltas, mirror.mirror, witness.witness, gateway.gateway),
     )

@@ -1,0 +1,56 @@
+"""The NFS calls of an idle worker and of a waiting client, as the fleet grows.
+
+Each has a host of the rig to itself, so no cache is shared. The rest of the fleet are stand-ins on
+the server: real folders and heartbeats, kept by one thread. They neither poll nor claim.
+"""
+
+import signal
+import sys
+import time
+from collections.abc import Iterator
+
+from extras.benchmarks import nfs_crowd
+from extras.benchmarks.measure import REPO, Figure, Setup
+from tests import scripted
+from tests.nfs_rig import Guest, Process, Rig
+from tests.support import until
+
+SIZES = 4, 16, 64, 1000
+_SETTLE_S = 5.0  # a change in the fleet has every worker list it for a while
+_COUNT_S = 10.0
+
+
+def _calls_a_second(*hosts: Guest) -> list[float]:
+    def totals() -> list[tuple[int, float]]:
+        counts = (host.sh("grep ^rpc /proc/net/rpc/nfs").split()[1] for host in hosts)
+        return [(int(count), time.monotonic()) for count in counts]
+
+    time.sleep(_SETTLE_S)
+    before = totals()
+    time.sleep(_COUNT_S)
+    return [(n - m) / (t - s) for (m, s), (n, t) in zip(before, totals(), strict=True)]
+
+
+def nfs_scale(setup: Setup) -> Iterator[Figure]:
+    with Rig(setup.scratch / "rig", client_memory_mb=1024) as rig:
+        export, env = f"{rig.export}/spool", {"PYTHONPATH": str(REPO)}
+
+        def start_worker(*flags: str) -> Process:
+            command = [sys.executable, "-m", "rollout_worker", f"--engine={scripted.NAME}", *flags]
+            worker = rig.b.spawn([*command, f"--spool={rig.b.mount('4.2')}/spool"], env)
+            ready = f'grep -ls \'"idle".*"engine":"scripted"\' {export}/workers/*/* || true'
+            until(lambda: rig.server.sh(ready), timeout=180)
+            return worker
+
+        rig.server.call(nfs_crowd.add_peers, export, 1)
+        worker = start_worker()
+        rig.a.call(nfs_crowd.wait_for_a_peer, f"{rig.a.mount('4.2')}/spool")
+        for size in SIZES:
+            rig.server.call(nfs_crowd.add_peers, export, size - 1, timeout=180)
+            idle, waiting = _calls_a_second(rig.b, rig.a)
+            yield Figure(f"NFS calls of an idle worker among {size}", "a second", [idle])
+            yield Figure(f"NFS calls of a waiting client, {size} workers", "a second", [waiting])
+        worker.signal(signal.SIGTERM), worker.wait()
+        start_worker("--poll-s=0.5")
+        name = f"NFS calls of an idle worker among {SIZES[-1]}, with poll_s=0.5"
+        yield Figure(name, "a second", _calls_a_second(rig.b))
