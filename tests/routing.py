@@ -2,7 +2,6 @@
 
 import itertools
 
-import numpy as np
 import torch
 
 from tests import small_models as small
@@ -26,10 +25,10 @@ class _EachTopK(torch.overrides.TorchFunctionMode):
 
 
 @torch.no_grad()
-def own_experts(model, token_ids):
+def own_experts(model, token_ids, cache=None):
     """For all but the last token. Also says where a choice is so close that rounding decides it."""
     with _EachTopK() as seen:
-        model.eval()(torch.tensor([token_ids[:-1]]))
+        model.eval()(torch.tensor([token_ids[:-1]]), past_key_values=cache)
     calls = [(scores, chosen) for scores, chosen in seen.calls if scores.ndim == 2]
     experts = max(scores.shape[1] for scores, _ in calls)  # the other calls choose among groups
     layers, ties = [], []
@@ -41,22 +40,22 @@ def own_experts(model, token_ids):
     return torch.stack(layers, 1).numpy(), torch.stack(ties, 1).numpy()
 
 
-def disagreement(model, token_ids, routed, rows=slice(None)):
-    """The share of the choices in these rows that are not the model's own."""
-    own, ties = own_experts(model, token_ids)
+def disagreement(model, token_ids, routed, start=0, cache=None):
+    """The share of the choices, from row `start` on, that are not the model's own."""
+    own, ties = own_experts(model, token_ids, cache)
     assert routed.shape == own.shape
-    assert ties.mean() < 0.05
-    return ((routed != own).any(2) & ~ties)[rows].mean()
+    assert ties.sum() <= 1 + ties.size / 20
+    return ((routed != own).any(2) & ~ties)[start:].mean()
 
 
 def samples_of(result):
-    """Each sample's tokens with its prompt's, its experts, and its place."""
+    """Each sample's tokens with its prompt's, and its experts."""
     for row, prompt in enumerate(result.prompt_token_ids):
         for sample, ids in enumerate(result.completions[row]):
             tokens = list(map(int, itertools.chain(prompt, ids)))
-            yield tokens, np.asarray(result.routed_experts[row][sample]), (row, sample)
+            yield tokens, result.routed_experts[row][sample]
 
 
-def assert_routed_as(model, result):
-    for tokens, routed, _ in samples_of(result):
-        assert disagreement(model, tokens, routed) == 0
+def assert_routed_as(model, result, but_for=0):
+    for tokens, routed in samples_of(result):
+        assert disagreement(model, tokens, routed) <= but_for

@@ -101,6 +101,17 @@ def test_an_input_that_changes_during_the_run_stops_it(own_job, site):
     assert {row["prompt"] for row in own_job.rows()} <= {site.gated}
 
 
+def test_an_output_that_is_deleted_during_the_run_stops_it(own_job, site):
+    site.worker()
+    own_job.write({"prompt": site.gated})
+    process = own_job.start(stderr=subprocess.PIPE, text=True)
+    site.until_running(site.gated)
+    own_job.output.unlink()
+    site.gate.touch()
+    assert "was moved or deleted" in process.communicate()[1]
+    assert (len(own_job.run()), len(site.journal("add"))) == (1, 1)
+
+
 def test_without_a_worker_it_stops_and_starting_again_withdraws_its_requests(own_job, site):
     own_job.write(*numbered(3))
     assert "no_worker" in own_job.refusal("--worker-wait-s", 0)

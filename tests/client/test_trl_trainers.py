@@ -16,6 +16,7 @@ from tests import small_vision as vision
 
 pytestmark = pytest.mark.model
 
+TRAINERS = {"GRPO": GRPOTrainer, "RLOO": RLOOTrainer, "Distillation": DistillationTrainer}
 TEMPERATURE = 0.7
 CONFIG = {
     "max_steps": 3,
@@ -99,7 +100,7 @@ def test_each_batch_is_drawn_from_the_weights_of_that_moment(client, tmp_path, k
         assert models.gap(result, earlier, cooled) > 10 * models.TOLERANCE
 
 
-def with_images(trainer_class, config_class, client, folder, **config):
+def with_images(kind, client, folder):
     model = vision.tiny(1)
     with torch.no_grad():  # so that `top_k` keeps out the image token, which cannot be read back
         model.lm_head.weight[vision.IMAGE_TOKEN] = 0
@@ -110,11 +111,16 @@ def with_images(trainer_class, config_class, client, folder, **config):
         }
         for n in range(6)
     ]
-    args = config_class(str(folder), num_generations=2, top_k=8, **CONFIG | config)
-    return trainer_class(
-        str(vision.save(model, folder / "model")),
-        reward,
-        args,
+    student, config = str(vision.save(model, folder / "model")), CONFIG | {"top_k": 8}
+    if kind == "Distillation":
+        judge = str(vision.save(vision.tiny(2), folder / "teacher"))
+        config["per_device_train_batch_size"] = 2
+    else:
+        judge, config["num_generations"] = reward, 2
+    return TRAINERS[kind](
+        student,
+        judge,
+        getattr(trl, f"{kind}Config")(str(folder), shuffle_dataset=False, **config),
         Dataset.from_list(rows),
         processing_class=copy.deepcopy(vision.processor()),
         spool=client,
@@ -122,7 +128,7 @@ def with_images(trainer_class, config_class, client, folder, **config):
 
 
 def test_grpo_trains_on_images(client, tmp_path):
-    trainer = with_images(GRPOTrainer, trl.GRPOConfig, client, tmp_path)
+    trainer = with_images("GRPO", client, tmp_path)
     client.watch(trainer, vision.tiny(1)).train()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     assert [entry["grad_norm"] > 0 for entry in logs] == [True] * 3
@@ -131,15 +137,16 @@ def test_grpo_trains_on_images(client, tmp_path):
     assert {len(row) for _, _, images in client.drawn for row in images} == {1, 2}
 
 
-def test_rloo_trains_on_images(client, tmp_path):
-    trainer = with_images(RLOOTrainer, trl.RLOOConfig, client, tmp_path, shuffle_dataset=False)
+@pytest.mark.parametrize(("kind", "repeats"), [("RLOO", 2), ("Distillation", 1)])
+def test_the_others_train_on_images(client, tmp_path, kind, repeats):
+    trainer = with_images(kind, client, tmp_path)
     client.watch(trainer, vision.tiny(1)).train()
     assert len(client.drawn) == 3
     for step, (result, current, images) in enumerate(client.drawn):
         for row, ([ids], [logprobs]) in enumerate(
             zip(result.completions, result.logprobs, strict=True)
         ):
-            chat = vision.chat(*images[row], f"What is picture {2 * step + row // 2}?")
+            chat = vision.chat(*images[row], f"What is picture {2 * step + row // repeats}?")
             inputs = vision.inputs_of(chat)
             assert inputs["input_ids"][0].tolist() == result.prompt_token_ids[row]
             logits = cooled(vision.logits_of(current, inputs, ids))

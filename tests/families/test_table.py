@@ -21,6 +21,7 @@ from rollout_worker.runner.checkpoints.tensor_table import read_tensor_table
 from tests.families.catalog import FAMILIES
 from tests.families.tiny import prompt_of, save, tokenizer
 from tests.models import TOLERANCE, logits_of, real_worker
+from tests.routing import assert_routed_as
 from tests.support import REPO, until
 
 MOST_USED = ["qwen3", "qwen3-moe", "qwen3.5", "gemma3"]
@@ -179,8 +180,11 @@ def swap_in_flight(row, first, models):
 
 def unequal_prompts(row):
     prompts = [SHORT[:1], prompt_of(480), SHORT, prompt_of(61), prompt_of(126)]
-    result = row.generate(row.base, prompts, max_tokens=[12, 5, 9, 7, 7])
-    row.check(result, row.model)
+    routed = any(name.endswith(".experts") for name, _ in row.model.named_modules())
+    options = {"max_tokens": [12, 5, 9, 7, 7], "return_routed_experts": routed}
+    result = row.check(row.generate(row.base, prompts, **options), row.model)
+    if routed:  # in bfloat16, rounding decides some choices
+        assert_routed_as(row.model, result, but_for=0.15 * (row.dtype == "bfloat16"))
 
 
 def lora(row):

@@ -79,6 +79,8 @@ class OutputFile:
                 os.fsync(self._fd)
             except OSError as error:
                 raise SetupError(f"cannot write {self.path}: {error.strerror}") from None
+            if not (self.path.exists() and os.path.samestat(self.path.stat(), os.fstat(self._fd))):
+                raise SetupError(f"{self.path} was moved or deleted while it was being written")
 
     def close(self) -> None:
         os.close(self._fd)

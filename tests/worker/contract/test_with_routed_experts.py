@@ -1,0 +1,125 @@
+"""Routed experts are transformers' own top-k. They run last, as they restart the engine."""
+
+import copy
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from rollout_client import RequestError, mismatch, to_tensors
+from rollout_client.replay import replay_experts
+from rollout_spool import claims
+from rollout_spool.layout import Spool
+from tests import small_models as small
+from tests.models import TOLERANCE, gap
+from tests.routing import assert_routed_as, disagreement, samples_of, tiny_moe
+from tests.small_models import LONG_PROMPT, tokenizer
+from tests.worker.contract.in_flight import engine_frozen, wait_for_tokens
+
+pytestmark = pytest.mark.v2
+
+ASK = {"return_routed_experts": True, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_moe(1)
+
+
+@pytest.fixture(scope="module")
+def weights(model, tmp_path_factory):
+    return small.save(model, tmp_path_factory.mktemp("moe"))
+
+
+def test_a_dense_model_is_refused(generate):
+    with pytest.raises(RequestError, match="this one is dense") as caught:
+        generate(**ASK)
+    assert caught.value.code == "unsupported"
+    assert generate(max_tokens=1).routed_experts is None
+
+
+def test_they_are_right_after_hits_in_the_prefix_cache_and_beside_others(client, model, weights):
+    options = {"weights_dir": weights, "max_tokens": 3, "n_samples_per_prompt": 2}
+    # The cache now holds this prompt, read for a request that recorded nothing.
+    assert client.generate([LONG_PROMPT[:250]], **options).routed_experts is None
+    beside = client.submit(["b"], **options | {"max_tokens": 6})
+    first = client.generate([LONG_PROMPT[:250], "a"], **options | ASK | {"max_tokens": [8, 1]})
+    assert first.routed_experts[0][0].shape == (250 + 8 - 1, 2, 2)
+    assert_routed_as(model, first)
+    # A second turn hits a block that was filled in part by the first turn's decoding.
+    turn = LONG_PROMPT[:250] + first.completions[0][1] + [7, 8]
+    assert_routed_as(model, client.generate([turn], arrays=True, **options | ASK))
+    assert gap(client.collect(beside), model) < TOLERANCE
+
+
+def test_scoring_and_stop_strings_give_a_row_for_each_token_but_the_last(client, model, weights):
+    prompts, completions = [LONG_PROMPT, "a"], [[5, 6, 7], [8]]
+    scored = client.score(prompts, completions, weights_dir=weights, return_routed_experts=True)
+    assert_routed_as(model, scored)
+    dog = dict.fromkeys(tokenizer().encode(" dog"), 50)
+    options = {"stop": ["dog"], "logit_bias": dog, "min_tokens": 2, "max_tokens": 9}
+    stopped = client.generate(
+        ["Once upon"], weights_dir=weights, return_routed_experts=True, **options
+    )
+    assert stopped.stop_reasons == [["dog"]]
+    assert_routed_as(model, stopped)
+
+
+def test_a_trainer_that_replays_them_agrees_with_the_sampler(client, model, weights):
+    result = client.generate([LONG_PROMPT[:60], "a"], weights_dir=weights, max_tokens=6, **ASK)
+    batch = to_tensors(result)
+    # A bias of the router's choice that leaves its weights alone, as a load balancer's does.
+    trainer = copy.deepcopy(model)
+    for layer in trainer.model.layers[1:]:
+        layer.mlp.gate.forward = with_biased_choice(layer.mlp.gate)
+
+    def logprobs():
+        logits = trainer(batch.input_ids, attention_mask=batch.attention_mask).logits[:, :-1]
+        return logits.log_softmax(2).gather(2, batch.input_ids[:, 1:, None])[..., 0]
+
+    def worst(own):
+        report = mismatch(batch.logprobs[:, 1:], own, batch.completion_mask[:, 1:])
+        return max(report.max_ratio - 1, 1 - report.min_ratio)
+
+    assert worst(logprobs()) > 20 * TOLERANCE
+    with replay_experts(trainer, batch.routed_experts):
+        own = logprobs()
+        (own * batch.completion_mask[:, 1:]).sum().backward()
+    assert worst(own) < TOLERANCE
+    assert all(layer.mlp.gate.weight.grad.any() for layer in trainer.model.layers[1:])
+
+
+def with_biased_choice(gate):
+    def forward(hidden):
+        logits = hidden @ gate.weight.T
+        chosen = (logits + torch.linspace(0, 2, logits.shape[1])).topk(gate.top_k).indices
+        return logits, logits.softmax(1).gather(1, chosen), chosen
+
+    return forward
+
+
+@pytest.mark.parametrize("moved", [False, True], ids=["swapped in place", "moved meanwhile"])
+def test_each_row_of_a_follower_is_of_the_weights_that_drew_the_next_token(
+    engine, client, spool, worker, status, moved
+):
+    old, new = tiny_moe(1), tiny_moe(2)
+    first = client.publish(old, tokenizer(), run="routed")
+    client.generate(["warm"], weights_dir=first, max_tokens=1)
+    options = {"weights_dir": first, "follow": True, "seed": 0} | ASK
+    options["max_tokens"] = 20 if engine == "vllm-v2" else 370
+    with engine_frozen(status):
+        ids = [client.submit([LONG_PROMPT[:140]], keep_kv=k, **options) for k in (False, True)]
+    wait_for_tokens(client, ids)
+    with engine_frozen(status):
+        client.publish(new, tokenizer(), run="routed")
+        for claim in claims.held_by(Spool(spool), worker.worker_id) if moved else ():
+            claims.hand_back(Spool(spool), claim)
+    for result in map(client.collect, ids):
+        assert result.provenance[0].attempt == 1 + moved
+        [(tokens, routed)], [[[before, _]]] = samples_of(result), result.weight_spans
+        seam, cache = 140 + before.end - 1, DynamicCache()  # the first row of the new weights
+        assert disagreement(old, tokens[: seam + 1], routed[:seam], cache=cache) == 0
+        read_again = disagreement(new, tokens, routed, start=seam)
+        carried_over = disagreement(new, tokens[seam:], routed[seam:], cache=cache)
+        kept = result.keep_kv and not moved
+        assert (carried_over == 0, read_again == 0) == (kept, not kept)
