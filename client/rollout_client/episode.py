@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from rollout_client.pictures import as_data_url
+from rollout_client.attachments import as_data_url
 from rollout_client.turns.bridge import MovedMessageError, Reply, bridge
 from rollout_client.turns.parse import PROMPT_TAIL, decode, parse_reply, require_call_parser
 from rollout_spool import images, processing
@@ -76,11 +76,15 @@ class Episode:
 
     @classmethod
     def _start(
-        cls, tokenizer: Any, messages: list[Message], pictures: list[str], template: dict[str, Any]
+        cls,
+        tokenizer: Any,
+        messages: list[Message],
+        image_urls: list[str],
+        template: dict[str, Any],
     ) -> "Episode":
-        episode = cls(messages=messages, images=pictures)
+        episode = cls(messages=messages, images=image_urls)
         episode._hold(template)
-        episode._open_turn(processing.encode_chat(tokenizer, messages, pictures, template))
+        episode._open_turn(processing.encode_chat(tokenizer, messages, image_urls, template))
         if template.get("continue_final_message"):
             episode.messages.clear()  # the reply will be only a part of its message
         return episode
@@ -134,8 +138,10 @@ class Episode:
 
         The tokens so far stay as they are, even if the template would now render them otherwise.
         """
-        new, pictures = _without_images(tokenizer, messages)
-        self._continue(new, pictures, template, self._bridge(tokenizer, new, pictures, template))
+        new, image_urls = _without_images(tokenizer, messages)
+        self._continue(
+            new, image_urls, template, self._bridge(tokenizer, new, image_urls, template)
+        )
 
     def add_or_fork(self, tokenizer: Any, messages: list[Message], **template: Any) -> "Episode":
         """As `add_messages`, and returns this episode, unless the template rewrites the history.
@@ -146,32 +152,32 @@ class Episode:
             raise RequestError(
                 "only an episode that knows its messages can fork: see Episode.start"
             )
-        new, pictures = _without_images(tokenizer, messages)
+        new, image_urls = _without_images(tokenizer, messages)
         try:
-            added = self._bridge(tokenizer, new, pictures, template)
+            added = self._bridge(tokenizer, new, image_urls, template)
         except MovedMessageError:
             added = None
-        whole = self.messages + new, self.images + pictures, self.template | template
+        whole = self.messages + new, self.images + image_urls, self.template | template
         fork = self._start(tokenizer, *whole)
         text = functools.partial(decode, processing.tokenizer_of(tokenizer), special_tokens=True)
         if added is None or text(fork.token_ids) != text(self.token_ids + added):
             fork.session = self.session
             return fork
-        self._continue(new, pictures, template, added)
+        self._continue(new, image_urls, template, added)
         return self
 
     def _bridge(
-        self, processor: Any, new: list[Message], pictures: list[str], template: dict[str, Any]
+        self, processor: Any, new: list[Message], image_urls: list[str], template: dict[str, Any]
     ) -> list[int]:
         tokenizer = processing.tokenizer_of(processor)
         if calls := self._reply(tokenizer).message.get("tool_calls"):
             self.messages[-1] = self.messages[-1] | {"tool_calls": _with_ids_of(new, calls)}
         reply = self._reply(tokenizer)
         history = self.messages[:-1]
-        if pictures and (unseen := len(self.images) - len(list(images.parts(history)))):
+        if image_urls and (unseen := len(self.images) - len(list(images.parts(history)))):
             # It began without its messages, and a template may number the images.
             history.insert(0, {"role": "user", "content": [{"type": "image"}] * unseen})
-        return bridge(processor, history, reply, new, self.template | template, pictures)
+        return bridge(processor, history, reply, new, self.template | template, image_urls)
 
     def _reply(self, tokenizer: Any) -> Reply:
         written = self.token_ids[self._opened :]
@@ -185,10 +191,10 @@ class Episode:
         return Reply(self.messages[-1], written, stopped)
 
     def _continue(
-        self, new: list[Message], pictures: list[str], template: dict[str, Any], added: list[int]
+        self, new: list[Message], image_urls: list[str], template: dict[str, Any], added: list[int]
     ) -> None:
         self.messages += new
-        self.images = self.images + pictures
+        self.images = self.images + image_urls
         self._hold(template)
         self._open_turn(added)
 

@@ -8,9 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollout_client import batch, build_request
+from rollout_client.attachments import Attachments
 from rollout_client.availability import naming_a_deleted_spool
 from rollout_client.draft import Draft
-from rollout_client.pictures import Attachments
 from rollout_client.publishing.publisher import Published
 from rollout_spool import claims, retention, tickets
 from rollout_spool.errors import WeightsError

@@ -47,7 +47,7 @@ def _twin(tokenizer: Any, template: str) -> Any:
 def encode_chat(
     processor: Any,
     messages: Sequence[chat.Message],
-    pictures: Sequence[Any],
+    chat_images: Sequence[Any],
     template: Mapping[str, Any],
 ) -> list[int]:
     """The ids of `apply_chat_template`, a processor's or, without images, a tokenizer's."""
@@ -55,24 +55,24 @@ def encode_chat(
     text = chat.render(tokenizer, messages, template, with_images=sees)
     # A processor adds special tokens unless the template has written the first of them.
     special = sees and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
-    return encode(processor, text, pictures, add_special_tokens=special)
+    return encode(processor, text, chat_images, add_special_tokens=special)
 
 
 def encode(
-    processor: Any, text: str, pictures: Sequence[Any], *, add_special_tokens: bool = False
+    processor: Any, text: str, chat_images: Sequence[Any], *, add_special_tokens: bool = False
 ) -> list[int]:
     """The ids of a text in which a chat template has marked each image's place."""
     tokenizer = tokenizer_of(processor)
-    if not pictures:
+    if not chat_images:
         return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
-    between = _between_images(processor, text, len(pictures))
-    if len(pictures) <= _AT_ONCE:
-        output = _process(processor, text, pictures, add_special_tokens=add_special_tokens)
+    between = _between_images(processor, text, len(chat_images))
+    if len(chat_images) <= _AT_ONCE:
+        output = _process(processor, text, chat_images, add_special_tokens=add_special_tokens)
         return list(map(int, output["input_ids"][0]))
     # No group is of one image, which some processors expand otherwise than one among several.
-    groups = -(-len(pictures) // _AT_ONCE)
-    bounds = (len(pictures) * index // groups for index in range(groups + 1))
-    expanded = [e for a, b in pairwise(bounds) for e in _expansions(processor, pictures[a:b])]
+    groups = -(-len(chat_images) // _AT_ONCE)
+    bounds = (len(chat_images) * index // groups for index in range(groups + 1))
+    expanded = [e for a, b in pairwise(bounds) for e in _expansions(processor, chat_images[a:b])]
     text = "".join(a + b for a, b in zip(between, [*expanded, ""], strict=True))
     return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
@@ -99,10 +99,10 @@ def _between_images(processor: Any, text: str, count: int) -> list[str]:
     return between
 
 
-def _expansions(processor: Any, pictures: Sequence[Any]) -> list[str]:
-    text = " ".join([str(processor.image_token)] * len(pictures))
-    output = _process(processor, text, pictures, return_text_replacement_offsets=True)
-    if len(found := output.get("text_replacement_offsets", [[]])[0]) != len(pictures):
+def _expansions(processor: Any, chat_images: Sequence[Any]) -> list[str]:
+    text = " ".join([str(processor.image_token)] * len(chat_images))
+    output = _process(processor, text, chat_images, return_text_replacement_offsets=True)
+    if len(found := output.get("text_replacement_offsets", [[]])[0]) != len(chat_images):
         raise RequestError(
             f"this processor does not say how it expands an image, so it takes at most {_AT_ONCE} "
             "at once; a later transformers may",
@@ -111,8 +111,10 @@ def _expansions(processor: Any, pictures: Sequence[Any]) -> list[str]:
     return [each["replacement"] for each in found]
 
 
-def _process(processor: Any, text: str, pictures: Sequence[Any], **options: Any) -> Any:
-    pixels = [images.decode(images.from_data_url(p)) if isinstance(p, str) else p for p in pictures]
+def _process(processor: Any, text: str, chat_images: Sequence[Any], **options: Any) -> Any:
+    pixels = [
+        images.decode(images.from_data_url(p)) if isinstance(p, str) else p for p in chat_images
+    ]
     try:
         return processor(text=[text], images=[pixels], **options)
     except ValueError as error:  # for example, an image that is too narrow

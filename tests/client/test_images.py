@@ -16,7 +16,7 @@ from transformers.image_utils import load_image
 from rollout_client import RequestError, SetupError
 from rollout_client.aio import AsyncRolloutClient
 from rollout_spool import images, request
-from tests.pictures import claiming, noise, saved, showing, url
+from tests.image_files import claiming, noise, saved, showing, url
 
 
 def queued(site):

@@ -7,12 +7,12 @@ from unittest import mock
 import msgspec
 import pytest
 
-from rollout_client import Episode, RequestError, RolloutClient, pictures
+from rollout_client import Episode, RequestError, RolloutClient, attachments
 from rollout_spool import claims, image_store, images, request
 from rollout_spool.cleanup import MIN_AGE_S, sweep
 from rollout_spool.result import Extras, Result
+from tests.image_files import noise, saved, showing, url
 from tests.ops.support import age, run_json
-from tests.pictures import noise, saved, showing, url
 from tests.spool.interruptions import Actor, interruptible
 
 DAY = 86400
@@ -91,7 +91,7 @@ def test_a_submitter_that_stalls_for_longer_than_gc_waits_stores_its_images_agai
 
     with (
         mock.patch.object(site.client._spool, "put", stalling),
-        mock.patch.object(pictures, "_FRESH_S", -1),
+        mock.patch.object(attachments, "_FRESH_S", -1),
     ):
         site.submit([showing(DATA)])
     assert len(site.files("images")) == 1

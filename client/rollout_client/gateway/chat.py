@@ -24,8 +24,8 @@ from rollout_client.gateway.call import (
 )
 from rollout_client.gateway.errors import unsupported
 from rollout_client.gateway.history import History, Node, Prompt
+from rollout_client.gateway.images import check_sizes, on_image_thread, take_images
 from rollout_client.gateway.messages import call_ids, from_wire, replays, to_wire
-from rollout_client.gateway.pictures import check_sizes, on_image_thread, take_images
 from rollout_client.gateway.sessions import Answer
 from rollout_client.turns.bridge import MovedMessageError, Reply, bridge, control_tokens
 from rollout_client.turns.parse import (
@@ -45,13 +45,13 @@ _QUESTION = [{"role": "user", "content": "?"}]
 
 async def chat(call: Call, body: ChatBody) -> Answer:
     options = call.options(body.options())
-    messages, pictures = take_images(body.messages)
-    if any(pictures):
+    messages, image_urls = take_images(body.messages)
+    if any(image_urls):
         call = replace(call, processor=await asyncio.to_thread(call.policy.processor))
     template = template_arguments(call.tokenizer, call.defaults, body)
     opening = _opening(call, body, template, options)
-    parent, position = _extended(call.history, messages, pictures, template)
-    new_images = list(chain.from_iterable(pictures[position:]))
+    parent, position = _extended(call.history, messages, image_urls, template)
+    new_images = list(chain.from_iterable(image_urls[position:]))
     work = functools.partial(_prompt, call, parent, messages, position, new_images, template)
     if call.processor:
         prompt = await on_image_thread(work)
@@ -137,7 +137,7 @@ def _opening(
 
 
 def _extended(
-    history: History, messages: list[Message], pictures: list[list[str]], template: dict[str, Any]
+    history: History, messages: list[Message], image_urls: list[list[str]], template: dict[str, Any]
 ) -> tuple[Node | None, int]:
     def advance(node: Node, start: int) -> int | None:
         end = start + len(node.prompt.messages)
@@ -145,7 +145,7 @@ def _extended(
             return None
         if not start and node.prompt.template != template:
             return None
-        if node.prompt.images != list(chain.from_iterable(pictures[start:end])):
+        if node.prompt.images != list(chain.from_iterable(image_urls[start:end])):
             return None
         known = (*node.prompt.messages, node.message)
         return end + 1 if all(map(replays, messages[start : end + 1], known)) else None

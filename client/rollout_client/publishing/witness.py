@@ -66,9 +66,9 @@ def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> W
 
 def _image_probe(processor: Any) -> tuple[str, Any, int]:
     """An image of some words, the inputs for reading them out, and how many tokens they have."""
-    picture = Image.new("RGB", (384, 64), "khaki")  # a strip, which is cut into few tiles
-    ImageDraw.Draw(picture).text((12, 18), _WRITTEN, "navy", font_size=24)
-    picture.save(file := io.BytesIO(), "PNG")
+    image = Image.new("RGB", (384, 64), "khaki")  # a strip, which is cut into few tiles
+    ImageDraw.Draw(image).text((12, 18), _WRITTEN, "navy", font_size=24)
+    image.save(file := io.BytesIO(), "PNG")
     tokenizer, question = processing.tokenizer_of(processor), "What does it say?"
     text = f"{processor.image_token}{question}"
     if tokenizer.chat_template:
@@ -76,7 +76,7 @@ def _image_probe(processor: Any) -> tuple[str, Any, int]:
         text = chat.render(tokenizer, [{"role": "user", "content": content}], {}, with_images=True)
     inputs = processor(
         text=[f"{text} {_WRITTEN}"],
-        images=[[picture]],
+        images=[[image]],
         add_special_tokens=False,
         return_tensors="pt",
     )

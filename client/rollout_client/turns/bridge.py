@@ -39,15 +39,15 @@ def bridge(
     reply: Reply,
     messages: Sequence[Message],
     template: Mapping[str, Any],
-    pictures: Sequence[str] = (),
+    image_urls: Sequence[str] = (),
 ) -> list[int]:
     """The tokens that end `reply`, hold `messages`, and open the model's next turn.
 
-    `pictures` are the images of `messages`. Without any, a tokenizer will do for `processor`.
+    `image_urls` are the images of `messages`. Without any, a tokenizer will do for `processor`.
     """
     tokenizer = processing.tokenizer_of(processor)
     source = tokenizer.get_chat_template(template.get("chat_template"), template.get("tools"))
-    forgets = not pictures and _forgets(tokenizer, source)  # some templates number the images
+    forgets = not image_urls and _forgets(tokenizer, source)  # some templates number the images
     before = _shortened(history) if forgets else _with_calls(history)
     ending = _Ending(tokenizer, reply, template)
     replies = list(takewhile(lambda message: message["role"] == "tool", messages))
@@ -61,7 +61,7 @@ def bridge(
     if _UNNAMED in text:
         raise RequestError("this chat template prints a tool's name; give each tool message `name`")
     # Text can be split differently at the start of a string than after a control token.
-    return processing.encode(processor, ending.control + text, pictures)[bool(ending.control) :]
+    return processing.encode(processor, ending.control + text, image_urls)[bool(ending.control) :]
 
 
 class _Ending:

@@ -31,6 +31,6 @@ def claiming(width, height):
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
-def showing(*pictures, role="user", text="Look."):
-    parts = [{"type": "image", "image": picture} for picture in pictures]
+def showing(*images, role="user", text="Look."):
+    parts = [{"type": "image", "image": image} for image in images]
     return {"role": role, "content": [*parts, {"type": "text", "text": text}]}
