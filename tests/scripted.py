@@ -125,6 +125,9 @@ class ScriptedEngine(Engine):
             if verb == "nan":
                 logprobs[-1] = math.nan
             tokens = tokens_for(sequence.seed, sequence.max_tokens)
+            if sequence.score_from is not None:
+                tokens = sequence.prompt[sequence.score_from :]
+                logprobs = logprobs[:1] * len(tokens)
             finished.append(Sample(sequence.id, tokens, logprobs, "length"))
             if width := sequence.sampling.top_logprobs:
                 finished[-1].top = [

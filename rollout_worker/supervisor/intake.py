@@ -143,7 +143,7 @@ class Intake:
         except OSError as error:
             log.warning("cannot read request %r: %s", file.request_id, error)
             parsed = _Parsed()
-        if isinstance(parsed.error, MalformedJSONError):  # its writer may not have finished
+        if isinstance(parsed.error, MalformedJSONError) and self._was_just_written(parsed):
             self._read_whole.append(file.request_id)
         elif parsed.error:
             self._results.fail(file, parsed.digest, parsed.error)
@@ -227,6 +227,10 @@ class Intake:
         elif file.request_id not in self._unreadable:
             self._unreadable.add(file.request_id)
             log.warning("cannot read request %r, so it stays queued: %s", file.request_id, error)
+
+    def _was_just_written(self, parsed: _Parsed) -> bool:
+        """Unlike `_may_grow`, this keeps counting while a file goes from worker to worker."""
+        return parsed.stat is not None and self._spool.now() - parsed.stat.st_mtime < SLOW_WRITER_S
 
     def _may_grow(self, request_id: str, parsed: _Parsed) -> bool:
         state, since = self._unfinished.get(request_id, (None, 0.0))

@@ -70,6 +70,17 @@ def test_submit_splits_only_what_no_file_could_hold(site, small_files, fields, s
     assert site.files() == []
 
 
+def test_the_scores_of_a_split_batch_come_back_in_order(site, small_files):
+    prompts, completions = token_ids(12, 10), token_ids(12, 4, 200)
+    site.worker()
+    result = site.client.score(prompts, completions, weights_dir=site.b, timeout=60)
+    assert len(result.provenance) > 1
+    assert (result.completions, result.logprobs) == (
+        completions.tolist(),
+        [[[-2.0] * 200] * 4] * 12,
+    )
+
+
 def test_a_named_batch_is_the_same_request_however_its_ids_are_given(site, small_files):
     prompts = token_ids(12, 1000)
     for same in prompts, prompts.tolist(), [list(row) for row in prompts], prompts.astype(float):
@@ -204,6 +215,14 @@ def test_large_requests_by_hand_are_served_in_order_or_refused(site):
     assert [entry["prompt"].strip() for entry in site.journal("add")] == ["high", "low"]
     assert "did you mean 'temperature'" in site.record(wrong)["error"]
     assert "not complete, valid JSON" in site.record("broken")["error"]
+
+
+def test_hundreds_of_broken_large_requests_all_get_their_error(site):
+    fields = {"weights_dir": str(site.a), **FRONT, "prompts": ["x" * HEAD_BYTES], "max_tokens": 1}
+    broken = json.dumps(fields).replace("]", ",]").encode()
+    ids = [site.by_hand(f"broken{number}", broken) for number in range(200)]
+    site.worker()
+    assert all("not complete, valid JSON" in site.record(each)["error"] for each in ids)
 
 
 def test_a_large_request_written_in_place_may_pause_after_a_brace(site):
