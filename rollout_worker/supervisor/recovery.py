@@ -8,6 +8,7 @@ fall silent at once, each of them is soon watched by the nearest that live.
 import bisect
 import hashlib
 import logging
+import random
 import threading
 
 from rollout_spool import claims, progress
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _EVERY_S = 1.0
 _WATCHERS = 2  # one of them may be held up in a rename
+_DELIVERERS = 8  # about how many workers, each round, take up a delivery that stands still
 
 
 def _ring_position(worker_id: str) -> bytes:
@@ -65,11 +67,15 @@ class ClaimRecovery:
         also = neighbours_by_name(self._worker_id, ids)
         seen = self._roster.search(self._ring, lambda peer: peer.beating, _WATCHERS, also=also)
         for worker_id, peer in seen.items():
-            if not (peer and peer.alive):
-                self._requeue(worker_id)
+            try:
+                if not (peer and peer.alive):
+                    self._requeue(worker_id)
+            except OSError as error:  # the other dead may have no other watcher
+                log.warning("cannot requeue the claims of %s: %s", worker_id, error)
         undelivered = claims.undelivered(self._spool)
         overdue, self._undelivered = undelivered & self._undelivered, undelivered
-        claims.deliver(self._spool, overdue)
+        if random.uniform(0, fleet.size) <= _DELIVERERS:  # or all would rush at a slow server
+            claims.deliver(self._spool, overdue)
 
     def _requeue(self, worker_id: str) -> None:
         for file in claims.held_by(self._spool, worker_id):

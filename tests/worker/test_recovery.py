@@ -98,6 +98,32 @@ def test_claims_return_in_time_though_their_watchers_die_at_the_last_moment(site
     assert crowd.requeued() == {victim}
 
 
+def test_claims_that_cannot_be_moved_do_not_hold_up_those_of_the_other_dead(site, monkeypatch):
+    crowd, real = Crowd(site, 8), claims.hand_back
+    stuck, *others = ring_after(crowd.ids[0], crowd.ids[1:])
+
+    def hand_back(spool, file):
+        if file.request_id == stuck:
+            raise PermissionError("it is another user's")
+        return real(spool, file)
+
+    monkeypatch.setattr(claims, "hand_back", hand_back)
+    crowd.kill(crowd.ids[1:])
+    crowd.run(LEASE_S + 5)
+    assert crowd.requeued() == set(others)
+
+
+def test_a_slow_delivery_draws_a_few_helpers_and_not_the_whole_fleet(site, monkeypatch):
+    crowd, helpers = Crowd(site, 64), []
+    stem = claims.settle(site.spool, claims.held_by(site.spool, crowd.ids[0])[0], b"{}")
+    with monkeypatch.context() as slow:
+        slow.setattr(claims, "deliver", lambda _, stems: helpers.extend(stems))
+        crowd.run(11)
+    assert set(helpers) == {stem} and 3 < len(helpers) / 10 < 14
+    crowd.run(3)
+    assert site.files("results") == [f"results/{crowd.ids[0]}.json"]
+
+
 def test_the_first_worker_back_from_an_outage_takes_nobody_for_dead(site):
     crowd = Crowd(site, 16)
     crowd.clock.now += 10 * LEASE_S
