@@ -23,7 +23,10 @@ class Submitter:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
 
-    def submit(self, fields: dict[str, Any], given_id: str | None, *, split: bool) -> str:
+    def submit(
+        self, fields: dict[str, Any], given_id: str | None, *, split: bool, search: bool = True
+    ) -> str:
+        """`search` is for `tickets.issue`."""
         request_id = build_request.new_request_id() if given_id is None else check_id(given_id)
         if isinstance(known := fields["weights_dir"], Published) and not fields.get("weights_id"):
             fields["weights_id"] = known.weights_id
@@ -43,7 +46,7 @@ class Submitter:
             else:
                 files = [partial(_file, *part) for part in parts.items()]
                 digest = None if given_id is None else whole.digest()
-                tickets.issue(self._spool, request_id, digest, files)
+                tickets.issue(self._spool, request_id, digest, files, search=search)
             self._protect_weights(whole.outline, request_id)
             attachments.renew_if_slow()
         return request_id

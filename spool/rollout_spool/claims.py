@@ -193,7 +193,8 @@ def is_open(spool: Spool, place: RequestFile | None) -> bool:
 
 def clear_late_progress(spool: Spool, request_id: str) -> None:
     """Call after writing progress for a claim that turned out to be gone."""
-    if not is_open(spool, find(spool, request_id)):
+    # A search lists every worker's claims, and a cancelled step brings each worker here.
+    if progress.exists(spool, request_id) and not is_open(spool, find(spool, request_id)):
         progress.remove(spool, request_id)
 
 

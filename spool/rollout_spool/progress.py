@@ -80,6 +80,10 @@ def _folder(spool: Spool, request_id: str) -> Folder:
     return spool.progress / f"{request_id}{SUFFIX}"
 
 
+def exists(spool: Spool, request_id: str) -> bool:
+    return bool(spool.progress.has(f"{request_id}{SUFFIX}"))
+
+
 def remove(spool: Spool, request_id: str) -> None:
     with suppress(OSError):  # a frozen worker may be writing there; `gc` gets what is left
         spool.progress.remove_tree(f"{request_id}{SUFFIX}")

@@ -58,12 +58,20 @@ class Ticket(msgspec.Struct):
 EncodePart = Callable[[], tuple[RequestSummary, bytes]]
 
 
-def issue(spool: Spool, request_id: str, whole: str | None, parts: Sequence[EncodePart]) -> None:
+def issue(
+    spool: Spool,
+    request_id: str,
+    whole: str | None,
+    parts: Sequence[EncodePart],
+    *,
+    search: bool = True,
+) -> None:
     """Queue `parts`, unless a request with this id and the digest `whole` is here already.
 
-    A fresh random id needs no digest, and no search for an earlier request.
+    A fresh random id needs no digest, and no search for an earlier request. Without `search`, which
+    lists every worker's claims, an earlier request is recognised only by its ticket.
     """
-    ticket = None if whole is None else _earlier(spool, request_id, whole, parts)
+    ticket = _earlier(spool, request_id, whole, parts) if search and whole is not None else None
     while ticket is None:
         ticket = Ticket(whole or "", _stage(spool, parts))
         if not spool.put_new(

@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 
-from rollout_spool import claims, watch
+from rollout_spool import claims, progress, watch
 from rollout_spool.roster import Roster
 from rollout_worker.supervisor import sessions
 from tests.support import plant_worker, until
@@ -108,3 +108,16 @@ def test_cancelling_a_batch_lists_each_workers_claims_once(site, monkeypatch):
     assert claims.cancel_parts(site.spool, ids)
     assert (len(listed), len(site.files("results")), site.files("claimed")) == (20, 20, [])
     assert not claims.cancel_parts(site.spool, ids)
+
+
+def test_a_worker_whose_request_was_cancelled_lists_no_other_workers_claims(site, monkeypatch):
+    (site.spool.claimed / "w").make()
+    claims.claim(site.spool, request_id := site.submit(), "w")
+    site.client.cancel(request_id)
+    listed, real = [], claims.held_by
+    monkeypatch.setattr(claims, "held_by", lambda *a: listed.append(a[1]) or real(*a))
+    claims.clear_late_progress(site.spool, request_id)
+    assert listed == []
+    progress.mark_lost(site.spool, request_id, "0")  # a write that came after the cancel
+    claims.clear_late_progress(site.spool, request_id)
+    assert (listed, site.spool.progress.names()) == (["w"], [])

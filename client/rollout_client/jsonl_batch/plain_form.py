@@ -97,7 +97,7 @@ class PlainForm:
         parts = list(images.parts(messages))
         if not parts:
             return messages
-        given = []
+        given: Any = []
         if any(images.source_of(part) is None for part in parts):
             given = columns.get("images") or columns.get("image") or []
         sources = iter(images.in_chat(messages, given if isinstance(given, list) else [given]))

@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from rollout_client.batch import Batch, discard
@@ -20,6 +21,7 @@ from rollout_client.jsonl_batch.planner import BadRow, Planner
 from rollout_client.jsonl_batch.row import for_text
 from rollout_client.jsonl_batch.state import State
 from rollout_client.result_watcher import ResultWatcher
+from rollout_client.submitter import Submitter
 from rollout_spool import weights
 from rollout_spool.errors import EngineError, RequestError, RolloutError, WorkerError
 from rollout_spool.heartbeat import BACKGROUND_PRIORITY
@@ -33,6 +35,7 @@ _LEAST_SEQUENCES = 1024
 _MOST_CHARACTERS = 2**27  # of the rows that are under way
 _STEPS_IN_A_TURN = 256
 _LOOK_EVERY_S = 1.0
+_WORKERS_A_LOOK = 16  # a larger fleet is read less often
 _UNREADABLE_S = 0.01  # between tries at a record that NFS lists but will not yet open
 _PLACE_IN_REQUEST = re.compile(r"\bprompt \d+")
 
@@ -50,6 +53,7 @@ class Run:
     ) -> None:
         self._client = client
         self._spool = Spool(client.spool, create=False)
+        self._submitter = Submitter(self._spool)
         self._planner = planner
         self._output = planner.output
         self._state = known
@@ -61,7 +65,7 @@ class Run:
         self._arrivals: queue.SimpleQueue[tuple[Chunk, Future[None]]] = queue.SimpleQueue()
         self._written: list[Chunk] = []
         self._sequences = self._characters = 0  # under way
-        self._window, self._looked_at = 0, -math.inf
+        self._window, self._look_at = 0, -math.inf
 
     def finish(self, report: Callable[[], None]) -> None:
         """Returns when every row is in the output. `report` is called at least once a second."""
@@ -81,16 +85,18 @@ class Run:
             self._take_arrivals(wait=self._sequences > 0 and not (reading and self._has_room()))
             self._output.sync()
             while self._written:
-                self._discard(self._written.pop())
+                self._remove(self._written.pop())
             report()
         discard_requests(self._spool, self._state.batch_id)
 
     def _has_room(self) -> bool:
         """Twice what the workers would claim, so that none waits for this process."""
-        if time.monotonic() - self._looked_at > _LOOK_EVERY_S:
+        if time.monotonic() >= self._look_at:
             statuses = [w.status for w in self._roster.look() if w.serving and w.status]
             capacity = sum(status.room + status.sequences_left for status in statuses)
-            self._window, self._looked_at = max(_LEAST_SEQUENCES, 2 * capacity), time.monotonic()
+            self._window = max(_LEAST_SEQUENCES, 2 * capacity)
+            pause_s = _LOOK_EVERY_S * max(1, len(statuses) / _WORKERS_A_LOOK)
+            self._look_at = time.monotonic() + pause_s
         return self._sequences < self._window and self._characters < _MOST_CHARACTERS
 
     def _start(self, chunk: Chunk) -> None:
@@ -100,7 +106,7 @@ class Run:
         if not chunk.inherited:
             fields = self._with_weights(chunk.fields(self._state.batch_id))
             try:
-                self._client.submit(**fields, request_id=self._id(chunk))
+                self._submitter.submit(fields, self._id(chunk), split=False, search=False)
             except RequestError as error:
                 self._find_the_row(chunk, error)
                 return
@@ -182,7 +188,8 @@ class Run:
         """Raises if a harmless prompt fails too, since then no row is at fault."""
         if again or not self._options_work:
             options, is_chat = self._options, self._planner.begins_with_chat()
-            fields = self._with_weights(options if is_chat else for_text(options)) | {
+            fields = self._with_weights(options if is_chat else for_text(options))
+            fields |= {
                 "prompts": [GREETING if is_chat else "Hi"],
                 "max_tokens": max(1, options.get("min_tokens", 0)),
             }
@@ -205,6 +212,12 @@ class Run:
     def _discard(self, chunk: Chunk) -> None:
         discard(self._spool, self._id(chunk))
         self._watcher.forget(self._id(chunk))
+
+    def _remove(self, answered: Chunk) -> None:
+        """`_discard` would first seek it among every worker's claims."""
+        with suppress(RequestError):  # `gc` was quicker
+            Batch(self._spool, self._id(answered)).remove()
+        self._watcher.forget(self._id(answered))
 
     def _id(self, chunk: Chunk) -> str:
         return chunk.request_id(self._state.batch_id)
