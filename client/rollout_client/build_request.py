@@ -76,11 +76,8 @@ def draft(spool: Spool, fields: dict[str, Any]) -> Draft:
         completions, encoded_completions = [row for row, _ in rows], [ids for _, ids in rows]
     outline = _outline(spool, fields | {"prompts": prompts, "completions": completions})
     aside = iter(encoded_completions)
-    return Draft(
-        outline,
-        _encoded(outline.prompts, encoded_prompts),
-        outline.completions and [_encoded(row, next(aside, {})) for row in outline.completions],
-    )
+    scored = [_encoded(row, next(aside, {})) for row in outline.completions or ()]
+    return Draft(outline, _encoded(outline.prompts, encoded_prompts), scored or None)
 
 
 def _set_ids_aside(rows: Any, longest: float = math.inf) -> tuple[Any, dict[int, Raw]]:

@@ -160,7 +160,9 @@ def schema(
     print((encoded if as_json else msgspec.json.format(encoded)).decode())
 
 
-for _operation in (batch, gateway, *COMMANDS):
+app.command()(batch)
+app.command()(gateway)
+for _operation in COMMANDS:
     app.command()(_operation)
 app.add_typer(pool_commands.app, name="pool")
 for _info in app.registered_commands + pool_commands.app.registered_commands:

@@ -103,7 +103,7 @@ def on_arrival(
     """
     try:
         if sys.platform == "linux":
-            return _by_inotify(folder.path, wake, bell and bell.path)
+            return _by_inotify(folder.path, wake, bell.path if bell else None)
         return _by_observer(folder.path, wake)
     except OSError as error:
         log.info("no file events for %s (%s); polling alone", folder.path, error)
@@ -135,7 +135,7 @@ def _by_inotify(path: str, wake: Callable[[str], None], bell: str | None) -> Fil
 
     flags, fd = inotify.InotifyConstants, inotify.InotifyFD._create_inotify_fd()
 
-    def ask_for(mask: int) -> int:
+    def ask_for(mask: int) -> inotify.WatchDescriptor:
         if bell:  # each time, since the folder may have been made anew
             inotify.inotify_add_watch(fd, os.fsencode(bell), flags.IN_ATTRIB)
         return inotify.inotify_add_watch(fd, os.fsencode(path), mask)

@@ -228,9 +228,9 @@ def believe_enoent(self, name, to, new_name):
 
 
 def queue_without_a_ticket(spool, request_id, whole, parts):
-    for stub, data in parts:
-        if claims.find(spool, stub.request_id) is None:
-            spool.put(spool.requests, spool.file_name(stub.request_id), data)
+    for summary, data in (encode() for encode in parts):
+        if claims.find(spool, summary.request_id) is None:
+            spool.put(spool.requests, spool.file_name(summary.request_id), data)
 
 
 WITHOUT = {

@@ -26,6 +26,8 @@ def test_a_hand_written_request_gets_every_field_of_the_contract(site):
         "error_code": None,
         "extras": {
             "prompt_token_ids": [[104, 105], [15, 27]],
+            "prompt_images": [],
+            "images_dir": None,
             "traceback_tail": None,
             "template_arguments": {},
         },
