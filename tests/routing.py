@@ -28,7 +28,7 @@ class _EachTopK(torch.overrides.TorchFunctionMode):
 def own_experts(model, token_ids, cache=None):
     """For all but the last token. Also says where a choice is so close that rounding decides it."""
     with _EachTopK() as seen:
-        model.eval()(torch.tensor([token_ids[:-1]]), past_key_values=cache)
+        model.eval()(torch.tensor([token_ids[:-1]]), cache=cache)
     calls = [(scores, chosen) for scores, chosen in seen.calls if scores.ndim == 2]
     experts = max(scores.shape[1] for scores, _ in calls)  # the other calls choose among groups
     layers, ties = [], []

@@ -29,7 +29,6 @@ CELLS = [
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    return __import__("pathlib").Path("/tmp/vision_sp/s")  # TEMP
     if not VLLM_PYTHON.exists():
         missing("the vLLM venv is not built; run make test")
     root, keys = tmp_path_factory.mktemp("trained"), {key for _, key in CELLS}
@@ -61,9 +60,7 @@ def test_images_before_and_after_a_swap_of_the_tower(trained, tmp_path, engine, 
         found, other = (
             gaps(result, models[at], inputs, IMAGE_TOKEN) for at in (version, not version)
         )
-        print(
-            f"GAP {engine} {key}: mean {found.mean():.2g}, largest {found.max():.2g}, other {other.mean():.2g}, witness {result.witness_gap:.2g}"
-        )
+        print(f"{engine}, {key}: mean gap {found.mean():.2g}, largest {found.max():.2g}")
         assert found.mean() < BFLOAT16_TOLERANCE if coarse else found.max() < TOLERANCE
         assert other.mean() > 3 * (BFLOAT16_TOLERANCE if coarse else TOLERANCE)
         return result

@@ -99,8 +99,7 @@ def test_a_submitter_that_stalls_for_longer_than_gc_waits_stores_its_images_agai
 
 def race(site, lost_replies=False):
     """A sweep and a submitter take turns. Then a worker reads, before and after the sweep ends."""
-    swept_whole = False
-    for first in itertools.takewhile(lambda _: not swept_whole, itertools.count()):
+    for first in itertools.count():
         swept_whole = True
         for second in itertools.count():
             for path in [*site.root.glob("requests/*"), *site.root.glob("images/*")]:
@@ -120,6 +119,8 @@ def race(site, lost_replies=False):
             assert images.sources(request.parse(waiting.read_bytes()), 0) == [source]
             if submitted_whole:
                 break
+        if swept_whole:
+            break
 
 
 @pytest.mark.parametrize("lost_replies", [False, True])

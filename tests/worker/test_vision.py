@@ -26,9 +26,7 @@ def test_smolvlm_on_vllm_matches_transformers_before_and_after_a_swap(tmp_path):
     client = RolloutClient(tmp_path)
     model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     smaller = AutoProcessor.from_pretrained(SMOLVLM)
-    smaller.image_processor.size = {
-        "longest_edge": 512
-    }  # one tile, where the default cuts up to 17
+    smaller.image_processor.size = {"longest_edge": 512}  # one tile, instead of up to 17
     image = Image.new("RGB", (320, 240), "white")
     ImageDraw.Draw(image).ellipse((90, 50, 230, 190), "red")
     messages = chat(image, "What colour is the circle?")
@@ -38,17 +36,19 @@ def test_smolvlm_on_vllm_matches_transformers_before_and_after_a_swap(tmp_path):
         weights = client.publish(model, smaller, delta=True)
         return client.generate([messages], weights_dir=weights, max_tokens=8, temperature=0)
 
+    def check(result):
+        gap = vision.gaps(result, model, inputs).max()
+        print(f"largest gap {gap:.2g}, witness {result.witness_gap:.2g}")
+        assert gap < TOLERANCE
+        return result
+
     with models.real_worker(tmp_path, "vllm", max_model_len=1024):
-        before = generate()
-        print("GAP", vision.gaps(before, model, inputs).max(), before.witness_gap, before.texts)
+        before = check(generate())
         assert "red" in before.texts[0][0].lower()
-        assert vision.gaps(before, model, inputs).max() < TOLERANCE
         with torch.no_grad():
             model.model.vision_model.post_layernorm.weight.mul_(0.7)
             model.model.text_model.layers[3].mlp.down_proj.weight.mul_(0.9)
-        after = generate()
-    print("GAP", vision.gaps(after, model, inputs).max(), after.witness_gap, after.texts)
-    assert vision.gaps(after, model, inputs).max() < TOLERANCE
+        after = check(generate())
     assert vision.gaps(before, model, inputs).max() > 10 * TOLERANCE
     assert after.provenance[0].engine_pid == before.provenance[0].engine_pid
 

@@ -24,7 +24,7 @@ _EXTRA = ("httptools", "jinja2", "starlette", "transformers", "uvicorn")
 _DEFAULTS = {
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
     *("presence_penalty", "frequency_penalty", "stop", "stop_token_ids", "chat_template_kwargs"),
-    *("follow", "priority", "deadline_s"),
+    *("logit_bias", "follow", "priority", "deadline_s"),
 }
 
 

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache
 
 from rollout_client import RequestError, mismatch, to_tensors
@@ -11,10 +12,11 @@ from rollout_client.replay import replay_experts
 from rollout_spool import claims
 from rollout_spool.layout import Spool
 from tests import small_models as small
-from tests.models import TOLERANCE, gap
+from tests.models import TOLERANCE, VLLM_ON_GPU, gap
 from tests.routing import assert_routed_as, disagreement, samples_of, tiny_moe
 from tests.small_models import LONG_PROMPT, tokenizer
 from tests.worker.contract.in_flight import engine_frozen, wait_for_tokens
+from tests.worker.contract.test_resume import broken, length  # noqa: F401
 
 pytestmark = pytest.mark.v2
 
@@ -65,6 +67,12 @@ def test_scoring_and_stop_strings_give_a_row_for_each_token_but_the_last(client,
     assert_routed_as(model, stopped)
 
 
+def test_a_resumed_sample_has_the_rows_of_its_earlier_tokens(broken, length, model, weights):  # noqa: F811
+    result, before = broken(LONG_PROMPT[:20], weights_dir=weights, max_tokens=length, **ASK)
+    assert result.completions[0][0][: len(before[0])] == before[0] != []
+    assert_routed_as(model, result)
+
+
 def test_a_trainer_that_replays_them_agrees_with_the_sampler(client, model, weights):
     result = client.generate([LONG_PROMPT[:60], "a"], weights_dir=weights, max_tokens=6, **ASK)
     batch = to_tensors(result)
@@ -109,11 +117,14 @@ def test_each_row_of_a_follower_is_of_the_weights_that_drew_the_next_token(
     options["max_tokens"] = 20 if engine == "vllm-v2" else 370
     with engine_frozen(status):
         ids = [client.submit([LONG_PROMPT[:140]], keep_kv=k, **options) for k in (False, True)]
-    wait_for_tokens(client, ids)
+        # Their own tokens are not saved as progress, so this one shows that they are running.
+        beside = client.submit(["a"], **options | {"return_routed_experts": False})
+    wait_for_tokens(client, [beside])
     with engine_frozen(status):
         client.publish(new, tokenizer(), run="routed")
         for claim in claims.held_by(Spool(spool), worker.worker_id) if moved else ():
             claims.hand_back(Spool(spool), claim)
+    client.collect(beside)
     for result in map(client.collect, ids):
         assert result.provenance[0].attempt == 1 + moved
         [(tokens, routed)], [[[before, _]]] = samples_of(result), result.weight_spans
@@ -123,3 +134,21 @@ def test_each_row_of_a_follower_is_of_the_weights_that_drew_the_next_token(
         carried_over = disagreement(new, tokens[seam:], routed[seam:], cache=cache)
         kept = result.keep_kv and not moved
         assert (carried_over == 0, read_again == 0) == (kept, not kept)
+
+
+@pytest.mark.skipif(VLLM_ON_GPU, reason="vLLM's LoRA kernels take no float32")
+def test_adapters_and_their_base_each_get_their_own_rows(client, status, model, weights):
+    def adapted(seed):
+        torch.manual_seed(seed)
+        config = LoraConfig(r=4, target_modules=["v_proj", "o_proj"], init_lora_weights=False)
+        return get_peft_model(copy.deepcopy(model), config)
+
+    trainers = [adapted(1), adapted(2)]
+    versions = [client.publish(t, run=f"routed-{n}", base=weights) for n, t in enumerate(trainers)]
+    options = {"prompts": [LONG_PROMPT[:140]], "max_tokens": 4} | ASK
+    client.generate(weights_dir=versions[0], **options)  # it leaves the prompt in the cache
+    with engine_frozen(status):
+        ids = [client.submit(weights_dir=each, **options) for each in (*versions, weights)]
+    for result, trainer in zip(map(client.collect, ids), (*trainers, model), strict=True):
+        assert_routed_as(trainer, result)
+    assert disagreement(trainers[0], *next(samples_of(result))) > 0.1
