@@ -23,7 +23,7 @@ class PromptImages:
         self, request: Request, local: int, template: dict[str, Any]
     ) -> tuple[list[int], list[PromptImage]] | None:
         """A prompt's token ids and where in them its images are, if it has any."""
-        prompt, sources = request.prompts[local], images.sources(request, local)
+        prompt, sources = request.prompts[local], request.image_sources(local)
         if not sources:
             return None
         if reason := self._engine.why_no_images(self._model):

@@ -45,7 +45,7 @@ def _has_images(request: Request) -> bool:
 def _prompt_images(request: Request) -> list[list[str]]:
     """Of a request that an engine has accepted."""
     count = len(request.prompts) if _has_images(request) else 0
-    return [images.sources(request, index) for index in range(count)]
+    return [request.image_sources(index) for index in range(count)]
 
 
 class JobState(Enum):

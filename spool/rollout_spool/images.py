@@ -22,8 +22,6 @@ from rollout_spool.files import Folder, ignoring_gone, refresh_path
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from rollout_spool.request import Request
-
 MAX_BYTES = 128 * 2**20  # enough for any PNG within the limit on pixels
 MAX_PIXELS = 2**25
 MAX_PER_PROMPT = 256
@@ -82,21 +80,6 @@ def in_chat(messages: Iterable[Any], given: Sequence[Any] = ()) -> list[Any]:
         )
     fill = iter(given)
     return [next(fill) if source is None else source for source in found]
-
-
-def sources(request: "Request", prompt_index: int) -> list[str]:
-    """The images of one prompt, in order. Raises if any is not a source."""
-    prompt = request.prompts[prompt_index]
-    found = request.images[prompt_index] if request.images else []
-    try:
-        if isinstance(prompt[0], dict):
-            found = in_chat(prompt, found)
-        check_count(len(found))
-        return list(map(check_source, found))
-    except RequestError as error:
-        raise RequestError(
-            f"prompt {request.first_prompt + prompt_index}: {error.message}", error.code
-        ) from None
 
 
 def check_count(count: int) -> None:

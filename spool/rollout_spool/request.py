@@ -204,6 +204,20 @@ class Request(Sampling, kw_only=True, frozen=True, forbid_unknown_fields=True):
     def first_prompt(self) -> int:
         return self.part.first_prompt if self.part else 0
 
+    def image_sources(self, prompt_index: int) -> list[str]:
+        """The images of one prompt, in order. Raises if any is not a source."""
+        prompt = self.prompts[prompt_index]
+        found = self.images[prompt_index] if self.images else []
+        try:
+            if isinstance(prompt[0], dict):
+                found = images.in_chat(prompt, found)
+            images.check_count(len(found))
+            return list(map(images.check_source, found))
+        except RequestError as error:
+            raise RequestError(
+                f"prompt {self.first_prompt + prompt_index}: {error.message}", error.code
+            ) from None
+
 
 _OPTIONAL = {field.name for field in msgspec.structs.fields(Request) if not field.required}
 
@@ -268,7 +282,7 @@ def validate(fields: Any, *, one_file: bool = True) -> Request:
         raise RequestError(contradiction)
     if request.images or request.has_chat:
         for index in range(len(request.prompts)):
-            images.sources(request, index)
+            request.image_sources(index)
     return request
 
 

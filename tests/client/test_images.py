@@ -22,7 +22,7 @@ from tests.image_files import claiming, noise, saved, showing, url
 def queued(site):
     """Each waiting prompt's sources, as a worker finds them."""
     asked = [request.parse(p.read_bytes()) for p in sorted((site.root / "requests").iterdir())]
-    return [images.sources(each, index) for each in asked for index in range(len(each.prompts))]
+    return [each.image_sources(index) for each in asked for index in range(len(each.prompts))]
 
 
 def stored(site):

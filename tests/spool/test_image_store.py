@@ -116,7 +116,7 @@ def race(site, lost_replies=False):
                     sweeper.advance(1)
             assert images.read(source, site.spool.images.path) == DATA
             [waiting] = site.root.glob("requests/*")
-            assert images.sources(request.parse(waiting.read_bytes()), 0) == [source]
+            assert request.parse(waiting.read_bytes()).image_sources(0) == [source]
             if submitted_whole:
                 break
         if swept_whole:

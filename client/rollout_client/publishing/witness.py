@@ -45,7 +45,7 @@ def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> W
         found = logits.float().log_softmax(1).gather(1, inputs["input_ids"][0, -count:, None])
         if not found.isfinite().all():
             raise WeightsError("the model's logprobs are not finite, so it was not published")
-        return found[:, 0].tolist()
+        return list(found[:, 0].tolist())
 
     with_image = None
     modes = {module: module.training for module in model.modules()}

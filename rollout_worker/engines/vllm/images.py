@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-import cachetools
+import cachetools  # type: ignore[import-not-found]  # vLLM brings it
 import torch
 from vllm.multimodal.inputs import PlaceholderRange
 from vllm.platforms import current_platform
