@@ -41,9 +41,7 @@ class EngineRunner:
         self._tokenizers = ThreadPoolExecutor(4, "tokenizer")
         self._tokenizing: dict[int, int] = {}  # the slot of each attempt
         self._batch = Batch(engine)
-        self._loaded: Prepared | None = (
-            None  # the latest, whose base and vocabulary all slots share
-        )
+        self._loaded: Prepared | None = None  # the latest; all slots share its base and vocabulary
         self._slots: dict[int, Model] = {}
         self._ids = itertools.count()
         self._tokens_every_s = min(1.0, engine.settings.progress_every_s / 5)
@@ -98,7 +96,7 @@ class EngineRunner:
         if obstacle := self._cannot_replace(new) if slot is None else self._cannot_share(new):
             self._send(obstacle)
             return
-        self._send_outputs(self._reject_failed(*self._batch.settle()))
+        self._send_outputs(self._settle())
         try:
             paused = self._swap(new, slot)
             gap, held_back = self._check_witness(new, slot or 0)
@@ -127,7 +125,11 @@ class EngineRunner:
         return None
 
     def _cannot_share(self, new: Prepared) -> ipc.CannotShare | None:
-        assert self._loaded and self._loaded.base_id == new.base_id
+        assert self._loaded
+        if self._loaded.base_id != new.base_id:  # a name on the Hub may have moved to a new commit
+            return ipc.CannotShare("their base is not the one that is loaded")
+        if self._loaded.model.signature != new.model.signature:  # image caches assume one processor
+            return ipc.CannotShare("they prepare images with another processor")
         if self._loaded.model.vocabulary_id != new.model.vocabulary_id:
             return ipc.CannotShare("their tokenizer has another vocabulary")
         if not self._engine.can_share_with(new.model):
@@ -155,7 +157,7 @@ class EngineRunner:
         """Take an adapter out again, with all that it has drawn. The other slots run on."""
         for attempt_id in self._batch.attempts_in(slot):
             self._abort(attempt_id)
-        self._send_outputs(self._reject_failed(*self._batch.settle()))
+        self._send_outputs(self._settle())
         self._engine.load_slot(slot, replace(unfit.model, adapter=None))
         self._slots.pop(slot, None)
         failure = ipc.Failure.of(error, "weights_invalid")
@@ -167,13 +169,18 @@ class EngineRunner:
         if loaded.witness is None:
             return None, []
         gaps, held = [], list[ipc.Output]()
+        unproven = self._batch.attempts_in(slot) | {ipc.PROBE_ID}
+
+        def hold_or_report(outputs: list[ipc.Output]) -> None:
+            held.extend(out for out in outputs if out.attempt_id in unproven)
+            self._report([out for out in outputs if out.attempt_id not in unproven], unproven)
+
         for probe in witness.probes(loaded.witness, loaded.model, self._engine, self._ids):
+            if settled := self._settle():
+                hold_or_report(settled)
             self._batch.add(ipc.PROBE_ID, None, {0: replace(probe.sequence, urgent=True)}, slot)
-            unproven = self._batch.attempts_in(slot)
             while not (heard := [out for out in held if out.attempt_id == ipc.PROBE_ID]):
-                outputs = self._step()
-                held += [out for out in outputs if out.attempt_id in unproven]
-                self._report([out for out in outputs if out.attempt_id not in unproven], unproven)
+                hold_or_report(self._step())
             held.remove(heard[0])
             gaps.append(witness.judge(loaded.witness, probe, heard[0].logprobs, self._engine))
         return max(gaps), held
@@ -219,6 +226,9 @@ class EngineRunner:
 
     def _step(self) -> list[ipc.Output]:
         return self._reject_failed(*self._batch.step())
+
+    def _settle(self) -> list[ipc.Output]:
+        return self._reject_failed(*self._batch.settle())
 
     def _reject_failed(
         self, outputs: list[ipc.Output], errors: dict[int, RolloutError]

@@ -1,4 +1,4 @@
-"""All that we do to vLLM's scheduler, which is private. Written for vLLM 0.32.
+"""All that we do to vLLM's scheduler, which is private. Written for vLLM 0.26 to 0.35.
 
 Its public calls can only drop the keys and values of every sequence at once. A swap of one adapter,
 or under a sequence that keeps its own, must spare the rest. tests/worker/vllm_surface.py checks
@@ -13,11 +13,14 @@ from typing import Any
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
+from rollout_worker.engines.vllm.config import uses_v2_runner
+
 
 class Scheduling:
     """Requests are named by the ids that `add_request` returned."""
 
     def __init__(self, llm: Any) -> None:
+        self._is_v2 = uses_v2_runner(llm.vllm_config)
         self._core = llm.engine_core.engine_core
         self._scheduler = self._core.scheduler
 
@@ -45,19 +48,39 @@ class Scheduling:
 
         It replaces the end of their `cache_salt`, from the `#` on. No step may be in flight.
         """
-        scheduler, chosen = self._scheduler, set(request_ids)
+        self._preempt(set(request_ids))
+        for request in map(self._scheduler.requests.__getitem__, request_ids):
+            request.lora_request = lora_request
+            request.cache_salt = request.cache_salt.rpartition("#")[0] + salt
+            request.block_hashes.clear()
+            request.update_block_hashes()
+
+    def put_first(self, request_id: str) -> None:
+        """Have a short request read in the next step. No step may be in flight.
+
+        In a full engine it would wait until a sample ends, so the newest one makes way. That one
+        finds most of its keys and values in the prefix cache when it comes back.
+        """
+        scheduler = self._scheduler
+        if scheduler.running and self._is_full():
+            self._preempt({scheduler.running[-1].request_id})
+        request = scheduler.requests[request_id]
+        scheduler.waiting.remove_request(request)
+        scheduler.waiting.prepend_request(request)
+
+    def _is_full(self) -> bool:
+        """The running sequences are served first, and each may take a new block."""
+        scheduler, running = self._scheduler, len(self._scheduler.running)
+        # 0.26 has only the second limit.
+        seats = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
+        free_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        return bool(running >= seats or free_blocks <= running)
+
+    def _preempt(self, chosen: set[str]) -> None:
+        scheduler = self._scheduler
         running = [request for request in scheduler.running if request.request_id in chosen]
         scheduler.running[:] = [r for r in scheduler.running if r.request_id not in chosen]
         for request in reversed(running):  # each goes to the front of the queue
             scheduler._preempt_request(request, time.monotonic())
-        scheduler.prev_step_scheduled_req_ids -= chosen  # or the V1 runner would keep their rows
-        for request in map(scheduler.requests.__getitem__, request_ids):
-            request.lora_request = lora_request
-            request.cache_salt = request.cache_salt.rpartition("#")[0] + salt
-            request.block_hashes = []
-            request.update_block_hashes()
-
-    def put_first(self, request_id: str) -> None:
-        request = self._scheduler.requests[request_id]
-        self._scheduler.waiting.remove_request(request)
-        self._scheduler.waiting.prepend_request(request)
+        if not self._is_v2:  # or the V1 runner would keep their rows; 0.35 has neither
+            scheduler.prev_step_scheduled_req_ids -= chosen

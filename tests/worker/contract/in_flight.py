@@ -50,12 +50,12 @@ def carried_over(versions, prompt, ids, spans):
     return torch.cat(parts)
 
 
-def span_gap(result, versions, reference):
-    """The largest difference between the result's logprobs and the reference's."""
+def span_gap(result, versions, reference, first=None):
+    """The largest difference from the reference's logprobs, in each prompt's `first` samples."""
     gaps = []
     for row, prompt in enumerate(result.prompt_token_ids):
         samples = result.completions[row], result.logprobs[row], result.weight_spans[row]
-        for ids, logprobs, spans in zip(*samples, strict=True):
+        for ids, logprobs, spans in list(zip(*samples, strict=True))[:first]:
             true = reference(versions, prompt, ids, spans).log_softmax(1)[range(len(ids)), ids]
             gaps.append((true - torch.tensor(logprobs)).abs().max())
     return float(max(gaps))

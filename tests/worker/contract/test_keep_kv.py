@@ -3,6 +3,7 @@ import pytest
 from tests import small_models as small
 from tests.models import TOLERANCE, gap
 from tests.small_models import LONG_PROMPT, tokenizer
+from tests.support import until
 from tests.worker.contract.in_flight import (
     carried_over,
     engine_frozen,
@@ -45,3 +46,28 @@ def test_only_samples_that_ask_keep_their_cache_and_no_later_one_finds_it(
     later = generate(*histories, weights_dir=second, max_tokens=2)
     assert gap(later, new) < TOLERANCE
     assert (later.engine_reloaded, later.provenance[0].swap_seconds) == (False, 0)
+
+
+def test_a_full_engine_proves_new_weights_without_waiting_for_a_sample_to_end(
+    client, generate, status
+):
+    """Kept samples free no place for the witness, and these all end in the same step."""
+    trainers = [small.tiny(seed) for seed in (7, 8, 9)]
+    published = [client.publish(trainers[0], tokenizer(), run="full")]
+    generate(weights_dir=published[0], max_tokens=1)
+    options = {"max_tokens": 400, "ignore_eos": True, "follow": True, "keep_kv": True}
+    request_id = client.submit(["a"], weights_dir=published[0], n_samples_per_prompt=256, **options)
+
+    def draws_with_the_newest():
+        spans = (client.partial(request_id).weight_spans or [[]])[0]
+        return spans and spans[0] and spans[0][-1].weights_version == published[-1].version
+
+    for trainer in trainers[1:]:
+        until(draws_with_the_newest, timeout=400)
+        with engine_frozen(status):
+            published.append(client.publish(trainer, tokenizer(), run="full"))
+    result = client.collect(request_id)
+
+    versions = {each.version: trainer for each, trainer in zip(published, trainers, strict=True)}
+    assert tuple(versions) in versions_of(result)
+    assert span_gap(result, versions, carried_over, first=4) < TOLERANCE
