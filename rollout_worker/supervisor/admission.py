@@ -127,15 +127,21 @@ class Admission:
         return first if balance.is_under_share(held, waiting, peers, size) else None
 
     def _takers(self, first: Waiting) -> list[Peer]:
-        """Some peers that could claim it."""
+        """Some peers that could claim it.
+
+        A peer whose weights could share our batch with it is taken to have a slot for it too.
+        """
         key = first.weights_key
         sample = self._fleet.sample()
         return [
             as_peer(status)
             for status in (sample if is_background(first) else map(without_background, sample))
-            if (not status.requests_held or status.weights_key == key)
+            if (not status.requests_held or self._go_together(key, status.weights_key))
             and key not in status.unloadable
         ]
+
+    def _go_together(self, key: str, other: str | None) -> bool:
+        return key == other or (other is not None and self._shares(key) and self._shares(other))
 
     def _ring_for(self, news: list[Waiting]) -> None:
         """Peers on this host may not be listening. Wake those that we leave these requests to."""

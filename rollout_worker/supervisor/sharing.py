@@ -1,4 +1,4 @@
-"""Which requests in the queue could join the batch of a busy worker, whatever their weights key."""
+"""Which requests in the queue could join a worker's batch, whatever their weights key."""
 
 import os
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Sharing:
     def can_join(self, weights_key: str) -> bool:
         """Whether the engine has slots for these weights and for those of every job at once."""
         slots, jobs = self._engine.slots, self._work.jobs
-        if not (jobs and slots.max_adapters):
+        if not slots.max_adapters:
             return False
         adapters = 0
         for key, known in ({weights_key: None} | {j.weights_key: j.weights for j in jobs}).items():
