@@ -10,7 +10,14 @@ import inspect
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.request import Sampling
 from rollout_worker.engines.base import Sequence
-from rollout_worker.engines.vllm import arguments, convert, engine, kept_ids, worker_extension
+from rollout_worker.engines.vllm import (
+    adapters,
+    arguments,
+    convert,
+    engine,
+    kept_ids,
+    worker_extension,
+)
 from rollout_worker.model import Adapter
 
 
@@ -25,7 +32,7 @@ def check(owner, *fields, **calls):
 
 def check_kept_ids():
     from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.engine.output_processor import RequestState
+    from vllm.v1.engine import EngineCoreOutput
     from vllm.v1.outputs import SamplingMaskLists
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu.sample.output import SamplerOutput, SamplingMaskTensors
@@ -37,7 +44,7 @@ def check_kept_ids():
     inspect.signature(Sampler.__call__).bind("self", "logits", "input_batch")
     check(SamplerOutput, "sampling_mask_tensors")
     check(Scheduler, "return_sampling_mask")
-    check(RequestState, "sampling_mask_chunks")
+    check(EngineCoreOutput, "new_sampling_mask")
     assert "counts" in SamplingMaskTensors._fields
     assert "token_ids" in SamplingMaskLists._fields
 
@@ -45,15 +52,13 @@ def check_kept_ids():
 def main():
     from vllm import EngineArgs
     from vllm.config import CacheConfig, LoRAConfig, ModelConfig, VllmConfig
-    from vllm.logprobs import FlatLogprobs
-    from vllm.outputs import CompletionOutput, RequestOutput
+    from vllm.v1.engine import EngineCoreOutput, FinishReason
     from vllm.v1.engine.core_client import InprocClient
-    from vllm.v1.engine.detokenizer import IncrementalDetokenizer
-    from vllm.v1.engine.logprobs import LogprobsProcessor
-    from vllm.v1.engine.output_processor import OutputProcessor, RequestState
+    from vllm.v1.engine.output_processor import OutputProcessor
+    from vllm.v1.outputs import LogprobsLists, LogprobsTensors
     from vllm.v1.worker.gpu_worker import Worker
 
-    given = arguments.lora_args(Adapter("", 4, 1)) | arguments.engine_args(WorkerSettings())
+    given = arguments.with_lora_args(arguments.engine_args(WorkerSettings()), Adapter("", 4, 1), 2)
     assert set(given) | {"tokenizer", "enable_sleep_mode"} <= set(EngineArgs.__annotations__)
     check(EngineArgs, create_engine_config=["usage_context"])
     for sampling, score_from in (
@@ -62,10 +67,10 @@ def main():
         (Sampling(), 1),
     ):
         convert.sampling_params(Sequence(0, [1, 2], 1, frozenset([2]), 0, sampling, score_from))
-    engine.LoRARequest("policy", 1, "/adapter")
+    adapters.LoRARequest("policy", 1, "/adapter")
     check(
         engine.LLMEngine,
-        *("model_config", "vllm_config", "output_processor", "engine_core"),
+        *("model_config", "vllm_config", "output_processor", "engine_core", "log_stats"),
         *("step", "abort_request", "add_lora", "remove_lora", "wake_up"),
         from_vllm_config=["usage_context", "disable_log_stats"],
         add_request=["lora_request"],
@@ -83,13 +88,13 @@ def main():
     check(convert.StructuredOutputsParams, "_backend")
     check(LoRAConfig, "max_lora_rank")
     check(InprocClient, "shutdown")
-    check(OutputProcessor, "request_states")
-    check(RequestState, "detokenizer", "logprobs_processor")
-    check(IncrementalDetokenizer, "output_token_ids")
-    check(LogprobsProcessor, "logprobs", "prompt_logprobs")
-    check(RequestOutput, "request_id", "outputs")
-    check(CompletionOutput, "finish_reason")
-    check(FlatLogprobs, "start_indices", "end_indices", "token_ids", "logprobs")
+    check(OutputProcessor, "process_outputs")
+    check(EngineCoreOutput, "request_id", "new_token_ids", "finish_reason")
+    check(EngineCoreOutput, "new_logprobs", "new_prompt_logprobs_tensors")
+    assert [str(FinishReason.STOP), str(FinishReason.LENGTH)] == ["stop", "length"]
+    assert len(LogprobsLists._fields) == 4
+    for rows in LogprobsLists, LogprobsTensors:
+        assert rows._fields[:2] == ("logprob_token_ids", "logprobs")
     check(Worker, "get_model", "device", "model_runner", reload_weights=["weights_path"])
     if engine.VllmEngine.version.startswith(kept_ids._RELEASES):
         check_kept_ids()

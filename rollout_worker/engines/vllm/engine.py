@@ -42,9 +42,10 @@ from rollout_worker.engines.vllm.adapters import Adapters
 from rollout_worker.engines.vllm.arguments import engine_args, with_lora_args
 from rollout_worker.engines.vllm.checkpoint_fixes import fit_to_vllm
 from rollout_worker.engines.vllm.config import build_config, describe_config, uses_v2_runner
-from rollout_worker.engines.vllm.convert import RunningSequence, sampling_params
+from rollout_worker.engines.vllm.convert import sampling_params
 from rollout_worker.engines.vllm.images import ImageInputs, why_no_images
 from rollout_worker.engines.vllm.model_args import reloads_in_place, with_model_args
+from rollout_worker.engines.vllm.outputs import CoreOutputs, RunningSequence
 from rollout_worker.engines.vllm.scheduling import Scheduling
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
@@ -81,7 +82,7 @@ class VllmEngine(Engine):
         self._grammar_backend: str | None = None
         self._no_kept_ids = kept_ids.why_unavailable()
         self._running: dict[int, RunningSequence] = {}
-        self._with_stop_strings: dict[int, RunningSequence] = {}
+        self._by_request_id: dict[str, RunningSequence] = {}
 
     def inspect(self, folder: str, adapter_folder: str | None) -> Model:
         model = super().inspect(folder, adapter_folder)
@@ -175,6 +176,7 @@ class VllmEngine(Engine):
         )
         self._llm.collective_rpc("unwrap_head")
         self._adapters, self._scheduling = Adapters(self._llm), Scheduling(self._llm)
+        self._outputs = CoreOutputs(self._llm)
         self.max_adapters = self.settings.max_adapters if config.lora_config else 0
         self._is_v2 = uses_v2_runner(config)
         self._experts = routed_experts.RoutedExperts(self._llm, is_v2=self._is_v2)
@@ -217,13 +219,12 @@ class VllmEngine(Engine):
                 raise RequestError(f"vLLM refuses these options: {error}") from error
             if params.structured_outputs:
                 self._check_grammar_backend(params.structured_outputs._backend)
-            running = self._running[sequence.id] = RunningSequence(sequence, self._llm, request_id)
+            running = RunningSequence(sequence, request_id)
+            self._running[sequence.id] = self._by_request_id[request_id] = running
             if sequence.sampling.return_routed_experts:
                 self._experts.add(sequence, request_id)
             if sequence.urgent:
                 self._scheduling.put_first(request_id)
-            if sequence.find_stop:
-                self._with_stop_strings[sequence.id] = running
 
     def _check_grammar_backend(self, needed: str) -> None:
         """vLLM picks a backend for each grammar, but compiles them all with the first one's.
@@ -240,22 +241,23 @@ class VllmEngine(Engine):
             )
 
     def step(self) -> list[Sample]:
-        ended = {int(out.request_id): out.outputs[0].finish_reason for out in self._llm.step()}
-        for key, running in self._with_stop_strings.items():
-            if running.completed_stop_string() and ended.get(key) in (None, "length"):
-                ended[key] = "stop"
-        samples = [self._running[key].finished(reason) for key, reason in ended.items()]
-        if ended:
+        samples = [
+            sample
+            for output in self._outputs.step()
+            if (running := self._by_request_id.get(output.request_id))
+            and (sample := running.take(output))
+        ]
+        if samples:
             self._experts.finish(samples)
-            self.abort(list(ended))  # vLLM is still running those that a stop string ended
+            self.abort([sample.id for sample in samples])
         return samples
 
     def abort(self, ids: list[int]) -> None:
         self._llm.abort_request([str(key) for key in ids])
         self._experts.forget(ids)
         for key in ids:
-            self._running.pop(key, None)
-            self._with_stop_strings.pop(key, None)
+            if running := self._running.pop(key, None):
+                del self._by_request_id[running.request_id]
 
     def sleep(self) -> bool:
         in_place = bool(
