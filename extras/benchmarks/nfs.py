@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,17 +45,6 @@ def nfs_latency(setup: Setup) -> Iterator[Figure]:
         )
         for side, after, earlier in zip(("trainer", "worker"), calls(), before, strict=True):
             yield Figure(f"NFS calls for a request, {side}", "", [(after - earlier) / 300])
-
-        def idle_calls() -> float:
-            time.sleep(35)  # until heartbeats show no more tokens a second, and stop changing
-            earlier = calls()[1]
-            time.sleep(20)
-            return (calls()[1] - earlier) / 20
-
-        yield Figure("NFS calls of an idle worker", "a second", [alone := idle_calls()])
-        for _ in range(4):
-            _start_worker(rig.a)
-        yield Figure("NFS calls to watch each peer", "a second", [(idle_calls() - alone) / 4])
 
 
 def deltas(setup: Setup) -> Iterator[Figure]:

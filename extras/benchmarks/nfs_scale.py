@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from extras.benchmarks import nfs_crowd
+from extras.benchmarks import nfs_crowd, nfs_trainer
 from extras.benchmarks.measure import REPO, Figure, Setup
 from tests import scripted
 from tests.nfs_rig import Guest, Process, Rig
@@ -17,13 +17,17 @@ from tests.support import until
 
 SIZES = 4, 16, 64, 1000
 _SETTLE_S = 5.0  # a change in the fleet has every worker list it for a while
-_COUNT_S = 10.0
+_COUNT_S = 8.0
+_REQUESTS = 100
+
+
+def _calls(host: Guest) -> int:
+    return int(host.sh("grep ^rpc /proc/net/rpc/nfs").split()[1])
 
 
 def _calls_a_second(*hosts: Guest) -> list[float]:
     def totals() -> list[tuple[int, float]]:
-        counts = (host.sh("grep ^rpc /proc/net/rpc/nfs").split()[1] for host in hosts)
-        return [(int(count), time.monotonic()) for count in counts]
+        return [(_calls(host), time.monotonic()) for host in hosts]
 
     time.sleep(_SETTLE_S)
     before = totals()
@@ -44,12 +48,18 @@ def nfs_scale(setup: Setup) -> Iterator[Figure]:
 
         rig.server.call(nfs_crowd.add_peers, export, 1)
         worker = start_worker()
-        rig.a.call(nfs_crowd.wait_for_a_peer, f"{rig.a.mount('4.2')}/spool")
+        rig.a.call(nfs_crowd.wait_for_a_peer, root := f"{rig.a.mount('4.2')}/spool")
         for size in SIZES:
             rig.server.call(nfs_crowd.add_peers, export, size - 1, timeout=180)
             idle, waiting = _calls_a_second(rig.b, rig.a)
             yield Figure(f"NFS calls of an idle worker among {size}", "a second", [idle])
             yield Figure(f"NFS calls of a waiting client, {size} workers", "a second", [waiting])
+        rig.a.call(nfs_trainer.round_trips_ms, root, 10)
+        before = _calls(rig.a), _calls(rig.b)
+        rig.a.call(nfs_trainer.round_trips_ms, root, _REQUESTS)
+        for side, host, earlier in zip(("trainer", "worker"), (rig.a, rig.b), before, strict=True):
+            name = f"NFS calls for a request among {SIZES[-1]}, {side}"
+            yield Figure(name, "", [(_calls(host) - earlier) / _REQUESTS])
         worker.signal(signal.SIGTERM), worker.wait()
         start_worker("--poll-s=0.5")
         name = f"NFS calls of an idle worker among {SIZES[-1]}, with poll_s=0.5"

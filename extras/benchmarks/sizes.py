@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from extras.benchmarks.measure import REPO, Figure, Setup, interleaved, ratio, seconds
+from extras.benchmarks.measure import REPO, Figure, Setup, interleaved, peak_mib, ratio, seconds
 from rollout_client import CollectTimeoutError, RolloutClient, spawn_worker
 from rollout_client.ops.observer import Observer
 from rollout_spool import cleanup
@@ -27,6 +27,7 @@ LARGE = 344, 32_000  # prompts and their tokens: 62 MiB
 CROWD = 24
 
 _MIB = 2**20
+_REQUESTS = 200  # in a round of `many_workers`
 
 
 class _Site(ExitStack):
@@ -64,11 +65,6 @@ def _busy_s(pid: int) -> float:
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 
-def _peak_mib(pid: int) -> float:
-    with open(f"/proc/{pid}/status") as status:
-        return next(int(line.split()[1]) for line in status if "VmHWM" in line) / 1024
-
-
 def _queue_a_step(root: str, weights: str, shape: tuple[int, ...], lists: bool) -> list[float]:
     """In a process of its own: the processor time and the further memory that it takes."""
     prompts, completions = _token_ids(shape[0], 1000), _token_ids(*shape)
@@ -96,6 +92,22 @@ def whole_step(setup: Setup) -> Iterator[Figure]:
         yield Figure(f"Queueing a step to score, from {kind}: memory", "MiB", [memory])
     yield Figure("A step to score: files", "", [len(files)])
     yield Figure("A step to score: in all", "MiB", [sum(files) / _MIB])
+    with _Site(setup) as site:
+        [worker] = site.start(1)
+        prompts, completions, before = (
+            _token_ids(STEP[0], 1000),
+            _token_ids(*STEP),
+            _busy_s(worker.pid),
+        )
+        result = site.client.score(prompts, completions, weights_dir=site.plain, arrays=True)
+        assert all(map(np.array_equal, result.completions, completions))
+        scored = sum(len(sample) for row in result.logprobs for sample in row)
+        yield Figure("A step scored in one call: logprobs", "", [scored], at_least=math.prod(STEP))
+        busy_s = _busy_s(worker.pid) - before
+        yield Figure("A step scored in one call: supervisor's processor time", "s", [busy_s])
+        yield Figure(
+            "A step scored in one call: supervisor's memory", "MiB", [peak_mib(worker.pid)]
+        )
 
 
 def large_request(setup: Setup) -> Iterator[Figure]:
@@ -110,7 +122,7 @@ def large_request(setup: Setup) -> Iterator[Figure]:
 
         site.client.sleep()  # so that all three find it waiting
         request_id = site.submit_large()
-        before = {each.worker_id: (_busy_s(each.pid), _peak_mib(each.pid)) for each in workers}
+        before = {each.worker_id: (_busy_s(each.pid), peak_mib(each.pid)) for each in workers}
         watching = pool.submit(oldest_beat)
         try:
             site.client.wake()
@@ -119,7 +131,7 @@ def large_request(setup: Setup) -> Iterator[Figure]:
             done.set()
         costs = {
             each.worker_id: np.subtract(
-                (_busy_s(each.pid), _peak_mib(each.pid)), before[each.worker_id]
+                (_busy_s(each.pid), peak_mib(each.pid)), before[each.worker_id]
             ).tolist()
             for each in workers
         }
@@ -166,19 +178,20 @@ def many_workers(setup: Setup) -> Iterator[Figure]:
             return 1000 * (sum(map(_busy_s, pids[site])) - before) / count
 
         def in_turn(site: _Site) -> int:
-            return len([site.client.generate(["hi"], **site.options) for _ in range(500)])
+            return len([site.client.generate(["hi"], **site.options) for _ in range(_REQUESTS)])
 
         def at_once(site: _Site) -> int:
             with ThreadPoolExecutor(16) as pool:
                 calls = [
-                    pool.submit(site.client.generate, ["hi"], **site.options) for _ in range(500)
+                    pool.submit(site.client.generate, ["hi"], **site.options)
+                    for _ in range(_REQUESTS)
                 ]
                 return len([call.result() for call in calls])
 
         def sessions(site: _Site) -> int:
-            for turn in range(500):
+            for turn in range(_REQUESTS):
                 site.client.generate(["hi"], session=str(turn % 64), **site.options)
-            return 500
+            return _REQUESTS
 
         def compare(name: str, work: Callable[[_Site], int], **target: float) -> Figure:
             work(one), work(many)
