@@ -9,12 +9,14 @@ import cachetools  # type: ignore[import-not-found]  # vLLM brings it
 import torch
 from vllm.multimodal.inputs import PlaceholderRange
 from vllm.platforms import current_platform
+from vllm.v1.core.sched import output as scheduler_output
 
 from rollout_spool.errors import RequestError, describe
 from rollout_spool.files import list_names
 from rollout_spool.launch.environment import scratch_folder
 from rollout_spool.weights import is_processor_file, tokenizer_files
 from rollout_worker.engines.base import PromptImage
+from rollout_worker.engines.vllm.config import uses_v2_runner
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.vision import Vision
 
@@ -92,6 +94,8 @@ class ImageInputs:
         self._processor = llm.renderer.get_mm_processor()
         self._lock = threading.Lock()
         self._cache = cachetools.LRUCache(_CACHE_BYTES, getsizeof=_size)
+        if not uses_v2_runner(llm.vllm_config):
+            _send_pixels_after_cache_hits()
 
     def prepare(self, model: Model, prompt: list[int], images: list[PromptImage]) -> dict[str, Any]:
         """What makes a prompt of token ids a multimodal one. vLLM's caches go by the hashes."""
@@ -136,6 +140,15 @@ class ImageInputs:
             if _size(found) <= _CACHE_BYTES:
                 self._cache[image.key] = found
             return found
+
+
+def _send_pixels_after_cache_hits() -> None:
+    """vLLM 0.32's scheduler sends no pixels for an image that is in the prefix cache.
+
+    The V1 runner is sent a sequence only once, so it would crash on reading that image again after
+    a swap or a preemption. The contract test of followers with images fails without this.
+    """
+    scheduler_output.strip_covered_mm_data = lambda features, *_, **__: features
 
 
 def _size(processed: tuple[Any, ...]) -> int:

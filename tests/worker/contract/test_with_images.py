@@ -202,7 +202,7 @@ def test_followers_see_their_image_through_the_new_tower_unless_they_keep_their_
     """Only the tower changes, so with the old keys and values the old model is all that shows."""
     new, messages = with_another_tower(model), chat(ONE, LONG_TEXT)
     first = client.publish(model, processor(), run="seeing")
-    client.generate([messages], weights_dir=first, max_tokens=1)
+    client.generate([messages], weights_dir=first, max_tokens=1)  # so they hit the prefix cache
     options = {"weights_dir": first, "ignore_eos": True, "follow": True}
     options["max_tokens"] = 20 if engine == "vllm-v2" else 320
     with engine_frozen(status):

@@ -29,6 +29,11 @@ def model():
 
 
 @pytest.fixture(scope="module")
+def next_model():
+    return tiny_moe(2)
+
+
+@pytest.fixture(scope="module")
 def weights(model, tmp_path_factory):
     return small.save(model, tmp_path_factory.mktemp("moe"))
 
@@ -106,34 +111,49 @@ def with_biased_choice(gate):
     return forward
 
 
-@pytest.mark.parametrize("moved", [False, True], ids=["swapped in place", "moved meanwhile"])
-def test_each_row_of_a_follower_is_of_the_weights_that_drew_the_next_token(
-    engine, client, spool, worker, status, moved
-):
-    old, new = tiny_moe(1), tiny_moe(2)
-    first = client.publish(old, tokenizer(), run="routed")
+@pytest.fixture
+def followers(engine, client, status, model):
+    """Two that are running, without and with `keep_kv`, and a third that asks for no experts."""
+    first = client.publish(model, tokenizer(), run="routed")
     client.generate(["warm"], weights_dir=first, max_tokens=1)
-    options = {"weights_dir": first, "follow": True, "seed": 0} | ASK
+    options = {"weights_dir": first, "follow": True, "seed": 0, "ignore_eos": True}
     options["max_tokens"] = 20 if engine == "vllm-v2" else 370
     with engine_frozen(status):
-        ids = [client.submit([LONG_PROMPT[:140]], keep_kv=k, **options) for k in (False, True)]
-        # Their own tokens are not saved as progress, so this one shows that they are running.
-        beside = client.submit(["a"], **options | {"return_routed_experts": False})
-    wait_for_tokens(client, [beside])
+        ids = [
+            client.submit([LONG_PROMPT[:140]], keep_kv=keep, **options | ASK)
+            for keep in (False, True)
+        ]
+        plain = client.submit(["a"], **options)
+    wait_for_tokens(client, [plain])  # the others' tokens are not saved as progress
+    return *ids, plain
+
+
+def test_each_row_of_a_follower_is_of_the_weights_that_drew_the_next_token(
+    client, status, model, next_model, followers
+):
     with engine_frozen(status):
-        client.publish(new, tokenizer(), run="routed")
-        for claim in claims.held_by(Spool(spool), worker.worker_id) if moved else ():
-            claims.hand_back(Spool(spool), claim)
-    client.collect(beside)
-    for result in map(client.collect, ids):
-        assert result.provenance[0].attempt == 1 + moved
+        client.publish(next_model, tokenizer(), run="routed")
+    for result in list(map(client.collect, followers))[:2]:
         [(tokens, routed)], [[[before, _]]] = samples_of(result), result.weight_spans
         seam, cache = 140 + before.end - 1, DynamicCache()  # the first row of the new weights
-        assert disagreement(old, tokens[: seam + 1], routed[:seam], cache=cache) == 0
-        read_again = disagreement(new, tokens, routed, start=seam)
-        carried_over = disagreement(new, tokens[seam:], routed[seam:], cache=cache)
-        kept = result.keep_kv and not moved
-        assert (carried_over == 0, read_again == 0) == (kept, not kept)
+        assert disagreement(model, tokens[: seam + 1], routed[:seam], cache=cache) == 0
+        read_again = disagreement(next_model, tokens, routed, start=seam)
+        carried_over = disagreement(next_model, tokens[seam:], routed[seam:], cache=cache)
+        assert (carried_over == 0, read_again == 0) == (result.keep_kv, not result.keep_kv)
+
+
+def test_a_follower_that_loses_its_worker_is_drawn_again_by_the_new_weights(
+    client, spool, worker, status, next_model, followers
+):
+    with engine_frozen(status):
+        newest = client.publish(next_model, tokenizer(), run="routed")
+        for claim in claims.held_by(Spool(spool), worker.worker_id):
+            claims.hand_back(Spool(spool), claim)
+    *asking, plain = map(client.collect, followers)
+    assert (plain.provenance[0].attempt, len(plain.weight_spans[0][0])) == (2, 2)
+    for result in asking:
+        assert [span.weights_version for span in result.weight_spans[0][0]] == [newest.version]
+        assert_routed_as(next_model, result)
 
 
 @pytest.mark.skipif(VLLM_ON_GPU, reason="vLLM's LoRA kernels take no float32")
