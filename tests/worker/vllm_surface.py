@@ -16,6 +16,7 @@ from rollout_worker.engines.vllm import (
     convert,
     engine,
     kept_ids,
+    scheduling,
     worker_extension,
 )
 from rollout_worker.model import Adapter
@@ -49,6 +50,40 @@ def check_kept_ids():
     assert "token_ids" in SamplingMaskLists._fields
 
 
+def check_scheduling():
+    from vllm.config import VllmConfig
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.sched.request_queue import RequestQueue
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.request import Request
+
+    check(EngineCore, "scheduler", "batch_queue")
+    check(Scheduler, "requests", "running", "waiting", "set_pause_state")
+    check(Scheduler, "kv_cache_manager", "max_num_running_reqs")
+    inspect.signature(Scheduler._preempt_request).bind("self", "request", "timestamp")
+    if hasattr(VllmConfig, "use_v2_model_runner"):  # it still has the V1 runner
+        check(Scheduler, "prev_step_scheduled_req_ids")
+    check(RequestQueue, "remove_request", "prepend_request")
+    check(KVCacheManager, "block_pool")
+    check(BlockPool, "get_num_free_blocks")
+    check(Request, "request_id", "status", "is_prefill_chunk", "lora_request", "cache_salt")
+    check(Request, "block_hashes", "update_block_hashes")
+    check(scheduling.PauseState, "PAUSED_ALL", "UNPAUSED")
+    check(scheduling.RequestStatus, "RUNNING")
+
+
+def check_adapters():
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.model_manager import LoRAModelManager
+    from vllm.lora.worker_manager import WorkerLoRAManager
+
+    check(WorkerLoRAManager, "_adapter_manager")
+    check(LoRAModelManager, "get_adapter", "modules")
+    check(LoRAModel, "loras")
+
+
 def main():
     from vllm import EngineArgs
     from vllm.config import CacheConfig, LoRAConfig, ModelConfig, VllmConfig
@@ -72,10 +107,10 @@ def main():
         engine.LLMEngine,
         *("model_config", "vllm_config", "output_processor", "engine_core", "log_stats"),
         *("step", "abort_request", "add_lora", "remove_lora", "wake_up"),
+        *("renderer", "reset_encoder_cache"),
         from_vllm_config=["usage_context", "disable_log_stats"],
         add_request=["lora_request"],
         collective_rpc=["args", "timeout"],
-        reset_prefix_cache=["reset_running_requests", "reset_connector"],
         sleep=["level"],
     )
     check(ModelConfig, "dtype", "max_model_len", "enforce_eager", "is_moe", "is_hybrid")
@@ -98,6 +133,8 @@ def main():
     check(Worker, "get_model", "device", "model_runner", reload_weights=["weights_path"])
     if engine.VllmEngine.version.startswith(kept_ids._RELEASES):
         check_kept_ids()
+    check_scheduling()
+    check_adapters()
     check(worker_extension.LogitsProcessorWithLoRA, "base_layer")
     check(worker_extension.UnquantizedEmbeddingMethod, "process_weights_after_loading")
     print(f"vLLM {engine.VllmEngine.version} has all that the engine uses")
