@@ -11,11 +11,13 @@ from typing import Annotated
 import typer
 
 from extras.benchmarks import (
+    adapters,
     end_to_end,
     engines,
     fleet,
     gateway,
     jsonl_batch,
+    keep_kv,
     large_results,
     mirror,
     nfs,
@@ -35,6 +37,7 @@ GROUPS = {
         *(one_layer.one_layer, end_to_end.end_to_end),
         *(engines.in_flight, engines.transformers_engine, engines.transformers_swaps),
         *(overhead.latency, large_results.large_results, overhead.backlog, overhead.soak),
+        *(adapters.adapters, keep_kv.keep_kv),
         jsonl_batch.jsonl_batch,
         *(sizes.whole_step, sizes.large_request, sizes.large_queue, sizes.many_workers),
         nfs_scale.nfs_scale,
