@@ -80,20 +80,22 @@ class _Ending:
         if (tail := _tail(self._tokenizer, [*chat, *messages], self._template)) is None:
             return None
         self._refuse_moved(chat, messages)
-        control, stopped = self.control, self._reply.stopped
+        control, has_calls = self.control, "tool_calls" in stand_in
         if control and tail.lstrip().startswith(control):
             return tail.partition(control)[2]
+        if not self._reply.stopped:
+            return None if has_calls else tail
         # Look no further than the first new message, whatever tokens that may spell out.
         blanked = [message | {"content": _NEXT} for message in messages]
         frame = _tail(self._tokenizer, [*chat, *blanked], self._template) or ""
         frame = frame[: shared_start(tail, frame)]
-        if control and stopped and control in frame:
+        if control and control in frame:
             return tail.partition(control)[2]
-        if "tool_calls" in stand_in:
-            if not (stopped and (written := self._overlap(frame))):
+        if has_calls:
+            if not (written := self._overlap(frame)):
                 return None
             tail = tail[written:]
-        if control and stopped:
+        if control:
             # Some templates end the last turn with one token, and earlier ones with another.
             closed = {**self._template, "add_generation_prompt": False}
             if control in (_tail(self._tokenizer, chat, closed) or ""):
