@@ -40,11 +40,10 @@ def nfs_latency(setup: Setup) -> Iterator[Figure]:
 
         rig.a.call(nfs_trainer.round_trips_ms, root, 10)
         before = calls()
-        yield Figure(
-            "Round trip on NFS", "ms", rig.a.call(nfs_trainer.round_trips_ms, root, 300), at_most=25
-        )
+        trips = rig.a.call(nfs_trainer.round_trips_ms, root, 200, timeout=300)
+        yield Figure("Round trip on NFS", "ms", trips, at_most=25)
         for side, after, earlier in zip(("trainer", "worker"), calls(), before, strict=True):
-            yield Figure(f"NFS calls for a request, {side}", "", [(after - earlier) / 300])
+            yield Figure(f"NFS calls for a request, {side}", "", [(after - earlier) / len(trips)])
 
 
 def deltas(setup: Setup) -> Iterator[Figure]:

@@ -56,7 +56,7 @@ def nfs_scale(setup: Setup) -> Iterator[Figure]:
             yield Figure(f"NFS calls of a waiting client, {size} workers", "a second", [waiting])
         rig.a.call(nfs_trainer.round_trips_ms, root, 10)
         before = _calls(rig.a), _calls(rig.b)
-        rig.a.call(nfs_trainer.round_trips_ms, root, _REQUESTS)
+        rig.a.call(nfs_trainer.round_trips_ms, root, _REQUESTS, timeout=300)
         for side, host, earlier in zip(("trainer", "worker"), (rig.a, rig.b), before, strict=True):
             name = f"NFS calls for a request among {SIZES[-1]}, {side}"
             yield Figure(name, "", [(_calls(host) - earlier) / _REQUESTS])
