@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -64,7 +65,8 @@ def main(
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(Path(scratch), model, str(python.absolute()), dtype, repeats, scale)
         for name in groups or GROUPS:
-            figures = list(GROUPS[name](setup))
+            began, figures = time.monotonic(), list(GROUPS[name](setup))
+            print(f"\n{name}, in {time.monotonic() - began:.0f} s", file=sys.stderr)
             print(report.table(figures), file=sys.stderr)
             stored[name] = [asdict(figure) for figure in figures]
             store.write_text(json.dumps(stored))

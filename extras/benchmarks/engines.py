@@ -87,7 +87,7 @@ def throughput(setup: Setup) -> Iterator[Figure]:
             "http": lambda: seconds(over_http),
         }
         interleaved(1, **contenders)  # to warm up
-        raw = interleaved(4 * setup.repeats, **contenders)
+        raw = interleaved(6 * setup.repeats, **contenders)
         yield ratio("GRPO batch / LLM.generate", raw, "bare", "spool", at_least=0.97)
         yield ratio("64 requests / one bare batch", raw, "bare", "spool, small", at_least=0.95)
         yield ratio("64 requests / HTTP server", raw, "http", "spool, small", at_least=1.0)

@@ -36,6 +36,7 @@ CRAMPED = {
     "scheduling_policy": "priority",
     "async_scheduling": True,
     "stream_interval": 5,
+    "disable_log_stats": False,
     "seed": 3,
     "use_fp64_gumbel": True,
     "return_sampling_mask": True,
