@@ -65,10 +65,15 @@ class Admission:
         if (
             (arrived and room + spare > 0)
             or intake.has_unread
+            or intake.glimpsed
             or now - self._scanned_at >= interval
         ):
             self._scanned_at = now
-            intake.scan(self._fleet.size)
+            # A listening peer is about to claim what is new. To race it would have both listen.
+            patient = self._polling.standing_by and not (arrived or jobs)
+            intake.scan(self._fleet.size, patient=patient)
+            if intake.glimpsed:
+                self._polling.hurry(now)
         overtaking = spare > 0 and self._other_work_waits()
         if overtaking:  # it is claimed as if the background jobs had already left
             jobs, room = [job for job in jobs if not is_background(job)], room + spare

@@ -69,6 +69,7 @@ class Intake:
         self._claims_listing = Listing(self._claims)
         self._listing = Listing(spool.requests)
         self._listed: set[str] = set()
+        self.glimpsed: set[str] = set()  # listed by a patient scan, and left for the next
         self._unread = ReadingList()
         self._session_at = -math.inf  # when it last claimed a session's turn
         self._read_whole: deque[str] = deque(maxlen=64)  # claimed once, and found incomplete
@@ -85,26 +86,33 @@ class Intake:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._unread or self._unfinished or self.backlog.entries)
+        return not (self.glimpsed or self._unread or self._unfinished or self.backlog.entries)
 
     def sequences_waiting(self, weights_key: str) -> int:
         """An estimate, which takes the unread requests to be like the others."""
         unread_share = len(self._unread) / max(1, len(self.backlog.entries))
         return round(self.backlog.sequences(weights_key) * (1 + unread_share))
 
-    def scan(self, fleet_size: int = 1, *, force: bool = False) -> None:
-        """Bring the backlog up to date with this worker's share of the reading."""
+    def scan(self, fleet_size: int = 1, *, force: bool = False, patient: bool = False) -> None:
+        """Bring the backlog up to date with this worker's share of the reading.
+
+        A `patient` scan takes up only those requests that the scan before it also saw.
+        """
         self._parsed.clear()
         self.news.clear()
         now = self._clock()
         names = self._spool.requests.names() if force else self._listing.poll()
+        new = self.glimpsed
         if names is not None:
             ids = set(self._spool.ids(names))
             for request_id in self._listed - ids:
                 self._forget(request_id)
-            has_sessions = now - self._session_at < _SESSION_LASTS_S  # any may be a turn of ours
-            self._unread.add(ids - self._listed, now, 1 if has_sessions else fleet_size)
-            self._listed = ids
+            new = ids - self._listed
+        self.glimpsed = new - self.glimpsed if patient else set()
+        new = new - self.glimpsed
+        has_sessions = now - self._session_at < _SESSION_LASTS_S  # any may be a turn of ours
+        self._unread.add(new, now, 1 if has_sessions else fleet_size)
+        self._listed |= new
         for request_id in [key for key, due in self._read_again.items() if due <= now]:
             del self._read_again[request_id]
             self._unread.add([request_id], now)

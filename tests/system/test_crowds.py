@@ -8,7 +8,9 @@ import pytest
 from rollout_spool import claims, progress, watch
 from rollout_spool.roster import Roster
 from rollout_worker.supervisor import sessions
-from tests.support import plant_worker, until
+from rollout_worker.supervisor.intake import Intake
+from rollout_worker.supervisor.result_writer import ResultWriter
+from tests.support import FakeClock, plant_worker, until
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only inotify can pause")
 
@@ -121,3 +123,15 @@ def test_a_worker_whose_request_was_cancelled_lists_no_other_workers_claims(site
     progress.mark_lost(site.spool, request_id, "0")  # a write that came after the cancel
     claims.clear_late_progress(site.spool, request_id)
     assert (listed, site.spool.progress.names()) == (["w"], [])
+
+
+def test_a_patient_scan_reads_only_what_is_still_there_at_the_next(site):
+    clock = FakeClock()
+    intake = Intake(site.spool, "us", ResultWriter(site.spool, clock), lambda _: True, clock)
+    taken, left = site.submit(), site.submit()
+    intake.scan(patient=True)
+    assert not intake.backlog.entries and not intake.is_empty
+    (site.spool.claimed / "peer").make()
+    claims.claim(site.spool, taken, "peer")
+    intake.scan(patient=True)
+    assert (set(intake.backlog.entries), intake.glimpsed) == ({left}, set())
