@@ -45,8 +45,8 @@ class Submitter:
                 batch.remember(summary)
             else:
                 files = [partial(_file, *part) for part in parts.items()]
-                digest = None if given_id is None else whole.digest()
-                tickets.issue(self._spool, request_id, digest, files, search=search)
+                search = search and given_id is not None
+                tickets.issue(self._spool, request_id, whole.digest(), files, search=search)
             self._protect_weights(whole.outline, request_id)
             attachments.renew_if_slow()
         return request_id

@@ -51,7 +51,7 @@ class RequestSummary(msgspec.Struct, kw_only=True):
 
 
 class Ticket(msgspec.Struct):
-    digest: str  # of the whole request, before any split. Empty if nobody named it
+    digest: str  # of the whole request, before any split
     parts: list[RequestSummary]
 
 
@@ -61,26 +61,26 @@ EncodePart = Callable[[], tuple[RequestSummary, bytes]]
 def issue(
     spool: Spool,
     request_id: str,
-    whole: str | None,
+    whole: str,
     parts: Sequence[EncodePart],
     *,
     search: bool = True,
 ) -> None:
     """Queue `parts`, unless a request with this id and the digest `whole` is here already.
 
-    A fresh random id needs no digest, and no search for an earlier request. Without `search`, which
-    lists every worker's claims, an earlier request is recognised only by its ticket.
+    Without `search`, which lists every worker's claims, an earlier request is recognised only by
+    its ticket. A fresh random id needs no search.
     """
-    ticket = _earlier(spool, request_id, whole, parts) if search and whole is not None else None
+    ticket = _earlier(spool, request_id, whole, parts) if search else None
     while ticket is None:
-        ticket = Ticket(whole or "", _stage(spool, parts))
+        ticket = Ticket(whole, _stage(spool, parts))
         if not spool.put_new(
             spool.tickets, spool.file_name(request_id), msgspec.json.encode(ticket)
         ):
             for summary in ticket.parts:
                 spool.tmp.remove(summary.staged or "")
             ticket = read(spool, request_id)
-    if ticket.digest != (whole or ""):
+    if ticket.digest != whole:
         raise RequestError(
             f"the id {request_id} belongs to a request with other content or weights; use another",
             "id_conflict",

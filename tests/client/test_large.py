@@ -91,6 +91,16 @@ def test_a_named_batch_is_the_same_request_however_its_ids_are_given(site, small
         site.client.submit(prompts, weights_dir=site.a, max_tokens=1, request_id="x")
 
 
+def test_a_batch_that_timed_out_may_be_asked_for_again_by_the_id_that_it_got(site):
+    with pytest.raises(CollectTimeoutError) as timed_out:
+        site.generate("a", "b", max_tokens=2048, timeout=0)
+    parts = queued(site)
+    assert len(parts) == 2
+    with pytest.raises(CollectTimeoutError):
+        site.generate("a", "b", max_tokens=2048, timeout=0, request_id=timed_out.value.request_id)
+    assert queued(site) == parts
+
+
 def test_the_digest_of_a_named_batch_is_that_of_the_first_release(site):
     fields = {"weights_dir": site.a, "prompts": ["é", *token_ids(2, 3000)], "priority": 2}
     draft = build_request.draft(
