@@ -41,6 +41,7 @@ def _as_result(request_id: str, asked: request.Request, saved: progress.Saved) -
     for name in result_columns(asked):
         cells = [sample.get(name, None if name in _ENDING else []) for sample in samples]
         columns[name] = [cells[first : first + size] for first in range(0, len(cells), size)]
+    images = list(map(asked.image_sources, range(len(asked.prompts))))
     return Result(
         request_id=request_id,
         weights_dir=asked.weights_dir,
@@ -49,7 +50,11 @@ def _as_result(request_id: str, asked: request.Request, saved: progress.Saved) -
         logprob_convention=saved.origin.logprob_convention if saved.origin else None,
         n_samples_per_prompt=size,
         metadata=asked.metadata,
-        extras=Extras(prompt_token_ids=saved.prompt_token_ids or [[] for _ in asked.prompts]),
+        keep_kv=asked.keep_kv,
+        extras=Extras(
+            prompt_token_ids=saved.prompt_token_ids or [[] for _ in asked.prompts],
+            prompt_images=images if any(images) else [],
+        ),
         **columns,
     )
 

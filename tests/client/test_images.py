@@ -102,6 +102,13 @@ def test_a_named_request_with_a_pil_image_is_the_same_request_the_second_time(si
         site.submit([showing(noise(1))], request_id="named")
 
 
+def test_a_partial_result_names_its_images(site):
+    request_id = site.submit([1], [showing(noise())])
+    extras = site.client.partial(request_id).extras
+    assert extras.prompt_images == queued(site)
+    assert images.load(extras.prompt_images[1][0], extras.images_dir).tobytes() == noise().tobytes()
+
+
 def test_tasks_may_share_an_image_that_pillow_has_not_read_yet(site):
     whole = noise(size=(600, 600))
     (path := site.folder / "large.png").write_bytes(saved(whole))
