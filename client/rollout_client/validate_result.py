@@ -38,8 +38,8 @@ def _decode(data: bytes) -> Result:
         return arrays.decode(data)
     # Python's collector would walk the new lists again and again. The decoder holds the GIL, so no
     # other thread runs without it for long.
-    collecting = gc.isenabled()
-    gc.disable()
+    if collecting := gc.isenabled():  # else it is another thread's to turn on again
+        gc.disable()
     try:
         return _decoder.decode(data)
     finally:

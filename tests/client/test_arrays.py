@@ -115,6 +115,16 @@ def test_a_record_that_is_cut_short_is_refused(record, data):
     assert gc.isenabled()
 
 
+def test_two_threads_that_decode_leave_the_garbage_collector_on(monkeypatch):
+    """Another thread had it off when this one looked, and has turned it on since."""
+    with monkeypatch.context() as patch, pytest.raises(ResultError):
+        patch.setattr(gc, "isenabled", lambda: False)
+        validate_result.check(b"{}", "x", None, "")
+    stayed_on = gc.isenabled()
+    gc.enable()
+    assert stayed_on
+
+
 def test_arrays_outlive_their_worker_and_show_in_partial(site):
     first = site.worker({"step_s": 0.03}, engine=simulated.NAME, progress_every_s=0.2, drain_s=0)
     request_id = site.submit([1000, 0], [5, 0], max_tokens=2000, arrays=True)
