@@ -9,6 +9,10 @@ import subprocess
 
 import pytest
 
+from rollout_client.jsonl_batch.chunks import Chunk
+from rollout_client.jsonl_batch.input_file import Line
+from rollout_client.jsonl_batch.row import Row
+
 ROWS = [{"id": "a", "prompt": "héllo", "answer": 4}, {"id": 7, "prompt": [5, 6]}]
 TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
@@ -75,6 +79,23 @@ def test_other_columns_are_carried_and_a_clash_loses_nothing(job, caplog):
     assert [row[name] for name in renamed] == list(clashing.values())
     assert (row["id"], row["line"], row["texts"], row["error"]) == (None, 1, ["3 tokens"], None)
     assert "`max_tokens` is only carried through" in caplog.text
+
+
+def test_a_column_of_images_that_no_part_takes_is_mentioned_once(job, caplog):
+    job.write({"prompt": "a", "images": []}, *[{"prompt": "What is this?", "image": "cat.png"}] * 2)
+    job.run()
+    assert caplog.text.count("the model does not see the column `image` of line 2") == 1
+    assert "`images`" not in caplog.text
+
+
+def test_rows_whose_schemas_differ_only_in_order_do_not_share_a_request():
+    def row(index, names):
+        schema = {"properties": {name: {} for name in names}}
+        return Row(Line(index + 1, index, ""), "a", 1, {"json_schema": schema}, False, None, None)
+
+    chunk = Chunk.of([row(0, ["reasoning", "answer"])])
+    assert chunk.takes(row(1, ["reasoning", "answer"]))
+    assert not chunk.takes(row(1, ["answer", "reasoning"]))
 
 
 def test_a_bad_row_becomes_an_error_row_and_the_rest_go_on(job, served):

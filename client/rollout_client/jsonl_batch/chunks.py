@@ -35,7 +35,8 @@ class Chunk:
         last = self.rows[-1]
         return (
             row.line.index == last.line.index + 1
-            and row.options == last.options
+            # `==` ignores the order of keys, which a schema and a chat template go by.
+            and (row.options is last.options or repr(row.options) == repr(last.options))
             and not (row.own_seed or last.own_seed)
             and self.sequences + row.samples <= _MOST_SEQUENCES
             and self.tokens + row.samples * row.max_tokens <= _MOST_TOKENS

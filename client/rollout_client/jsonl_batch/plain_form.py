@@ -46,6 +46,7 @@ class PlainForm:
         asked = [column for option, column in _ASKED_FOR.items() if options.get(option)]
         self._result_columns = (*_RESULT_COLUMNS, *asked, "prompt_token_ids")
         self._unmentioned = _LIKE_OPTIONS - set(self._prompt_columns)
+        self._unmentioned_images = {"image", "images"} - set(self._prompt_columns)
 
     def read(self, line: Line, columns: Columns) -> Row:
         failed = functools.partial(self.failed, columns)
@@ -56,6 +57,15 @@ class PlainForm:
         for name in self._unmentioned & columns.keys():
             log.warning("the column `%s` is only carried through, and changes no sample", name)
             self._unmentioned.remove(name)
+        for name in self._unmentioned_images & columns.keys():
+            if not (_is_blank(columns[name]) or any(images.parts(prompt))):
+                log.warning(
+                    "the model does not see the column `%s` of line %d, or of any row like it: "
+                    'mark each image\'s place in the messages with {"type": "image"}',
+                    name,
+                    line.number,
+                )
+                self._unmentioned_images.remove(name)
         options = self._chat_options if isinstance(prompt[0], dict) else self._text_options
         answered = functools.partial(self._answered, columns)
         return Row(line, prompt, self._max_tokens, options, False, answered, failed)
