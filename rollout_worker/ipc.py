@@ -134,7 +134,7 @@ class NeedsRestart(_Message):
 
 class Accepted(_Message):
     attempt_id: int
-    prompt_token_ids: list[list[int]]
+    prompt_token_ids: list[list[int] | None]  # None for a prompt that came as those very ids
     skipped: list[int]
     resumable: bool  # whether its unfinished samples will be sent too
 

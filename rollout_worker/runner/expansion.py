@@ -17,7 +17,7 @@ from rollout_worker.runner.stop_strings import StopStrings
 @dataclass
 class Expansion:
     request: Request
-    prompts: list[list[int]]
+    prompts: list[list[int] | None]  # None for those that came as token ids
     skipped: list[int]  # prompts that are too long
     sequences: dict[int, Sequence]  # by their place in the request
 
@@ -42,7 +42,7 @@ def expand(
     for local, limit in enumerate(request.token_limits):
         name = f"prompt {request.first_prompt + local}"
         prompt, pictures = _encode(request, local, name, model, images)
-        expansion.prompts.append(prompt)
+        expansion.prompts.append(None if prompt == request.prompts[local] else prompt)
         given = request.completions[local] if request.completions else []
         for completion in given:
             _check_ids(f"a completion of {name}", completion, model)

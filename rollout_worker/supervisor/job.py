@@ -150,8 +150,10 @@ class Job:
         return ipc.Add(attempt_id, msgspec.json.encode(asked), seeds, drawn, folder, self.slot)
 
     def accept(self, event: ipc.Accepted) -> None:
-        self.prompt_token_ids, self.skipped = event.prompt_token_ids, event.skipped
-        self.resumable = event.resumable
+        sent: list[Any] = self.prompt_token_ids or self.request.prompts
+        pairs = zip(event.prompt_token_ids, sent, strict=True)
+        self.prompt_token_ids = [token_ids or prompt for token_ids, prompt in pairs]
+        self.skipped, self.resumable = event.skipped, event.resumable
         size = self.request.n_samples_per_prompt
         for prompt in self.skipped:  # an earlier worker's context may have been longer
             for index in range(prompt * size, (prompt + 1) * size):
