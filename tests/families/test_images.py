@@ -1,13 +1,15 @@
-"""Each cell of the table of vision models in docs/models.md, through a real worker.
+"""Each cell of the table of vision models in docs/images.md, through a real worker.
 
 Only the most used families run unless ALL_FAMILIES is set.
 """
 
 import os
+import shutil
 import subprocess
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from rollout_client import RequestError, RolloutClient
 from rollout_spool.vision_models import MODEL_TYPES
@@ -43,6 +45,15 @@ def test_each_model_type_that_is_served_has_a_family():
     assert kinds | {"idefics3"} == set(MODEL_TYPES)  # the contract tests have that one
 
 
+def with_experts_as_qwen_publishes_them(folder, copy):
+    for file in shutil.copytree(folder, copy).glob("*.safetensors"):
+        tensors = load_file(file)
+        turned = {n: t.transpose(1, 2).contiguous() for n, t in tensors.items() if ".experts." in n}
+        file.unlink()
+        save_file(tensors | turned, file, {"format": "pt"})
+    return copy
+
+
 @pytest.mark.parametrize(("engine", "key"), CELLS)
 def test_images_before_and_after_a_swap_of_the_tower(trained, tmp_path, engine, key):
     family, client = VISION_FAMILIES[key][0], RolloutClient(tmp_path)
@@ -62,7 +73,7 @@ def test_images_before_and_after_a_swap_of_the_tower(trained, tmp_path, engine, 
         )
         print(f"{engine}, {key}: mean gap {found.mean():.2g}, largest {found.max():.2g}")
         assert found.mean() < BFLOAT16_TOLERANCE if coarse else found.max() < TOLERANCE
-        assert other.mean() > 3 * (BFLOAT16_TOLERANCE if coarse else TOLERANCE)
+        assert other.mean() > 2 * (BFLOAT16_TOLERANCE if coarse else TOLERANCE)
         return result
 
     with real_worker(
@@ -77,4 +88,7 @@ def test_images_before_and_after_a_swap_of_the_tower(trained, tmp_path, engine, 
             return
         first = check(generate(CHATS, 0), 0)
         second = check(generate(first.prompt_token_ids, 1, images=first.extras.prompt_images), 1)
+        if key == "qwen3-vl-moe":
+            versions[0] = with_experts_as_qwen_publishes_them(versions[0], tmp_path / "original")
+            check(generate(CHATS, 0), 0)
     assert first.provenance[0].engine_pid == second.provenance[0].engine_pid

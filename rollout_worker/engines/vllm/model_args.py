@@ -26,6 +26,9 @@ def with_model_args(arguments: dict[str, Any], model: Model) -> dict[str, Any]:
         arguments["max_model_len"] = _longrope_length(arguments.get("max_model_len"), rope)
     if rope.get("llama_4_scaling_beta"):
         arguments["hf_overrides"] = _query_scaling(config, rope)
+    if config.hf_config.model_type == "qwen3_vl_moe":
+        # transformers always normalises the experts' weights, and saves no key that says so.
+        arguments["hf_overrides"] = {"text_config": {"norm_topk_prob": True}}
     if hasattr(text, "attn_temperature_tuning"):
         # For Llama 4, vLLM ignores the config and goes by whether max_model_len is over 32,768.
         tuning = {"attn_temperature_tuning": bool(text.attn_temperature_tuning)}

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
-from rollout_worker.engines.vllm import expert_capture, kept_ids
+from rollout_worker.engines.vllm import expert_capture, expert_layout, kept_ids
 from rollout_worker.engines.vllm.worker_extension import Extension
 
-expert_capture.attach_after_loading()  # each worker imports this before it builds the model
+# Each worker imports this before it builds the model.
+expert_capture.attach_after_loading()
+expert_layout.accept_both()
 
 
 class WorkerCalls(Extension):
