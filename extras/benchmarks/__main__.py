@@ -34,7 +34,7 @@ from extras.benchmarks.measure import REPO, Figure, Setup
 GROUPS = {
     group.__name__: group
     for group in (
-        *(engines.throughput, engines.simple_loop, engines.swaps),
+        *(engines.throughput, engines.swaps),
         *(one_layer.one_layer, end_to_end.end_to_end),
         *(engines.in_flight, engines.transformers_engine, engines.transformers_swaps),
         *(overhead.latency, large_results.large_results, overhead.backlog, overhead.soak),

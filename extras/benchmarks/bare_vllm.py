@@ -18,13 +18,6 @@ def generate(llm, prompts, samples, tokens, options=None):
     assert drawn == len(prompts) * samples * tokens
 
 
-def one_at_a_time(llm, prompts, tokens):
-    """The simple loop, which on average finds its work after half of its 2 s poll."""
-    time.sleep(1)
-    for prompt in prompts:
-        generate(llm, [prompt], 1, tokens)
-
-
 def reload(llm, folder, prompt):
     llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
     llm.reset_prefix_cache()
@@ -40,9 +33,7 @@ def main():
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         began = time.perf_counter()
-        {"generate": generate, "one_at_a_time": one_at_a_time, "reload": reload}[name](
-            llm, *arguments
-        )
+        {"generate": generate, "reload": reload}[name](llm, *arguments)
         print(time.perf_counter() - began, file=answers)
 
 

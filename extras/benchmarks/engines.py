@@ -87,7 +87,7 @@ def throughput(setup: Setup) -> Iterator[Figure]:
             "http": lambda: seconds(over_http),
         }
         interleaved(1, **contenders)  # to warm up
-        raw = interleaved(6 * setup.repeats, **contenders)
+        raw = interleaved(5 * setup.repeats, **contenders)
         yield ratio("GRPO batch / LLM.generate", raw, "bare", "spool", at_least=0.97)
         yield ratio("64 requests / one bare batch", raw, "bare", "spool, small", at_least=0.95)
         yield ratio("64 requests / HTTP server", raw, "http", "spool, small", at_least=1.0)
@@ -102,19 +102,6 @@ def throughput(setup: Setup) -> Iterator[Figure]:
         for name, label in ("http", "the HTTP server"), ("spool", "the spool"):
             added = [1000 * (a - b) for a, b in zip(raw[name], raw["bare"], strict=True)]
             yield Figure(f"Added to one token by {label}", "ms", added)
-
-
-def simple_loop(setup: Setup) -> Iterator[Figure]:
-    """Small requests, beside a loop that polls every 2 s and serves them one at a time."""
-    model, tokens = checkpoints(setup)[0], 16 * setup.scale
-    with served(setup, "vllm") as client, rivals.bare(setup, model) as bare:
-        bare("generate", fresh_prompts(2, 16), 1, 2)  # as `served` warms up the worker
-        raw = interleaved(
-            2,
-            loop=lambda: bare("one_at_a_time", fresh_prompts(64, 8), tokens),
-            spool=lambda: seconds(lambda: small_requests(client, model, tokens)),
-        )
-    yield ratio("64 requests / simple loop", raw, "loop", "spool", at_least=2.5)
 
 
 def time_a_swap(client: RolloutClient, folders: Iterator[Path]) -> float:

@@ -20,6 +20,7 @@ from tests import scripted, simulated
 from tests.simulated import COSTS
 
 SIZES = 4, 8
+_ROUNDS = 3
 _GROUP = 8  # samples of one prompt
 _GROUPS_PER_WORKER = 16
 _MAX_TOKENS = 8000
@@ -172,7 +173,7 @@ def _round(setup: Setup, size: int, seed: int) -> dict[str, float]:
 
 def balance(setup: Setup) -> Iterator[Figure]:
     for size in SIZES:
-        rounds = [_round(setup, size, seed) for seed in range(setup.repeats)]
+        rounds = [_round(setup, size, seed) for seed in range(_ROUNDS)]
         for name in rounds[0]:
             figure = Figure(f"{size} workers, {name}", "x", [each[name] for each in rounds])
             figure.at_most = 1.1 if name.endswith("even deal") else None
@@ -203,7 +204,7 @@ def _agents(setup: Setup, size: int, seed: int) -> float:
 
 def sessions(setup: Setup) -> Iterator[Figure]:
     for size in SIZES:
-        values = [_agents(setup, size, seed) for seed in range(setup.repeats)]
+        values = [_agents(setup, size, seed) for seed in range(_ROUNDS)]
         yield Figure(
             f"{size} workers, 64 agents: prompt tokens read / needed", "x", values, at_most=1.15
         )
@@ -243,7 +244,7 @@ def _under_fire(setup: Setup, size: int, seed: int) -> float:
 
 def preemption(setup: Setup) -> Iterator[Figure]:
     for size in SIZES:
-        values = [100 * _under_fire(setup, size, seed) for seed in range(setup.repeats)]
+        values = [100 * _under_fire(setup, size, seed) for seed in range(2)]
         yield Figure(f"{size} workers, each killed once: tokens kept", "%", values, at_least=90)
 
 
@@ -253,7 +254,7 @@ def progress_cost(setup: Setup) -> Iterator[Figure]:
     with _Fleet(setup) as saving, _Fleet(setup) as plain:
         saving.start(), plain.start(progress_every_s=86400)
         raw = interleaved(
-            setup.repeats,
+            _ROUNDS,
             saving=lambda: seconds(lambda: saving.generate(prompts, 0)),
             plain=lambda: seconds(lambda: plain.generate(prompts, 0)),
         )

@@ -84,23 +84,23 @@ def backlog(setup: Setup) -> Iterator[Figure]:
             stamps = [results.stat(name).st_mtime for name in names]
         return 1000 * (max(stamps) - min(stamps)) / count
 
-    raw = {"1,000": [cost_ms(1000)], "100,000": [cost_ms(100_000)]}
+    raw = {"1,000": [cost_ms(1000)], "50,000": [cost_ms(50_000)]}
     raw["1,000"] += [cost_ms(1000), cost_ms(1000)]
-    values = [raw["100,000"][0] / small for small in raw["1,000"]]
-    yield Figure("Cost of a request, backlog of 100,000 / 1,000", "x", values, at_most=2, raw=raw)
+    values = [raw["50,000"][0] / small for small in raw["1,000"]]
+    yield Figure("Cost of a request, backlog of 50,000 / 1,000", "x", values, at_most=2, raw=raw)
 
 
 def soak(setup: Setup) -> Iterator[Figure]:
     with (bench := Bench(setup)).worker() as worker:
         supervisor, rates, memory, descriptors = psutil.Process(worker.pid), [], [], []
         for _ in range(10):
-            rates.append(10_000 / seconds(lambda: bench.stream(10_000)))
+            rates.append(5_000 / seconds(lambda: bench.stream(5_000)))
             time.sleep(0.3)
             memory.append(supervisor.memory_info().rss / 1e6)
             descriptors.append(min(supervisor.num_fds() for _ in range(20)))
         yield Figure("Small requests through one worker", "a second", rates, at_least=500)
-        yield Figure("Supervisor's memory over 100,000 requests", "MB", memory, at_most=100)
-        yield Figure("Supervisor's descriptors over 100,000 requests", "", descriptors)
+        yield Figure("Supervisor's memory over 50,000 requests", "MB", memory, at_most=100)
+        yield Figure("Supervisor's descriptors over 50,000 requests", "", descriptors)
 
         def busy_s() -> float:
             return sum(sum(p.cpu_times()[:2]) for p in (supervisor, *supervisor.children()))

@@ -8,7 +8,9 @@ _CHARTED = {
     "GRPO batch / LLM.generate": "One GRPO batch, beside LLM.generate",
     "64 requests / one bare batch": "64 small requests, beside one bare batch",
     "64 requests / HTTP server": "64 small requests, beside vLLM's server",
-    "64 requests / simple loop": "64 small requests, beside a simple loop",
+    "One layer, 256 sequences / LLM.generate": "A one-layer model, beside LLM.generate",
+    "GRPO, spool, a step ahead / HTTP server": "GRPO a step ahead, beside server and reload",
+    "Four adapters at once / in turn, 8 samples each": "Four adapters at once, beside in turn",
     "In flight / draining": "Swapping in flight, beside draining first",
     "Rebuild time / swap": "New weights, beside a rebuild",
 }
@@ -37,7 +39,7 @@ def chart(figures: list[Figure], path: Path) -> None:
         return
     import matplotlib.pyplot as plt  # the GPU check makes tables without it
 
-    picture, axes = plt.subplots(figsize=(9, 3), layout="constrained")
+    picture, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
     for row, figure in enumerate(shown):
         axes.plot(figure.spread, [row, row], color="C0", linewidth=5, alpha=0.35)
         axes.plot(figure.median, row, "o", color="C0")
