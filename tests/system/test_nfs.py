@@ -4,6 +4,7 @@ import itertools
 import shutil
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -184,7 +185,7 @@ def test_a_server_restart_longer_than_the_lease_loses_nothing_and_kills_nobody(c
     until(lambda: sum(worker.served for worker in cluster.workers()) > 5)
     rig.server.crash()
     assert not batch.done()
-    rig.a.sh("sleep 8")
+    time.sleep(8)  # not in a guest, where a new process may block on closing an inherited NFS file
     rig.server.boot()
     assert len(batch.result(180)) == 150
     until(lambda: cluster.files() == [])

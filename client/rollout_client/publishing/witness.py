@@ -10,7 +10,7 @@ from transformers import ProcessorMixin
 
 from rollout_client.publishing.tensors import dtype_name
 from rollout_spool import chat, images, processing
-from rollout_spool.errors import WeightsError
+from rollout_spool.errors import RequestError, WeightsError
 from rollout_spool.manifest import ImageProbe, Witness
 from rollout_spool.vision_models import MODEL_TYPES
 
@@ -53,8 +53,9 @@ def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> W
         with torch.no_grad(), model.get_output_embeddings().register_forward_hook(note_dtype):
             model.eval()
             logprobs = logprobs_of({"input_ids": ids}, len(token_ids) - 1)
-            if processing.is_processor(tokenizer) and model.config.model_type in MODEL_TYPES:
-                image, inputs, count = _image_probe(tokenizer)
+            sees = processing.is_processor(tokenizer) and model.config.model_type in MODEL_TYPES
+            if sees and (probe := _image_probe(tokenizer)):
+                image, inputs, count = probe
                 inputs = inputs.to(device=model.device, dtype=model.dtype)
                 read = inputs["input_ids"][0].tolist()
                 with_image = ImageProbe(image, read, logprobs_of(inputs, count))
@@ -64,8 +65,11 @@ def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> W
     return Witness(token_ids, logprobs, sorted(dtypes), with_image)
 
 
-def _image_probe(processor: Any) -> tuple[str, Any, int]:
-    """An image of some words, the inputs for reading them out, and how many tokens they have."""
+def _image_probe(processor: Any) -> tuple[str, Any, int] | None:
+    """An image of some words, the inputs for reading them out, and how many tokens they have.
+
+    None if the chat template is for text alone, so that workers will refuse a chat with an image.
+    """
     image = Image.new("RGB", (384, 64), "khaki")  # a strip, which is cut into few tiles
     ImageDraw.Draw(image).text((12, 18), _WRITTEN, "navy", font_size=24)
     image.save(file := io.BytesIO(), "PNG")
@@ -73,7 +77,12 @@ def _image_probe(processor: Any) -> tuple[str, Any, int]:
     text = f"{processor.image_token}{question}"
     if tokenizer.chat_template:
         content = [{"type": "image"}, {"type": "text", "text": question}]
-        text = chat.render(tokenizer, [{"role": "user", "content": content}], {}, with_images=True)
+        try:
+            text = chat.render(
+                tokenizer, [{"role": "user", "content": content}], {}, with_images=True
+            )
+        except RequestError:
+            return None
     inputs = processor(
         text=[f"{text} {_WRITTEN}"],
         images=[[image]],
