@@ -34,16 +34,15 @@ from extras.benchmarks.measure import REPO, Figure, Setup
 GROUPS = {
     group.__name__: group
     for group in (
-        *(engines.throughput, engines.swaps),
-        *(one_layer.one_layer, end_to_end.end_to_end),
-        *(engines.in_flight, engines.transformers_engine, engines.transformers_swaps),
         *(overhead.latency, large_results.large_results, overhead.backlog, overhead.soak),
-        *(adapters.adapters, keep_kv.keep_kv),
-        jsonl_batch.jsonl_batch,
         *(sizes.whole_step, sizes.large_request, sizes.large_queue, sizes.many_workers),
-        nfs_scale.nfs_scale,
+        *(mirror.mirror, jsonl_batch.jsonl_batch, gateway.gateway),
         *(fleet.balance, fleet.sessions, fleet.preemption, fleet.progress_cost),
-        *(nfs.nfs_latency, nfs.deltas, mirror.mirror, witness.witness, gateway.gateway),
+        *(nfs_scale.nfs_scale, nfs.nfs_latency, nfs.deltas),
+        *(engines.transformers_engine, engines.transformers_swaps),
+        *(one_layer.one_layer, end_to_end.end_to_end, witness.witness),
+        *(adapters.adapters, keep_kv.keep_kv, engines.in_flight, engines.swaps),
+        *(engines.throughput, engines.http_server),
     )
 }
 

@@ -4,7 +4,7 @@ import itertools
 import random
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
@@ -65,43 +65,57 @@ def throughput(setup: Setup) -> Iterator[Figure]:
     model, _ = checkpoints(setup)
     tokens = 16 * setup.scale
     options = {"weights_dir": model, "max_tokens": tokens, "ignore_eos": True}
-    with (
-        served(setup, "vllm") as client,
-        rivals.bare(setup, model) as bare,
-        rivals.server(setup, model) as connect,
-        ThreadPoolExecutor(64) as pool,
-    ):
+    with served(setup, "vllm") as client, rivals.bare(setup, model) as bare:
 
         def batch() -> None:
             client.generate(fresh_prompts(8, 8), n_samples_per_prompt=8, **options)
-
-        def over_http() -> None:
-            list(
-                pool.map(lambda prompt: connect().complete([prompt], tokens), fresh_prompts(64, 8))
-            )
 
         contenders = {
             "bare": lambda: bare("generate", fresh_prompts(8, 8), 8, tokens),
             "spool": lambda: seconds(batch),
             "spool, small": lambda: seconds(lambda: small_requests(client, model, tokens)),
-            "http": lambda: seconds(over_http),
         }
         interleaved(1, **contenders)  # to warm up
         raw = interleaved(5 * setup.repeats, **contenders)
         yield ratio("GRPO batch / LLM.generate", raw, "bare", "spool", at_least=0.97)
         yield ratio("64 requests / one bare batch", raw, "bare", "spool, small", at_least=0.95)
-        yield ratio("64 requests / HTTP server", raw, "http", "spool, small", at_least=1.0)
-
-        connection, one = connect(), options | {"max_tokens": 1}
-        raw = interleaved(
-            200,
-            bare=lambda: bare("generate", fresh_prompts(1, 1), 1, 1),
-            http=lambda: seconds(lambda: connection.complete(fresh_prompts(1, 1), 1)),
-            spool=lambda: seconds(lambda: client.generate(fresh_prompts(1, 1), **one)),
+        yield one_token(
+            client, model, "LLM.generate", lambda: bare("generate", fresh_prompts(1, 1), 1, 1)
         )
-        for name, label in ("http", "the HTTP server"), ("spool", "the spool"):
-            added = [1000 * (a - b) for a, b in zip(raw[name], raw["bare"], strict=True)]
-            yield Figure(f"Added to one token by {label}", "ms", added)
+
+
+def http_server(setup: Setup) -> Iterator[Figure]:
+    """Small requests, beside a server that is given all their prompts in one call."""
+    model, _ = checkpoints(setup)
+    tokens = 16 * setup.scale
+    with served(setup, "vllm") as client, rivals.server(setup, model) as connect:
+
+        def over_http(prompts: list[list[int]], tokens: int) -> float:
+            return seconds(lambda: connect().complete(prompts, tokens))
+
+        contenders = {
+            "http": lambda: over_http(fresh_prompts(64, 8), tokens),
+            "spool": lambda: seconds(lambda: small_requests(client, model, tokens)),
+        }
+        interleaved(1, **contenders)
+        raw = interleaved(3 * setup.repeats, **contenders)
+        yield ratio("64 requests / HTTP server", raw, "http", "spool", at_least=1.0)
+        kept_open = connect()
+        yield one_token(
+            client,
+            model,
+            "the HTTP server",
+            lambda: seconds(lambda: kept_open.complete(fresh_prompts(1, 1), 1)),
+        )
+
+
+def one_token(client: RolloutClient, model: Path, name: str, rival: Callable[[], float]) -> Figure:
+    def ours() -> None:
+        client.generate(fresh_prompts(1, 1), weights_dir=model, max_tokens=1)
+
+    raw = interleaved(200, rival=rival, spool=lambda: seconds(ours))
+    added = [1000 * (a - b) for a, b in zip(raw["spool"], raw["rival"], strict=True)]
+    return Figure(f"One token: the spool's time less that of {name}", "ms", added)
 
 
 def time_a_swap(client: RolloutClient, folders: Iterator[Path]) -> float:

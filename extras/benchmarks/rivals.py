@@ -27,7 +27,7 @@ ENV = {
     # through the first second of the next contender's turn.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
-MEMORY_SHARE, CONTEXT = 0.2, 2048  # up to four engines are alive at once
+MEMORY_SHARE, CONTEXT = 0.2, 2048  # up to three engines are alive at once
 
 
 def _settings(setup: Setup, model: Path, context: int = CONTEXT) -> dict[str, Any]:
