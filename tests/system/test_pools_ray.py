@@ -17,6 +17,16 @@ ray.init("auto", log_to_driver=False)
 print(ray.get_runtime_context().get_job_id(), flush=True)
 sys.stdin.read()
 """
+KILL_AN_ACTOR = """
+import sys, ray
+from rollout_client.pools.ray_actors import worker_actor
+ray.init("auto", log_to_driver=False)
+actor = worker_actor(sys.argv[1:], ray.util.placement_group([{"CPU": 1}]))
+actor.run.remote()
+sys.stdin.readline()
+ray.kill(actor)
+sys.stdin.read()
+"""
 UNTIL_ALL_IS_FREE = """
 import time, ray
 ray.init("auto")
@@ -58,6 +68,20 @@ def test_a_pool_serves_and_a_killed_driver_leaves_no_worker_and_loses_no_request
     ray.run(sys.executable, "-c", UNTIL_ALL_IS_FREE)
     assert site.files() == [f"requests/{request_id}.json"]
     assert ray.pool(site, "list")[0]["jobs"] == []
+
+
+def test_a_worker_whose_actor_is_killed_by_ray_hands_its_request_back(ray, site):
+    """When a driver dies, this races with the removal of the placement group."""
+    flags = ["job", f"--spool={site.root}", *scripted_flags(site)]
+    driver = ray.start(sys.executable, "-c", KILL_AN_ACTOR, *flags, stdin=subprocess.PIPE)
+    with driver.stdin:
+        request_id = site.submit(site.gated)
+        site.until_running(site.gated)
+        workers = ray.workers(site)
+        print(file=driver.stdin, flush=True)
+        until(lambda: all_gone(workers))
+    assert driver.wait(60) == 0
+    assert site.files() == [f"requests/{request_id}.json"]
 
 
 def test_two_launchers_make_one_pool_and_draining_it_lets_its_driver_go(ray, site):

@@ -32,6 +32,21 @@ class WorkerActor(Runner):
         self.orders.add(signum)
 
 
+def worker_actor(arguments: list[str], group: PlacementGroup) -> Any:
+    (bundle,) = group.bundle_specs
+    actor = ray.remote(WorkerActor).options(
+        num_cpus=bundle["CPU"],
+        num_gpus=bundle.get("GPU", 0),
+        scheduling_strategy=PlacementGroupSchedulingStrategy(group),
+        max_concurrency=2,
+        max_restarts=-1,  # on another node, if this one is lost
+        max_task_retries=-1,
+        # Or Ray would SIGKILL the worker, which hands its work back once it sees its parent gone.
+        runtime_env={"env_vars": {"RAY_kill_child_processes_on_worker_exit": "0"}},
+    )
+    return actor.remote(arguments)
+
+
 @dataclass
 class _Slot:
     arguments: list[str]
@@ -95,18 +110,7 @@ def _advance(slot: _Slot) -> bool:
         slot.actor.order.remote(slot.order)
     elif slot.group is None and (slot.after is None or job_has_ended(slot.after) is not False):
         slot.group = placement_group([slot.bundle])
-        slot.actor = (
-            ray.remote(WorkerActor)
-            .options(
-                num_cpus=slot.bundle["CPU"],
-                num_gpus=slot.bundle.get("GPU", 0),
-                scheduling_strategy=PlacementGroupSchedulingStrategy(slot.group),
-                max_concurrency=2,
-                max_restarts=-1,  # on another node, if this one is lost
-                max_task_retries=-1,
-            )
-            .remote(slot.arguments)
-        )
+        slot.actor = worker_actor(slot.arguments, slot.group)
         slot.placed, slot.finished = slot.actor.ping.remote(), slot.actor.run.remote()
     return True
 
