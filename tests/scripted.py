@@ -39,12 +39,21 @@ def tokens_for(seed, count):
     return tokens
 
 
+def kill_supervisor():
+    """Once the supervisor has died, the parent of its engine is init, which must be left alone."""
+    pidfd = os.pidfd_open(parent := os.getppid())
+    command = Path(f"/proc/{parent}/cmdline").read_bytes().split(b"\0")
+    if b"rollout_worker" in command and os.getppid() == parent:
+        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    os.close(pidfd)
+
+
 def act(order):
     verb, _, argument = order.partition(" ")
     if verb == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
     elif order == "kill worker":
-        os.kill(os.getppid(), signal.SIGKILL)
+        kill_supervisor()
     elif verb == "raise":
         raise RuntimeError("scripted failure")
     elif verb == "hang":

@@ -13,6 +13,7 @@ import math
 import os
 import random
 import resource
+import select
 import shutil
 import signal
 import statistics
@@ -36,6 +37,7 @@ from rollout_spool.layout import Spool
 from rollout_worker.supervisor.job import sequence_seed
 from tests import scripted, simulated
 from tests.nfs_rig import GuestDown, Rig
+from tests.processes import descendant, kill_descendant
 
 LEASE_S = 3
 
@@ -88,14 +90,14 @@ def engine_pid(root: str, worker_id: str) -> int | None:
     return status.engine_pid if status and status.engine else None
 
 
-def fill_temp_folder(pid: int, tmp_dir: str, seconds: float) -> None:
+def fill_temp_folder(pid: int, supervisor: int, tmp_dir: str, seconds: float) -> None:
     """For a while the engine's process can write no file as large as a checkpoint."""
-    with suppress(ProcessLookupError):
+    with suppress(ProcessLookupError), descendant(pid, supervisor) as pidfd:
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
         for copy in glob.glob(f"{tmp_dir}/*/mirror-*"):  # so that its next load has to write one
             shutil.rmtree(copy, ignore_errors=True)
-        time.sleep(seconds)
-        resource.prlimit(pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        if not select.select([pidfd], [], [], seconds)[0]:  # it has not exited meanwhile
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
 
 
 class LocalHost:
@@ -148,13 +150,13 @@ class Slot:
         pid = self.wait_for_engine()
         if fault == "kill engine":
             with suppress(ProcessLookupError):
-                self.host.call(os.kill, pid, signal.SIGKILL)
+                self.host.call(kill_descendant, pid, self.process.pid)
             return self.recovery_s()
         if fault == "clean temp":
             self.host.call(shutil.rmtree, self.tmp_dir, True)
             return None
         if fault == "fill temp":
-            self.host.call(fill_temp_folder, pid, self.tmp_dir, 2)
+            self.host.call(fill_temp_folder, pid, self.process.pid, self.tmp_dir, 2)
             return None
         if fault == "freeze":
             self.process.signal(signal.SIGSTOP)

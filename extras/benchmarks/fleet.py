@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import random
 import signal
 import tempfile
@@ -17,6 +16,7 @@ from extras.benchmarks.measure import REPO, Figure, Setup, interleaved, ratio, s
 from rollout_client import RolloutClient, WorkerProcess, spawn_worker
 from rollout_worker.supervisor.job import sequence_seed
 from tests import scripted, simulated
+from tests.processes import send
 from tests.simulated import COSTS
 
 SIZES = 4, 8
@@ -227,7 +227,7 @@ def _under_fire(setup: Setup, size: int, seed: int) -> float:
         for turn in itertools.count():
             if done.wait(dice.uniform(0.5, 1.5) * longest_s / size):
                 return
-            os.kill(workers[turn % size].pid, signal.SIGKILL)
+            send(workers[turn % size], signal.SIGKILL)
             workers[turn % size] = fleet.start()
 
     with _Fleet(setup) as fleet, ThreadPoolExecutor(1) as pool:

@@ -3,7 +3,6 @@
 import http.client
 import json
 import os
-import signal
 import socket
 import subprocess
 import time
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from extras.benchmarks.measure import Setup
+from tests.processes import has_exited, kill_group
 
 ON_CPU = not torch.cuda.is_available()
 ENV = {
@@ -55,8 +55,7 @@ def _process(setup: Setup, *arguments: str, **streams: Any) -> Iterator[subproce
     try:
         yield process
     finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        kill_group(process)
 
 
 @contextmanager
@@ -115,7 +114,7 @@ def server(setup: Setup, model: Path, context: int = CONTEXT) -> Iterator[Callab
 
     with _process(setup, "-m", "vllm.entrypoints.openai.api_server", *flags) as process:
         while True:
-            assert process.poll() is None, (setup.scratch / "rivals.log").read_text()[-3000:]
+            assert not has_exited(process), (setup.scratch / "rivals.log").read_text()[-3000:]
             with suppress(ConnectionError):
                 Connection(port).complete([[1]], 1)
                 break

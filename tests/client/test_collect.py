@@ -20,6 +20,7 @@ from rollout_client import (
 from rollout_client.pools.pending import PendingWorkers
 from rollout_spool import claims
 from tests import scripted
+from tests.processes import send
 from tests.support import BIN, REPO, Site, until
 
 
@@ -174,7 +175,7 @@ def test_a_killed_worker_is_reported_with_its_log_long_before_its_lease_ends(sit
     worker = site.worker(lease_s=1000)
     request_id = site.submit(site.gated)
     until(lambda: "loaded in" in worker.log_path.read_text())
-    os.kill(worker.pid, signal.SIGKILL)
+    send(worker, signal.SIGKILL)
     with pytest.raises(WorkerError, match=f"{worker.worker_id}, died") as caught:
         site.collect(request_id)
     assert f"claimed request '{request_id}'" in caught.value.detail

@@ -1,5 +1,3 @@
-import os
-import signal
 import subprocess
 import sys
 
@@ -24,7 +22,7 @@ def test_a_trainer_beats_while_it_holds_the_gil_and_not_once_it_is_killed(site):
             trainer.stdout.readline()
             until(lambda: stamps.add(folder.stamp()) or len(stamps) > 4, timeout=30)
             [beater] = psutil.Process(trainer.pid).children()
-            os.kill(beater.pid, signal.SIGTERM)  # as a scheduler warns every process of a job
+            beater.terminate()  # as a scheduler warns every process of a job
             until(lambda: stamps.add(folder.stamp()) or len(stamps) > 6, timeout=30)
         finally:
             trainer.kill()

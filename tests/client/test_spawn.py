@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import venv
+from contextlib import ExitStack
 
 import msgspec
 import psutil
@@ -13,6 +14,7 @@ import pytest
 from rollout_client import SetupError, WorkerError, spawn_worker
 from rollout_spool.launch.settings import WorkerSettings
 from tests import scripted
+from tests.processes import descendant, kill_descendant
 from tests.support import REPO, all_gone, family, until
 
 
@@ -107,16 +109,17 @@ time.sleep(600)
 @pytest.mark.parametrize("victim", ["trainer", "supervisor"])
 def test_nothing_survives_kill_9_even_with_the_engine_hung(site, victim):
     command = [sys.executable, "-c", TRAINER, site.root, site.folder / "journal"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as trainer:
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as trainer, ExitStack() as stack:
         supervisor, loader = map(int, trainer.stdout.readline().split())
+        orphan = stack.enter_context(descendant(loader))
         try:
             site.submit("hang")
             site.until_running("hang")
             processes = family(supervisor)
             assert "sleep" in [process.name() for process in processes]
-            os.kill(trainer.pid if victim == "trainer" else supervisor, signal.SIGKILL)
+            kill_descendant(trainer.pid if victim == "trainer" else supervisor)
             until(lambda: all_gone(processes), timeout=5)
         finally:
-            os.kill(loader, signal.SIGKILL)
+            signal.pidfd_send_signal(orphan, signal.SIGKILL)
             trainer.kill()
     assert not os.path.exists(site.journal("start")[0]["env"]["ROLLOUT_ENGINE_SCRATCH"])

@@ -1,11 +1,10 @@
 """One User-Mode Linux kernel as the host sees it: processes that a power cut kills all at once."""
 
 import os
-import signal
 import subprocess
-import time
-from contextlib import suppress
 from pathlib import Path
+
+from tests.processes import has_exited, kill_group
 
 from . import sysroot
 from .namespaces import Namespaces
@@ -42,13 +41,8 @@ class Kernel:
             )
 
     def is_running(self) -> bool:
-        return self._process.poll() is None
+        return not has_exited(self._process)
 
     def kill(self) -> None:
         # The taps and the disk stay busy until the last process of the group has gone.
-        with suppress(ProcessLookupError):
-            while True:
-                os.killpg(self._process.pid, signal.SIGKILL)
-                self._process.poll()
-                time.sleep(0.005)
-        self._process.wait()
+        kill_group(self._process)

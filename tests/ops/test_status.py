@@ -10,6 +10,7 @@ from rollout_client.ops import view
 from rollout_client.ops.observer import Observer
 from rollout_client.ops.snapshot import Probe
 from tests.ops.support import HOSTILE, age, mounted, run, run_json, tree
+from tests.processes import send
 from tests.support import FakeClock, plant_worker, until
 
 
@@ -58,14 +59,14 @@ def test_status_shows_a_live_worker_its_weights_the_queue_and_errors(site):
 
 def test_a_probe_can_ask_about_one_worker_or_this_host(site):
     frozen, other = site.worker(), site.worker()
-    os.kill(frozen.pid, signal.SIGSTOP)
+    send(frozen, signal.SIGSTOP)
     try:
         assert run("status", site.root, "--worker", other.worker_id).returncode == 0
         assert run("status", site.root, "--this-host", "--patience=2s").returncode == 0
         done = run("status", site.root, "--worker", frozen.worker_id, "--patience=1s")
         assert (done.returncode, "in state silent" in done.stdout) == (3, True)
     finally:
-        os.kill(frozen.pid, signal.SIGCONT)
+        send(frozen, signal.SIGCONT)
     assert "there is no worker nobody" in run("status", site.root, "--worker=nobody").stdout
 
 

@@ -1,6 +1,5 @@
 """A fleet works as one engine. How well is for the benchmarks; here, that it does."""
 
-import os
 import signal
 from collections import Counter
 
@@ -9,6 +8,7 @@ import pytest
 from rollout_spool import claims
 from rollout_worker.supervisor.job import sequence_seed
 from tests import scripted, simulated
+from tests.processes import send
 from tests.support import until
 
 ENDLESS = [40_000, 0]
@@ -62,13 +62,13 @@ def test_a_slow_worker_gives_work_to_a_fast_one(site):
 def test_work_that_waits_for_a_slow_load_goes_to_an_idle_peer(site):
     warm = site.worker()
     site.generate()
-    os.kill(warm.pid, signal.SIGSTOP)
+    send(warm, signal.SIGSTOP)
     try:
         site.worker({"on_load": site.gated})
         request_id = site.submit()
         until(lambda: len(site.journal("load")) == 2)
     finally:
-        os.kill(warm.pid, signal.SIGCONT)
+        send(warm, signal.SIGCONT)
     assert site.collect(request_id).provenance[0].worker_id == warm.worker_id
 
 
@@ -94,11 +94,11 @@ def test_a_session_moves_on_from_a_worker_that_cannot_serve_it(site, how):
     if how == "asleep":
         site.client.sleep(first.worker_id)
     else:
-        os.kill(first.pid, signal.SIGKILL if how == "killed" else signal.SIGSTOP)
+        send(first, signal.SIGKILL if how == "killed" else signal.SIGSTOP)
     try:
         assert server_of(site, "s") == second.worker_id
     finally:
-        os.kill(first.pid, signal.SIGCONT)
+        send(first, signal.SIGCONT)
     assert [path.read_text() for path in (site.root / "sessions").iterdir()] == [second.worker_id]
 
 

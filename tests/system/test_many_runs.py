@@ -1,13 +1,13 @@
 """Several runs on one worker, and which worker claims what, on the scripted engine."""
 
 import json
-import os
 import signal
 from contextlib import contextmanager
 from pathlib import Path
 
 from rollout_spool import claims
 from rollout_worker.supervisor.balance import SHARE_WAIT_S
+from tests.processes import send
 from tests.publishing import publish
 from tests.scripted import ScriptedEngine
 from tests.support import until
@@ -26,11 +26,11 @@ class SlottedEngine(ScriptedEngine):
 
 @contextmanager
 def frozen(worker):
-    os.kill(worker.pid, signal.SIGSTOP)
+    send(worker, signal.SIGSTOP)
     try:
         yield
     finally:
-        os.kill(worker.pid, signal.SIGCONT)
+        send(worker, signal.SIGCONT)
 
 
 def adapter(site, name, base=None):

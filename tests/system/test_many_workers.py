@@ -14,6 +14,7 @@ from rollout_client import (
 )
 from rollout_spool import tickets
 from tests import scripted
+from tests.processes import send
 from tests.support import all_gone, family, until
 
 
@@ -121,7 +122,7 @@ def test_no_number_of_preemptions_condemns_a_request(site):
         worker = site.worker(drain_s=0)
         site.until_running(site.gated, times=round_)
         processes = family(worker.pid)
-        os.kill(worker.pid, signum)
+        send(worker, signum)
         until(lambda processes=processes: all_gone(processes))
     site.gate.touch()
     site.worker()
@@ -133,7 +134,7 @@ def test_a_frozen_worker_that_wakes_adds_nothing_and_blames_nobody(site):
     first = site.submit(site.gated)
     site.until_running(site.gated)
     healthy = site.worker(lease_s=2)
-    os.kill(frozen.pid, signal.SIGSTOP)
+    send(frozen, signal.SIGSTOP)
     try:
         site.until_running(site.gated, times=2)
         site.gate.touch()  # both engines finish
@@ -141,7 +142,7 @@ def test_a_frozen_worker_that_wakes_adds_nothing_and_blames_nobody(site):
         second = site.submit("slow 3")
         site.until_running("slow 3")
     finally:
-        os.kill(frozen.pid, signal.SIGCONT)
+        send(frozen, signal.SIGCONT)
     assert workers_of(site.collect(second)) == [healthy.worker_id]
     assert re.search("no longer ours|taken over", frozen.log_path.read_text())
     until(lambda: site.files() == [])

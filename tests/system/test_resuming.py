@@ -1,7 +1,6 @@
 """Samples outlive their workers. Real engines are in the contract suite."""
 
 import json
-import os
 import signal
 
 import pytest
@@ -11,6 +10,7 @@ from rollout_client.partial import partial
 from rollout_worker.supervisor import dispatcher
 from rollout_worker.supervisor.job import sequence_seed
 from tests import scripted, simulated
+from tests.processes import kill_descendant, send
 from tests.publishing import publish
 from tests.support import all_gone, family, until
 
@@ -68,7 +68,7 @@ def test_after_kill_9_nothing_that_was_saved_is_drawn_again(site, worker, counts
     first, request_id = worker(), submit(site)
     until(lambda: saved(site, request_id) > 10)
     processes = family(first.pid)
-    os.kill(first.pid, signal.SIGKILL)
+    send(first, signal.SIGKILL)
     until(lambda: all_gone(processes))
     so_far, before = partial(site.spool, request_id), simulated.totals(counts)[0]
     assert so_far.finish_reasons == [[None, None], ["stop", "stop"]]
@@ -81,7 +81,7 @@ def test_after_kill_9_nothing_that_was_saved_is_drawn_again(site, worker, counts
 def test_after_an_engine_crash_the_same_worker_goes_on_from_what_it_has(site, worker, counts):
     only, request_id = worker({"step_s": 0.003}), submit(site)
     kept = until(lambda: saved(site, request_id))
-    os.kill(pid := until(lambda: site.status(only).engine_pid), signal.SIGKILL)
+    kill_descendant(pid := until(lambda: site.status(only).engine_pid), only.pid)
     assert_whole(site.collect(request_id))
     (counts / str(pid)).unlink()
     assert 0 < simulated.totals(counts)[0] <= 2 * (1000 - kept)
@@ -90,12 +90,12 @@ def test_after_an_engine_crash_the_same_worker_goes_on_from_what_it_has(site, wo
 def test_a_frozen_worker_that_returns_leaves_nothing_behind(site, worker):
     frozen, request_id = worker(lease_s=1), submit(site)
     until(lambda: saved(site, request_id))
-    os.kill(frozen.pid, signal.SIGSTOP)
+    send(frozen, signal.SIGSTOP)
     try:
         worker(FAST)
         assert_whole(site.collect(request_id))
     finally:
-        os.kill(frozen.pid, signal.SIGCONT)
+        send(frozen, signal.SIGCONT)
     until(lambda: "taken over" in frozen.log_path.read_text())
     until(lambda: site.files() == site.spool.progress.names() == [])
 

@@ -3,7 +3,6 @@
 import hashlib
 import http.server
 import json
-import os
 import resource
 import shutil
 import signal
@@ -14,6 +13,7 @@ from contextlib import contextmanager
 import pytest
 
 from rollout_client import RequestError, WeightsError, WorkerError
+from tests.processes import descendant, send
 from tests.publishing import flip_a_byte, publish
 from tests.support import REPO, until
 
@@ -25,7 +25,8 @@ def value_served(site, weights):
 def limit_file_size(site, worker, size):
     """To its engine's process, a limit on the size of files is as good as a full disk."""
     pid = until(lambda: site.status(worker).engine_pid)
-    resource.prlimit(pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+    with descendant(pid, worker.pid):
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
 
 def test_a_worker_with_a_full_temp_folder_leaves_requests_to_its_peer(site):
@@ -75,13 +76,13 @@ def test_a_path_that_one_worker_cannot_see_is_served_by_one_that_can(site, monke
 
     sighted = start_in(site.folder)
     blind = start_in(site.b)
-    os.kill(sighted.pid, signal.SIGSTOP)
+    send(sighted, signal.SIGSTOP)
     try:
         for number in range(8):
             site.by_hand(f"r{number}", weights_dir="/proc/self/cwd/a")
         until(lambda: site.status(blind).unloadable == ("/proc/self/cwd/a",))
     finally:
-        os.kill(sighted.pid, signal.SIGCONT)
+        send(sighted, signal.SIGCONT)
     servers = {site.collect(f"r{number}").provenance[0].worker_id for number in range(8)}
     assert servers == {sighted.worker_id}
 

@@ -1,4 +1,3 @@
-import os
 import shutil
 import signal
 
@@ -8,6 +7,7 @@ import rollout_worker
 from rollout_client import EngineError, WeightsError, WorkerError
 from rollout_worker.supervisor.clock import AwakeClock
 from tests import scripted
+from tests.processes import kill_descendant, send
 from tests.support import REPO, FakeClock, all_gone, family, until
 
 
@@ -20,7 +20,7 @@ def test_a_killed_engine_is_replaced_with_its_children_gone_and_the_request_retr
     request_id = site.submit(site.gated, "quick")
     site.until_running(site.gated)
     old = family(engine_pid(site, worker))
-    old[0].kill()
+    kill_descendant(old[0].pid, worker.pid)
     site.until_running(site.gated, times=2)
     site.gate.touch()
     assert site.collect(request_id).provenance[0].attempt == 2
@@ -39,7 +39,7 @@ def test_a_hung_engine_has_its_stacks_dumped_and_is_replaced(site):
 
 def test_sigusr1_dumps_the_stacks_of_both_processes_and_harms_neither(site):
     worker = site.worker()
-    os.kill(worker.pid, signal.SIGUSR1)
+    send(worker, signal.SIGUSR1)
     until(
         lambda: all(
             name in worker.log_path.read_text() for name in ("supervisor/loop.py", "runner/loop.py")
@@ -94,7 +94,7 @@ def test_an_engine_that_cannot_restart_hands_back_its_work_and_keeps_trying(site
     request_id = site.submit(site.gated)
     site.until_running(site.gated)
     broken.touch()
-    os.kill(engine_pid(site, worker), signal.SIGKILL)
+    kill_descendant(engine_pid(site, worker), worker.pid)
     with pytest.raises(WorkerError, match="fallen off the bus"):
         site.collect(request_id)
     assert site.files() == [f"requests/{request_id}.json"]
@@ -109,7 +109,7 @@ def test_an_upgrade_under_a_live_worker_is_noticed(site, tmp_path):
     worker = site.worker(env={"PYTHONPATH": f"{code}:{REPO}"})
     with open(code / "rollout_worker/ipc.py", "a") as source:
         source.write("# upgraded")
-    os.kill(engine_pid(site, worker), signal.SIGKILL)
+    kill_descendant(engine_pid(site, worker), worker.pid)
     assert "changed on disk" in until(lambda: site.status(worker).cause)
 
 

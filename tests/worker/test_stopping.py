@@ -1,10 +1,10 @@
-import os
 import signal
 import time
 
 import pytest
 
 from rollout_client import WorkerError
+from tests.processes import send
 from tests.support import all_gone, family, until
 
 
@@ -38,9 +38,9 @@ def test_a_second_signal_ends_the_drain(site):
     worker = site.worker(drain_s=1000)
     request_id = site.submit(site.gated)
     site.until_running(site.gated)
-    os.kill(worker.pid, signal.SIGTERM)
+    send(worker, signal.SIGTERM)
     until(lambda: site.status(worker).state == "draining")
-    os.kill(worker.pid, signal.SIGTERM)
+    send(worker, signal.SIGTERM)
     until(lambda: site.status(worker).exited)
     assert site.files() == [f"requests/{request_id}.json"]
 

@@ -1,24 +1,25 @@
 """Acting while samples are being drawn, and the logprobs that each way of swapping should give."""
 
+import signal
 from contextlib import contextmanager
 
-import psutil
 import torch
 from transformers import DynamicCache
 
 from tests import models
+from tests.processes import descendant
 from tests.support import until
 
 
 @contextmanager
 def engine_frozen(status):
     """However slow the test is meanwhile, the samples get no further."""
-    process = psutil.Process(until(lambda: status().engine_pid))
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
+    with descendant(until(lambda: status().engine_pid)) as engine:
+        signal.pidfd_send_signal(engine, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            signal.pidfd_send_signal(engine, signal.SIGCONT)
 
 
 def wait_for_tokens(client, request_ids):
