@@ -2,8 +2,8 @@
 
 from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.request import Prompt, Sampling
-from rollout_spool.result import FinishReason
+from rollout_spool.records.request import Prompt, Sampling
+from rollout_spool.records.result import FinishReason
 from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
 from rollout_worker.model import Adapter, Model
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from rollout_spool.errors import RolloutError
+from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.flags import add_flags, new_app, version_option
 from rollout_spool.launch.settings import WorkerSettings, layered_settings, new_worker_id
-from rollout_spool.layout import Spool
-from rollout_spool.request import check_id
+from rollout_spool.records.request import check_id
 from rollout_worker.supervisor.daemon import serve
 
 

@@ -9,10 +9,10 @@ from typing import Any, BinaryIO
 import msgspec
 
 import rollout_spool
-from rollout_spool.array_record import Tensor
+from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import RolloutError, describe, error_for, traceback_tail
-from rollout_spool.result import FinishReason, Span
-from rollout_spool.weights import Weights
+from rollout_spool.records.array_record import Tensor
+from rollout_spool.records.result import FinishReason, Span
 from rollout_worker.faults import Fault, fault_of
 
 PACKAGES = [Path(rollout_spool.__file__).parent, Path(__file__).parent]

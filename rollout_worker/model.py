@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from rollout_spool.request import Prompt
+from rollout_spool.records.request import Prompt
 
 if TYPE_CHECKING:
     from rollout_worker.runner.checkpoints.vision import Vision

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from rollout_client import RolloutClient, spawn_worker
-from rollout_spool.heartbeat import read_status
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import read_status
 from tests import scripted
 
 REPO = Path(__file__).parent.parent

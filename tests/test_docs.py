@@ -9,7 +9,7 @@ import pytest
 from rollout_client import Result, RolloutError
 from rollout_client.publishing.publisher import PublishOptions
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.request import Request
+from rollout_spool.records.request import Request
 from tests.support import REPO
 
 DOCS = REPO / "docs"

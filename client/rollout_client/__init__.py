@@ -17,7 +17,7 @@ from rollout_spool.errors import (
     WeightsError,
     WorkerError,
 )
-from rollout_spool.result import Result
+from rollout_spool.records.result import Result
 
 __all__ = [
     "CancelledError",

@@ -14,8 +14,8 @@ from rollout_client.collector import Arrivals, Collector
 from rollout_client.deadline import Deadline
 from rollout_client.submitter import Submitter
 from rollout_spool.errors import RolloutError
-from rollout_spool.layout import Spool
-from rollout_spool.result import Result
+from rollout_spool.fs.layout import Spool
+from rollout_spool.records.result import Result
 
 __all__ = ["AsyncRolloutClient"]
 

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout_spool import array_record
-from rollout_spool.array_record import NO_TOKEN, TYPE_CODES, Tensor
-from rollout_spool.result import MAX_LOGPROB, Result
+from rollout_spool.records import array_record
+from rollout_spool.records.array_record import NO_TOKEN, TYPE_CODES, Tensor
+from rollout_spool.records.result import MAX_LOGPROB, Result
 
 Array = NDArray[Any]
 

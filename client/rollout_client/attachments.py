@@ -7,10 +7,11 @@ import threading
 import time
 from typing import Any
 
-from rollout_spool import image_store, images
 from rollout_spool.errors import RequestError, describe
-from rollout_spool.files import open_for_reading
-from rollout_spool.layout import Spool
+from rollout_spool.fs.files import open_for_reading
+from rollout_spool.fs.layout import Spool
+from rollout_spool.prompts import images
+from rollout_spool.upkeep import image_store
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _FRESH_S = 120.0  # well within the age at which a sweep may first remove an image

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 
 from rollout_client.pools.pending import PendingWorkers
 from rollout_spool.errors import SetupError, WorkerError, printable
-from rollout_spool.layout import Spool
-from rollout_spool.roster import LONGEST_GAP_S, Worker
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.roster import LONGEST_GAP_S, Worker
 
 log = logging.getLogger(__name__)
 

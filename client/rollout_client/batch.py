@@ -9,12 +9,15 @@ import msgspec
 from rollout_client import validate_result
 from rollout_client.availability import naming_a_deleted_spool
 from rollout_client.partial import partial
-from rollout_spool import authorship, claims, image_store, images, tickets, weights
+from rollout_spool.checkpoints import weights
 from rollout_spool.errors import RequestError, ResultError, RolloutError
-from rollout_spool.layout import Spool
-from rollout_spool.request import check_id
-from rollout_spool.result import Result
-from rollout_spool.tickets import RequestSummary
+from rollout_spool.fs.layout import Spool
+from rollout_spool.prompts import images
+from rollout_spool.queue import claims, tickets
+from rollout_spool.queue.tickets import RequestSummary
+from rollout_spool.records.request import check_id
+from rollout_spool.records.result import Result
+from rollout_spool.upkeep import authorship, image_store
 
 log = logging.getLogger(__name__)
 

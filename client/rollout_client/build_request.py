@@ -14,11 +14,12 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from rollout_client.draft import STAND_IN, Draft, encode_token_ids, encode_value
-from rollout_spool import request, weights
+from rollout_spool.checkpoints import weights
 from rollout_spool.errors import RequestError, WeightsError
-from rollout_spool.files import nonce
-from rollout_spool.layout import Spool
-from rollout_spool.request import Part, Request
+from rollout_spool.fs.files import nonce
+from rollout_spool.fs.layout import Spool
+from rollout_spool.records import request
+from rollout_spool.records.request import Part, Request
 
 _SEQUENCES_PER_WORKER = 16  # the fewest that are worth a further worker
 _TOKENS_PER_PART = 2048  # the fewest, by `max_tokens`, that are worth a further part

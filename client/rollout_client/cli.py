@@ -22,13 +22,13 @@ from rollout_client.jsonl_batch.command import batch
 from rollout_client.ops.commands import COMMANDS
 from rollout_client.pools import cli as pool_commands
 from rollout_client.reporting import Json, SpoolOption, WorkerWait, open_once_made, reporting
-from rollout_spool import request, strict_json
 from rollout_spool.errors import RequestError, printable
+from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.flags import add_flags, flag, new_app, read_flags, version_option
 from rollout_spool.launch.settings import engine_venv
-from rollout_spool.layout import Spool
-from rollout_spool.request import Request
-from rollout_spool.result import Result
+from rollout_spool.records import request, strict_json
+from rollout_spool.records.request import Request
+from rollout_spool.records.result import Result
 
 app = new_app(no_args_is_help=True)
 

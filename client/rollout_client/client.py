@@ -13,11 +13,11 @@ from rollout_client.collector import Collector
 from rollout_client.deadline import Deadline
 from rollout_client.publishing.publisher import Published, Publisher, PublishOptions
 from rollout_client.submitter import Submitter
-from rollout_spool import trainers
 from rollout_spool.errors import RequestError
-from rollout_spool.layout import Spool
-from rollout_spool.request import check_id
-from rollout_spool.result import Result
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import trainers
+from rollout_spool.records.request import check_id
+from rollout_spool.records.result import Result
 
 Path = str | os.PathLike[str]
 

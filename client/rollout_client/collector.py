@@ -11,8 +11,8 @@ from rollout_client.batch import Batch
 from rollout_client.deadline import Deadline
 from rollout_client.result_watcher import ResultWatcher
 from rollout_spool.errors import CollectTimeoutError, RolloutError
-from rollout_spool.layout import Spool
-from rollout_spool.result import Result
+from rollout_spool.fs.layout import Spool
+from rollout_spool.records.result import Result
 
 
 class Arrivals:

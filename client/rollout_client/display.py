@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.text import Text
 
 from rollout_spool.errors import printable
-from rollout_spool.layout import Spool
-from rollout_spool.result import Result
-from rollout_spool.roster import Roster
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.roster import Roster
+from rollout_spool.records.result import Result
 
 _LOG_EVERY_S = 10.0
 

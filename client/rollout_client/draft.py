@@ -12,9 +12,9 @@ import msgspec
 from msgspec import Meta, Raw
 from msgspec.structs import replace
 
-from rollout_spool import request, request_head
 from rollout_spool.errors import RequestError
-from rollout_spool.request import Request, TokenId
+from rollout_spool.records import request, request_head
+from rollout_spool.records.request import Request, TokenId
 
 STAND_IN = [0]  # takes the place of a list of token ids, once that has been checked and encoded
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from rollout_client.attachments import as_data_url
 from rollout_client.turns.bridge import MovedMessageError, Reply, bridge
 from rollout_client.turns.parse import PROMPT_TAIL, decode, parse_reply, require_call_parser
-from rollout_spool import images, processing
-from rollout_spool.chat import Message
 from rollout_spool.errors import RequestError
-from rollout_spool.result import FinishReason, Result, Span
+from rollout_spool.prompts import images, processing
+from rollout_spool.prompts.chat import Message
+from rollout_spool.records.result import FinishReason, Result, Span
 
 if TYPE_CHECKING:
     from PIL.Image import Image

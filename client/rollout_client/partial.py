@@ -5,11 +5,12 @@ from typing import Any
 
 import msgspec
 
-from rollout_spool import array_record, claims, progress, request
-from rollout_spool.files import ignoring_gone
-from rollout_spool.layout import Spool
-from rollout_spool.result import Extras, Result, result_columns
-from rollout_spool.samples import Piece, joined
+from rollout_spool.fs.files import ignoring_gone
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims, progress
+from rollout_spool.records import array_record, request
+from rollout_spool.records.result import Extras, Result, result_columns
+from rollout_spool.records.samples import Piece, joined
 
 _ENDING = ("finish_reasons", "stop_reasons", "texts", "routed_experts")
 

@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rollout_spool import pins, retention, weights
+from rollout_spool.checkpoints import pins, weights
 from rollout_spool.errors import WeightsError
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.upkeep import retention
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import typer
 
 from rollout_client.availability import launched_worker
 from rollout_spool.errors import RolloutError, SetupError, WorkerError
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
 
 SpoolOption = Annotated[Path, typer.Option("--spool", help="The spool folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for errors too.")]

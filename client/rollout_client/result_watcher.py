@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from rollout_client.availability import Availability, naming_a_deleted_spool, no_worker
 from rollout_client.batch import unknown_request
-from rollout_spool import claims
-from rollout_spool.layout import Spool
-from rollout_spool.roster import Roster, Worker, by_last_beat
-from rollout_spool.watch import Listing, PollBackoff, on_arrival
+from rollout_spool.fs.layout import Spool
+from rollout_spool.fs.watch import Listing, PollBackoff, on_arrival
+from rollout_spool.queue import claims
+from rollout_spool.queue.roster import Roster, Worker, by_last_beat
 
 log = logging.getLogger(__name__)
 

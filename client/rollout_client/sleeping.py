@@ -5,8 +5,8 @@ import time
 from rollout_client.availability import check_spool
 from rollout_client.deadline import Deadline
 from rollout_spool.errors import CollectTimeoutError, WorkerError
-from rollout_spool.layout import Spool
-from rollout_spool.roster import Roster, Worker
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.roster import Roster, Worker
 
 
 def switch(spool: Spool, worker_id: str | None, *, asleep: bool, timeout: float | None) -> None:

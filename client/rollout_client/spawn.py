@@ -14,10 +14,10 @@ from typing import Any, Self
 
 from rollout_client.availability import check_spool
 from rollout_spool.errors import CollectTimeoutError, WorkerError
-from rollout_spool.heartbeat import WorkerStatus, read_status
+from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.flags import write_flags
 from rollout_spool.launch.settings import WorkerSettings, new_worker_id, parse_settings
-from rollout_spool.layout import Spool
+from rollout_spool.queue.heartbeat import WorkerStatus, read_status
 
 # With these, vLLM would try to join the trainer's process group, or import from its venv.
 _TRAINER_ONLY = re.compile(

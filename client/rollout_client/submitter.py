@@ -12,11 +12,12 @@ from rollout_client.attachments import Attachments
 from rollout_client.availability import naming_a_deleted_spool
 from rollout_client.draft import Draft
 from rollout_client.publishing.publisher import Published
-from rollout_spool import claims, retention, tickets
 from rollout_spool.errors import WeightsError
-from rollout_spool.layout import Spool
-from rollout_spool.request import Request, check_id
-from rollout_spool.tickets import RequestSummary
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims, tickets
+from rollout_spool.queue.tickets import RequestSummary
+from rollout_spool.records.request import Request, check_id
+from rollout_spool.upkeep import retention
 
 
 class Submitter:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 from rollout_client.episode import Episode
-from rollout_spool.result import Result
+from rollout_spool.records.result import Result
 
 
 @dataclass(frozen=True)

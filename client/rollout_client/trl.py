@@ -17,8 +17,8 @@ from rollout_client.client import Path, RolloutClient
 from rollout_client.publishing import live
 from rollout_client.publishing.publisher import PublishOptions
 from rollout_spool.errors import RequestError, SetupError
-from rollout_spool.layout import Spool
-from rollout_spool.roster import Roster
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.roster import Roster
 
 __all__ = ["DistillationTrainer", "GRPOTrainer", "RLOOTrainer"]
 

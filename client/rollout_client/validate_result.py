@@ -6,12 +6,12 @@ from itertools import accumulate, chain
 
 import msgspec
 
-from rollout_spool import array_record
+from rollout_spool.checkpoints.manifest import run_of, versions_in
 from rollout_spool.errors import RequestError, ResultError, WeightsError, error_for
-from rollout_spool.files import list_names
-from rollout_spool.manifest import run_of, versions_in
-from rollout_spool.result import COLUMNS, Result
-from rollout_spool.tickets import RequestSummary
+from rollout_spool.fs.files import list_names
+from rollout_spool.queue.tickets import RequestSummary
+from rollout_spool.records import array_record
+from rollout_spool.records.result import COLUMNS, Result
 
 _decoder = msgspec.json.Decoder(Result)
 

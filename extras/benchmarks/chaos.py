@@ -32,8 +32,8 @@ import typer
 
 from extras.benchmarks.measure import REPO
 from rollout_client import CollectTimeoutError, RolloutClient, RolloutError
-from rollout_spool.heartbeat import read_status
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import read_status
 from rollout_worker.supervisor.job import sequence_seed
 from tests import scripted, simulated
 from tests.nfs_rig import GuestDown, Rig

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from extras.benchmarks import rivals
 from extras.benchmarks.measure import Figure, Setup, interleaved, ratio
 from rollout_client import Result, RolloutClient, spawn_worker
-from rollout_spool.heartbeat import read_status
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import read_status
 from tests.models import logits_of
 from tests.worker.contract.in_flight import engine_frozen, wait_for_tokens
 

@@ -12,8 +12,8 @@ from safetensors.numpy import save_file
 
 from extras.benchmarks.measure import Figure, Setup, seconds
 from rollout_client import RolloutClient
+from rollout_spool.checkpoints.manifest import read_manifest
 from rollout_spool.launch.environment import SCRATCH_VARIABLE
-from rollout_spool.manifest import read_manifest
 from rollout_worker.runner.checkpoints.mirror import Mirrors
 
 _TENSORS = 100

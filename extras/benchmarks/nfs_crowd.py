@@ -7,8 +7,8 @@ import time
 import msgspec
 
 from rollout_client import RolloutClient
-from rollout_spool.heartbeat import STATE_FILE, WorkerStatus
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import STATE_FILE, WorkerStatus
 
 _beating: list[str] = []
 

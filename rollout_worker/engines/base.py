@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from rollout_spool.errors import RolloutError
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.request import Sampling
-from rollout_spool.result import FinishReason
+from rollout_spool.records.request import Sampling
+from rollout_spool.records.result import FinishReason
 from rollout_worker.model import Model
 
 if TYPE_CHECKING:

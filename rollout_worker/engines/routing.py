@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rollout_spool.request import Sampling
+from rollout_spool.records.request import Sampling
 
 DENSE = "`return_routed_experts` needs a mixture-of-experts model, and this one is dense"
 

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from rollout_spool.array_record import pack_experts
 from rollout_spool.errors import RequestError, RolloutError
-from rollout_spool.request import Request
-from rollout_spool.result import Span
+from rollout_spool.records.array_record import pack_experts
+from rollout_spool.records.request import Request
+from rollout_spool.records.result import Span
 from rollout_worker import ipc
 from rollout_worker.engines.base import Engine, Sample, Sequence
 

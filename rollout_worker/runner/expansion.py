@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from rollout_spool.errors import RequestError, describe
-from rollout_spool.request import Request
+from rollout_spool.records.request import Request
 from rollout_worker.engines.base import PromptImage, Sequence
 from rollout_worker.model import Model
 from rollout_worker.runner.prompt_images import PromptImages, check_no_placeholders

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from rollout_spool.errors import RequestError, RolloutError, WeightsError
-from rollout_spool.request import Request
+from rollout_spool.records.request import Request
 from rollout_worker import ipc
 from rollout_worker.engines.base import Engine
 from rollout_worker.faults import Fault

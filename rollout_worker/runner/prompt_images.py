@@ -5,9 +5,9 @@ from typing import Any, cast
 
 from PIL.Image import Image
 
-from rollout_spool import images
 from rollout_spool.errors import RequestError
-from rollout_spool.request import Request
+from rollout_spool.prompts import images
+from rollout_spool.records.request import Request
 from rollout_worker.engines.base import Engine, PromptImage
 from rollout_worker.model import Model
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rollout_spool.request import Request
+from rollout_spool.records.request import Request
 
 _PART_OF_A_CHARACTER = "\ufffd"
 

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rollout_spool import images
+from rollout_spool.checkpoints.manifest import Witness
 from rollout_spool.errors import RequestError, WeightsError
-from rollout_spool.manifest import Witness
-from rollout_spool.request import Sampling
+from rollout_spool.prompts import images
+from rollout_spool.records.request import Sampling
 from rollout_worker.engines.base import Engine, Sequence
 from rollout_worker.model import Model
 from rollout_worker.runner.prompt_images import locate

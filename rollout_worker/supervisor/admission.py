@@ -4,8 +4,8 @@ import logging
 import math
 from collections.abc import Callable
 
-from rollout_spool.claims import RequestFile
-from rollout_spool.watch import PollBackoff
+from rollout_spool.fs.watch import PollBackoff
+from rollout_spool.queue.claims import RequestFile
 from rollout_worker.supervisor import balance
 from rollout_worker.supervisor.background import RightOfWay, is_background, without_background
 from rollout_worker.supervisor.backlog import Waiting

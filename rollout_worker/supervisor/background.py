@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from rollout_spool.heartbeat import BACKGROUND_PRIORITY, WorkerStatus
+from rollout_spool.queue.heartbeat import BACKGROUND_PRIORITY, WorkerStatus
 from rollout_worker.supervisor.backlog import Waiting
 from rollout_worker.supervisor.job import Job
 

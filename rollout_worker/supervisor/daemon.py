@@ -9,11 +9,11 @@ import threading
 import time
 import traceback
 
-from rollout_spool.cleanup import sweep
 from rollout_spool.errors import RolloutError, SetupError
+from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.layout import Spool
-from rollout_spool.trainers import wait_for_end_of_trainer
+from rollout_spool.queue.trainers import wait_for_end_of_trainer
+from rollout_spool.upkeep.cleanup import sweep
 from rollout_worker.supervisor.logs import logging_to
 from rollout_worker.supervisor.loop import LAST_TOKENS_S, Supervisor
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from rollout_spool import weights
+from rollout_spool.checkpoints import weights
+from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import EngineError, RolloutError, WeightsError
-from rollout_spool.result import Provenance
-from rollout_spool.weights import Weights
+from rollout_spool.records.result import Provenance
 from rollout_worker import ipc
 from rollout_worker.faults import Fault
 from rollout_worker.supervisor import scheduler

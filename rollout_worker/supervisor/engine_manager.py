@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import describe
-from rollout_spool.weights import Weights
 from rollout_worker import ipc
 from rollout_worker.supervisor.clock import backoff_s
 from rollout_worker.supervisor.engine_handle import EngineHandle, EngineLauncher

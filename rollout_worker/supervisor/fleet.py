@@ -4,11 +4,11 @@ import math
 import random
 from collections.abc import Callable, Collection
 
-from rollout_spool import claims
-from rollout_spool.heartbeat import WorkerStatus, read_status
-from rollout_spool.layout import Spool
-from rollout_spool.roster import Roster, Worker
-from rollout_spool.watch import Listing
+from rollout_spool.fs.layout import Spool
+from rollout_spool.fs.watch import Listing
+from rollout_spool.queue import claims
+from rollout_spool.queue.heartbeat import WorkerStatus, read_status
+from rollout_spool.queue.roster import Roster, Worker
 
 _SAMPLE = 8  # how many peers one decision reads, however large the fleet
 _FRESH_S = 0.05

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import msgspec
 
-from rollout_spool.files import is_gone
-from rollout_spool.heartbeat import STATE_FILE, WorkerStatus
-from rollout_spool.layout import Spool
+from rollout_spool.fs.files import is_gone
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import STATE_FILE, WorkerStatus
 
 log = logging.getLogger(__name__)
 

@@ -9,15 +9,17 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rollout_spool import claims, manifest, progress, request, request_head, weights
-from rollout_spool.claims import RequestFile
+from rollout_spool.checkpoints import manifest, weights
 from rollout_spool.errors import CancelledError, RequestError, RolloutError
-from rollout_spool.files import is_gone
-from rollout_spool.layout import Spool
-from rollout_spool.request import Request
-from rollout_spool.request_head import Head
-from rollout_spool.strict_json import MalformedJSONError
-from rollout_spool.watch import Listing
+from rollout_spool.fs.files import is_gone
+from rollout_spool.fs.layout import Spool
+from rollout_spool.fs.watch import Listing
+from rollout_spool.queue import claims, progress
+from rollout_spool.queue.claims import RequestFile
+from rollout_spool.records import request, request_head
+from rollout_spool.records.request import Request
+from rollout_spool.records.request_head import Head
+from rollout_spool.records.strict_json import MalformedJSONError
 from rollout_worker.supervisor import sessions
 from rollout_worker.supervisor.backlog import Backlog, Waiting
 from rollout_worker.supervisor.job import Job

@@ -11,14 +11,16 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from rollout_spool import array_record, images, progress
-from rollout_spool.array_record import PACKED_COLUMNS, PackedResult
-from rollout_spool.claims import RequestFile
+from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import EngineError
-from rollout_spool.request import Request
-from rollout_spool.result import Extras, Provenance, Result, result_columns
-from rollout_spool.samples import Piece, Samples
-from rollout_spool.weights import Weights
+from rollout_spool.prompts import images
+from rollout_spool.queue import progress
+from rollout_spool.queue.claims import RequestFile
+from rollout_spool.records import array_record
+from rollout_spool.records.array_record import PACKED_COLUMNS, PackedResult
+from rollout_spool.records.request import Request
+from rollout_spool.records.result import Extras, Provenance, Result, result_columns
+from rollout_spool.records.samples import Piece, Samples
 from rollout_worker import ipc
 
 # For each column of a result, the field of an `Output` that it comes from.

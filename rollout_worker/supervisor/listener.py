@@ -8,8 +8,8 @@ when they leave a request to a peer, they ring for that peer by stamping its fol
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from rollout_spool.layout import Spool
-from rollout_spool.watch import FileEvents, PollBackoff, on_arrival
+from rollout_spool.fs.layout import Spool
+from rollout_spool.fs.watch import FileEvents, PollBackoff, on_arrival
 
 _MISSES_ALLOWED = 2
 

@@ -12,8 +12,8 @@ from logging.handlers import QueueHandler, QueueListener
 from typing import BinaryIO
 
 from rollout_spool.errors import printable
+from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.layout import Spool
 
 _BACKLOG = 10_000  # lines
 _GATHER_S = 0.02

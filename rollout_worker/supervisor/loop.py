@@ -11,14 +11,16 @@ from contextlib import suppress
 
 import msgspec
 
-from rollout_spool import __version__, claims, weights
+from rollout_spool import __version__
+from rollout_spool.checkpoints import weights
 from rollout_spool.errors import SetupError, WorkerError, describe
-from rollout_spool.heartbeat import State, WorkerStatus, pid_space
+from rollout_spool.fs.layout import Spool
+from rollout_spool.fs.watch import PollBackoff
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.layout import Spool
-from rollout_spool.result import Provenance
-from rollout_spool.roster import Roster
-from rollout_spool.watch import PollBackoff
+from rollout_spool.queue import claims
+from rollout_spool.queue.heartbeat import State, WorkerStatus, pid_space
+from rollout_spool.queue.roster import Roster
+from rollout_spool.records.result import Provenance
 from rollout_worker import ipc, provenance
 from rollout_worker.supervisor.admission import Admission
 from rollout_worker.supervisor.background import is_background

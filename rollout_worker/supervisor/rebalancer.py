@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
-from rollout_spool import weights
+from rollout_spool.checkpoints import weights
 from rollout_spool.errors import WeightsError
-from rollout_spool.heartbeat import WorkerStatus
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import WorkerStatus
 from rollout_worker.supervisor import balance
 from rollout_worker.supervisor.balance import Movable, Peer, Speedometer
 from rollout_worker.supervisor.dispatcher import Dispatcher

@@ -11,9 +11,9 @@ import logging
 import random
 import threading
 
-from rollout_spool import claims, progress
-from rollout_spool.layout import Spool
-from rollout_spool.roster import Roster
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims, progress
+from rollout_spool.queue.roster import Roster
 from rollout_worker.supervisor.fleet import Fleet, Peers
 
 log = logging.getLogger(__name__)

@@ -10,13 +10,14 @@ from contextlib import suppress
 
 import msgspec
 
-from rollout_spool import array_record, claims
-from rollout_spool.array_record import PackedResult
-from rollout_spool.claims import RequestFile
 from rollout_spool.errors import RolloutError, error_for, traceback_tail
-from rollout_spool.heartbeat import RecentError
-from rollout_spool.layout import Spool
-from rollout_spool.result import COLUMNS, Result, error_record
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims
+from rollout_spool.queue.claims import RequestFile
+from rollout_spool.queue.heartbeat import RecentError
+from rollout_spool.records import array_record
+from rollout_spool.records.array_record import PackedResult
+from rollout_spool.records.result import COLUMNS, Result, error_record
 from rollout_worker.supervisor.job import Job
 
 log = logging.getLogger(__name__)

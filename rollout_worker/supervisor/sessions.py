@@ -4,8 +4,8 @@ import hashlib
 from contextlib import suppress
 
 from rollout_spool.errors import RequestError
-from rollout_spool.layout import Spool
-from rollout_spool.request import check_id
+from rollout_spool.fs.layout import Spool
+from rollout_spool.records.request import check_id
 
 
 def _name(session: str) -> str:

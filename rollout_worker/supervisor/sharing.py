@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable
 
-from rollout_spool import manifest, weights
+from rollout_spool.checkpoints import manifest, weights
+from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import WeightsError
-from rollout_spool.files import list_names
-from rollout_spool.layout import Spool
-from rollout_spool.weights import Weights
+from rollout_spool.fs.files import list_names
+from rollout_spool.fs.layout import Spool
 from rollout_worker.supervisor.dispatcher import Dispatcher
 from rollout_worker.supervisor.engine_manager import EngineManager
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from rollout_spool.layout import Spool
-from rollout_spool.watch import Listing
+from rollout_spool.fs.layout import Spool
+from rollout_spool.fs.watch import Listing
 from rollout_worker.supervisor.engine_manager import EngineManager, Phase
 
 _EVERY_S = 0.2

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from rollout_spool.weights import Weights
+from rollout_spool.checkpoints.weights import Weights
 from rollout_worker import ipc
 
 

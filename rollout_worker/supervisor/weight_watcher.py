@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
-from rollout_spool import manifest, weights
+from rollout_spool.checkpoints import manifest, weights
+from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import RequestError, WeightsError
-from rollout_spool.layout import Spool
-from rollout_spool.weights import Weights
+from rollout_spool.fs.layout import Spool
 from rollout_worker import ipc
 from rollout_worker.faults import Fault, fault_of
 from rollout_worker.supervisor.dispatcher import Dispatcher

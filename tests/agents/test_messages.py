@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from rollout_client import RequestError
-from rollout_spool.chat import render
+from rollout_spool.prompts.chat import render
 from rollout_worker.runner.checkpoints.tokenizer import Tokenizer
 from tests.agents.templates import NAMES, tokenizer_for
 

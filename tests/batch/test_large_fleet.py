@@ -2,7 +2,7 @@
 
 import threading
 
-from rollout_spool import claims
+from rollout_spool.queue import claims
 
 
 def test_a_batch_does_not_seek_each_request_among_the_workers(job, monkeypatch):

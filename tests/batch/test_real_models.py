@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion
 
 from rollout_client import RolloutClient
 from rollout_client.gateway import Gateway
-from rollout_spool import images
+from rollout_spool.prompts import images
 from tests import models
 from tests import small_models as small
 from tests import small_vision as vision

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 from rollout_client import Episode, RequestError, ResultError, to_tensors, validate_result
-from rollout_spool import array_record, authorship
-from rollout_spool.array_record import PackedResult
-from rollout_spool.result import Extras
+from rollout_spool.records import array_record
+from rollout_spool.records.array_record import PackedResult
+from rollout_spool.records.result import Extras
+from rollout_spool.upkeep import authorship
 from tests import scripted, simulated
 from tests.support import BIN, Site, until
 

@@ -7,8 +7,9 @@ import pytest
 from typer.testing import CliRunner
 
 from rollout_client.cli import app
-from rollout_spool import __version__, request
+from rollout_spool import __version__
 from rollout_spool.launch.flags import flag, read_flags
+from rollout_spool.records import request
 from tests import scripted
 from tests.support import BIN, REPO, Site
 

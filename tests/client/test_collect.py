@@ -18,7 +18,7 @@ from rollout_client import (
     WorkerError,
 )
 from rollout_client.pools.pending import PendingWorkers
-from rollout_spool import claims
+from rollout_spool.queue import claims
 from tests import scripted
 from tests.processes import send
 from tests.support import BIN, REPO, Site, until

@@ -15,7 +15,8 @@ from transformers.image_utils import load_image
 
 from rollout_client import RequestError, SetupError
 from rollout_client.aio import AsyncRolloutClient
-from rollout_spool import images, request
+from rollout_spool.prompts import images
+from rollout_spool.records import request
 from tests.image_files import claiming, noise, saved, showing, url
 
 

@@ -10,9 +10,11 @@ import pytest
 
 from rollout_client import CancelledError, CollectTimeoutError, RequestError, build_request
 from rollout_client.ops.observer import Observer
-from rollout_spool import cleanup, request, request_head, tickets
-from rollout_spool.layout import Spool
-from rollout_spool.request_head import HEAD_BYTES, Head
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import tickets
+from rollout_spool.records import request, request_head
+from rollout_spool.records.request_head import HEAD_BYTES, Head
+from rollout_spool.upkeep import cleanup
 from tests.publishing import publish
 from tests.support import until
 

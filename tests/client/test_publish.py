@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollout_client import WeightsError
-from rollout_spool.manifest import read_manifest
+from rollout_spool.checkpoints.manifest import read_manifest
 from tests import models
 from tests.models import tiny, tokenizer
 from tests.support import REPO

@@ -15,9 +15,10 @@ from rollout_client import (
     spawn_worker,
 )
 from rollout_client.build_request import Options
-from rollout_spool import request, tickets
-from rollout_spool.layout import Spool
-from rollout_spool.request import Request
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import tickets
+from rollout_spool.records import request
+from rollout_spool.records.request import Request
 from tests import scripted
 from tests.publishing import publish
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rollout_client import Episode, RequestError, Result, mismatch, to_tensors
-from rollout_spool.result import Extras
+from rollout_spool.records.result import Extras
 from tests.models import tokenizer
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from rollout_client import EngineError, Pool, RolloutClient, spawn_worker
-from rollout_spool.cleanup import sweep
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.upkeep.cleanup import sweep
 from tests.models import TOLERANCE, gap
 from tests.ops.support import age
 from tests.support import until

@@ -5,7 +5,7 @@ import torch
 
 from rollout_spool.errors import WeightsError
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.request import Sampling
+from rollout_spool.records.request import Sampling
 from rollout_worker.engines.base import Sequence
 from rollout_worker.engines.transformers.engine import TransformersEngine
 from tests.families.catalog import FAMILIES, QWEN3_5_TEXT, QWEN_EXPERTS

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rollout_client import RequestError, RolloutClient
-from rollout_spool.vision_models import MODEL_TYPES
+from rollout_spool.prompts.vision_models import MODEL_TYPES
 from tests.families.test_table import BFLOAT16_TOLERANCE
 from tests.families.vision_trainer import CHATS, IMAGE_TOKEN, VISION_FAMILIES
 from tests.models import TOLERANCE, VLLM_ON_GPU, real_worker

@@ -10,9 +10,9 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
+from rollout_spool.checkpoints.weights import ADAPTER_FILE
 from rollout_spool.errors import WeightsError
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.weights import ADAPTER_FILE
 from rollout_worker.runner.checkpoints.inspect import inspect_checkpoint
 from tests.families.catalog import FAMILIES, QWEN_EXPERTS
 from tests.families.tiny import Family, renamed, save

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoProcessor, AutoTokenizer, Gemma3ImageProcessorPil, Gemma3Processor
 
 from rollout_client import RolloutClient
-from rollout_spool.manifest import read_manifest
+from rollout_spool.checkpoints.manifest import read_manifest
 from tests.families.catalog import FAMILIES
 from tests.families.tiny import TEMPLATE, prompt_of, save, tokenizer
 from tests.models import TOLERANCE, gap, real_worker

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rollout_client.replay import replay_experts
-from rollout_spool.request import Sampling
+from rollout_spool.records.request import Sampling
 from rollout_worker.engines.base import Sequence
 from tests.families.catalog import FAMILIES, QWEN_EXPERTS
 from tests.families.test_batching import engine_for

@@ -15,8 +15,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from rollout_client import RolloutClient, WeightsError
-from rollout_spool.heartbeat import read_status
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import read_status
 from rollout_worker.runner.checkpoints.tensor_table import read_tensor_table
 from tests.families.catalog import FAMILIES
 from tests.families.tiny import prompt_of, save, tokenizer

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
+from rollout_spool.checkpoints.weights import ADAPTER_FILE
 from rollout_spool.launch.environment import SCRATCH_VARIABLE
-from rollout_spool.weights import ADAPTER_FILE
 from tests.families.catalog import FAMILIES
 from tests.families.test_inspection import save_adapter
 from tests.families.tiny import CONTEXT, renamed

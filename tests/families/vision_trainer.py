@@ -15,8 +15,8 @@ import torch
 import transformers as hf
 
 from rollout_client.publishing.publisher import Publisher
-from rollout_spool import images
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.prompts import images
 from tests.families import catalog, tiny
 from tests.families.catalog import FAMILIES
 

@@ -8,9 +8,9 @@ import msgspec
 import pytest
 
 from rollout_client import Result
-from rollout_spool import claims, progress, tickets
-from rollout_spool.cleanup import MIN_AGE_S, sweep
-from rollout_spool.files import Folder
+from rollout_spool.fs.files import Folder
+from rollout_spool.queue import claims, progress, tickets
+from rollout_spool.upkeep.cleanup import MIN_AGE_S, sweep
 from tests.ops.support import age, run, run_json
 from tests.publishing import publish, versions
 from tests.support import plant_worker
@@ -226,7 +226,9 @@ def test_an_id_that_is_used_again_during_a_sweep_keeps_its_new_result(site):
         finish(site, site.by_hand("x"), "new")
         return []
 
-    with mock.patch("rollout_spool.cleanup.Roster") as roster:  # asked after results are listed
+    with mock.patch(
+        "rollout_spool.upkeep.cleanup.Roster"
+    ) as roster:  # asked after results are listed
         roster().look = collect_and_use_again
         assert sweep(site.spool, HOUR) == []
     assert site.record("x")["texts"] == [["new"]]

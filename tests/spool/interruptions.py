@@ -11,7 +11,7 @@ import threading
 from contextlib import contextmanager
 from unittest import mock
 
-from rollout_spool import files
+from rollout_spool.fs import files
 
 _STEPS = {"rename", "link", "unlink", "mkdir", "rmdir", "fsync", "listdir", "scandir", "stat"}
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollout_spool import delta
+from rollout_spool.checkpoints import delta
 
 
 @given(

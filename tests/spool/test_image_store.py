@@ -8,9 +8,12 @@ import msgspec
 import pytest
 
 from rollout_client import Episode, RequestError, RolloutClient, attachments
-from rollout_spool import claims, image_store, images, request
-from rollout_spool.cleanup import MIN_AGE_S, sweep
-from rollout_spool.result import Extras, Result
+from rollout_spool.prompts import images
+from rollout_spool.queue import claims
+from rollout_spool.records import request
+from rollout_spool.records.result import Extras, Result
+from rollout_spool.upkeep import image_store
+from rollout_spool.upkeep.cleanup import MIN_AGE_S, sweep
 from tests.image_files import noise, saved, showing, url
 from tests.ops.support import age, run_json
 from tests.spool.interruptions import Actor, interruptible

@@ -4,9 +4,9 @@ import stat
 
 import pytest
 
-from rollout_spool import watch
 from rollout_spool.errors import SetupError, WeightsError, error_for
-from rollout_spool.layout import Spool
+from rollout_spool.fs import watch
+from rollout_spool.fs.layout import Spool
 from tests.support import until
 
 

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollout_spool import progress
-from rollout_spool.layout import Spool
-from rollout_spool.result import Span
-from rollout_spool.samples import Piece, Samples
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import progress
+from rollout_spool.records.result import Span
+from rollout_spool.records.samples import Piece, Samples
 
 ORIGIN = progress.Origin(7, "weights", "sampled")
 

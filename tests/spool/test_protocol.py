@@ -19,9 +19,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from rollout_spool import claims, files, tickets
-from rollout_spool.layout import Spool
-from rollout_spool.result import Result
+from rollout_spool.fs import files
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims, tickets
+from rollout_spool.records.result import Result
 from tests.spool.interruptions import Actor, interruptible
 from tests.spool.world import World
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollout_spool import request
 from rollout_spool.errors import RequestError
+from rollout_spool.records import request
 
 FIELDS = {"weights_dir": "/w", "prompts": ['é 🙂 [NaN] \\" {', [15, 27]], "max_tokens": 8}
 CLEAN = json.dumps(FIELDS, ensure_ascii=False)

@@ -9,9 +9,10 @@ import time
 import pytest
 
 from rollout_client import RolloutClient, WeightsError
-from rollout_spool import pins, retention
-from rollout_spool.cleanup import sweep
-from rollout_spool.manifest import versions_in
+from rollout_spool.checkpoints import pins
+from rollout_spool.checkpoints.manifest import versions_in
+from rollout_spool.upkeep import retention
+from rollout_spool.upkeep.cleanup import sweep
 from tests import scripted
 from tests.publishing import publish, versions
 from tests.spool.interruptions import Actor, interruptible

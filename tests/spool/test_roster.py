@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from rollout_spool.heartbeat import WorkerStatus
-from rollout_spool.roster import Roster
+from rollout_spool.queue.heartbeat import WorkerStatus
+from rollout_spool.queue.roster import Roster
 from rollout_worker.supervisor.heartbeat import Heartbeat
 from tests.support import FakeClock, plant_worker, until
 

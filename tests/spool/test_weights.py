@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rollout_spool import weights
+from rollout_spool.checkpoints import weights
 from rollout_spool.errors import WeightsError
 
 INDEX = json.dumps({"weight_map": {"x": "model-1.safetensors", "y": "model-2.safetensors"}})

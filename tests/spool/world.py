@@ -11,11 +11,11 @@ from contextlib import suppress
 import msgspec
 
 from rollout_client import CancelledError, RolloutClient
-from rollout_spool import claims, tickets
-from rollout_spool.layout import Spool
-from rollout_spool.request import Part, Request
-from rollout_spool.result import Provenance
-from rollout_spool.tickets import RequestSummary
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims, tickets
+from rollout_spool.queue.tickets import RequestSummary
+from rollout_spool.records.request import Part, Request
+from rollout_spool.records.result import Provenance
 from rollout_worker import ipc
 from rollout_worker.supervisor.fleet import Fleet
 from rollout_worker.supervisor.intake import Intake

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from rollout_spool import claims
+from rollout_spool.queue import claims
 from rollout_worker.supervisor.job import sequence_seed
 from tests import scripted, simulated
 from tests.processes import send

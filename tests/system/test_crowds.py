@@ -5,8 +5,9 @@ import sys
 import psutil
 import pytest
 
-from rollout_spool import claims, progress, watch
-from rollout_spool.roster import Roster
+from rollout_spool.fs import watch
+from rollout_spool.queue import claims, progress
+from rollout_spool.queue.roster import Roster
 from rollout_worker.supervisor import sessions
 from rollout_worker.supervisor.intake import Intake
 from rollout_worker.supervisor.result_writer import ResultWriter

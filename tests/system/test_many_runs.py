@@ -5,7 +5,7 @@ import signal
 from contextlib import contextmanager
 from pathlib import Path
 
-from rollout_spool import claims
+from rollout_spool.queue import claims
 from rollout_worker.supervisor.balance import SHARE_WAIT_S
 from tests.processes import send
 from tests.publishing import publish

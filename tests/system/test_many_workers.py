@@ -12,7 +12,7 @@ from rollout_client import (
     RolloutClient,
     WeightsError,
 )
-from rollout_spool import tickets
+from rollout_spool.queue import tickets
 from tests import scripted
 from tests.processes import send
 from tests.support import all_gone, family, until

@@ -10,7 +10,7 @@ import pytest
 
 from rollout_client import Pool, RolloutClient, SetupError, WorkerError
 from rollout_client.pools.pending import PendingWorkers
-from rollout_spool.heartbeat import read_status
+from rollout_spool.queue.heartbeat import read_status
 from tests import scripted
 from tests.cluster_rig.node import pool_command
 from tests.support import FakeClock, all_gone, family, plant_worker, until

@@ -2,12 +2,12 @@
 
 from unittest import mock
 
-from rollout_spool import progress
-from rollout_spool.claims import RequestFile
+from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.request import Request
-from rollout_spool.result import Provenance
-from rollout_spool.weights import Weights
+from rollout_spool.queue import progress
+from rollout_spool.queue.claims import RequestFile
+from rollout_spool.records.request import Request
+from rollout_spool.records.result import Provenance
 from rollout_worker import ipc
 from rollout_worker.supervisor.dispatcher import Dispatcher
 from rollout_worker.supervisor.engine_manager import EngineManager

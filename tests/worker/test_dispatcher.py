@@ -2,7 +2,7 @@ import errno
 
 import pytest
 
-from rollout_spool.progress import Saved
+from rollout_spool.queue.progress import Saved
 from rollout_worker import ipc
 from rollout_worker.faults import Fault
 from rollout_worker.supervisor import dispatcher

@@ -2,7 +2,7 @@
 
 import itertools
 
-from rollout_spool.request import Request
+from rollout_spool.records.request import Request
 from rollout_worker import Model
 from rollout_worker.runner.expansion import expand
 

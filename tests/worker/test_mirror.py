@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from rollout_client import RolloutClient, WeightsError
-from rollout_spool.hashing import BLOCK_BYTES
+from rollout_spool.checkpoints.hashing import BLOCK_BYTES
+from rollout_spool.checkpoints.manifest import MANIFEST_FILE, read_manifest
 from rollout_spool.launch.environment import SCRATCH_VARIABLE
-from rollout_spool.manifest import MANIFEST_FILE, read_manifest
 from rollout_worker.runner.checkpoints import mirror
 from tests import scripted
 from tests.publishing import flip_a_byte

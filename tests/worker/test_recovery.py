@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from rollout_spool import claims
-from rollout_spool.files import Folder
-from rollout_spool.roster import Roster
+from rollout_spool.fs.files import Folder
+from rollout_spool.queue import claims
+from rollout_spool.queue.roster import Roster
 from rollout_worker.supervisor.fleet import Fleet
 from rollout_worker.supervisor.recovery import ClaimRecovery, ring_after
 from tests.support import FakeClock, plant_worker

@@ -1,4 +1,4 @@
-from rollout_spool.weights import Weights
+from rollout_spool.checkpoints.weights import Weights
 from rollout_worker import ipc
 from rollout_worker.supervisor.job import JobState
 from rollout_worker.supervisor.scheduler import Plan, plan

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from rollout_client import EngineError, WeightsError
-from rollout_spool.request import MAX_BYTES
+from rollout_spool.records.request import MAX_BYTES
 from rollout_worker.supervisor.job import sequence_seed
 from tests import scripted
 from tests.support import until

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from rollout_spool.request import Request
+from rollout_spool.records.request import Request
 from rollout_worker.runner.stop_strings import StopStrings
 from tests.support import SMOLLM
 

@@ -6,8 +6,8 @@ import pytest
 from transformers import TopKLogitsWarper
 
 from rollout_client import RolloutClient, SetupError, WorkerError
-from rollout_spool.heartbeat import read_status
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import read_status
 from rollout_worker.engines.vllm import refused
 from tests import models
 from tests import small_models as small

@@ -8,7 +8,7 @@ It needs no GPU, so it also serves for releases that cannot be run here:
 import inspect
 
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.request import Sampling
+from rollout_spool.records.request import Sampling
 from rollout_worker.engines.base import Sequence
 from rollout_worker.engines.vllm import (
     adapters,

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rollout_client.gateway.errors import HttpError, unsupported
-from rollout_spool.request import MAX_TOP_LOGPROBS, TokenId
+from rollout_spool.records.request import MAX_TOP_LOGPROBS, TokenId
 
 MAX_CHOICES = 1024
 COMPLETION_MAX_TOKENS = 16  # the default of /v1/completions, as in OpenAI's API and vLLM's

@@ -16,9 +16,9 @@ from rollout_client.gateway.history import History, Node, Prompt
 from rollout_client.gateway.policy import Policy
 from rollout_client.gateway.sessions import Answer
 from rollout_client.turns.parse import decode
-from rollout_spool import processing
 from rollout_spool.errors import RolloutError
-from rollout_spool.result import Result
+from rollout_spool.prompts import processing
+from rollout_spool.records.result import Result
 
 TO_THE_CONTEXTS_END = 2**24  # tokens; a worker stops where the context does
 _SLOW_TO_TOKENIZE = 20_000  # bytes

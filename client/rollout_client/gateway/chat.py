@@ -35,10 +35,11 @@ from rollout_client.turns.parse import (
     parse_reply,
     require_call_parser,
 )
-from rollout_spool import processing, request
-from rollout_spool.chat import Message, render
 from rollout_spool.errors import RequestError
-from rollout_spool.result import Result
+from rollout_spool.prompts import processing
+from rollout_spool.prompts.chat import Message, render
+from rollout_spool.records import request
+from rollout_spool.records.result import Result
 
 _QUESTION = [{"role": "user", "content": "?"}]
 

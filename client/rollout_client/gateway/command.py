@@ -13,7 +13,7 @@ from rollout_client.client import RolloutClient
 from rollout_client.gateway import server
 from rollout_client.reporting import Json, SpoolOption, reporting
 from rollout_spool.errors import SetupError, printable
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
 
 KEY_VARIABLE = "ROLLOUT_GATEWAY_KEY"  # not a flag, which other users could read in `ps`
 

@@ -31,8 +31,8 @@ from rollout_client.gateway.history import History, Node, Prompt
 from rollout_client.gateway.sessions import Answer
 from rollout_client.turns.parse import decode
 from rollout_spool.errors import RequestError
-from rollout_spool.result import Result
-from rollout_spool.tokenizing import encode_text
+from rollout_spool.prompts.tokenizing import encode_text
+from rollout_spool.records.result import Result
 
 
 async def generate(call: Call, body: GenerateBody) -> Answer:

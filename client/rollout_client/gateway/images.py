@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from rollout_client.gateway.errors import unsupported
-from rollout_spool import images
-from rollout_spool.chat import Message
+from rollout_spool.prompts import images
+from rollout_spool.prompts.chat import Message
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from rollout_client.gateway.errors import unsupported
-from rollout_spool.chat import Message, as_string
 from rollout_spool.errors import RequestError
+from rollout_spool.prompts.chat import Message, as_string
 
 
 def from_wire(given: dict[str, Any]) -> Message:

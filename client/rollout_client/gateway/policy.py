@@ -8,9 +8,11 @@ from typing import Any
 from rollout_client.client import Path, RolloutClient
 from rollout_client.gateway.processors import Processors
 from rollout_client.publishing.publisher import Published
-from rollout_spool import retention, tokenizing, weights
+from rollout_spool.checkpoints import weights
 from rollout_spool.errors import WeightsError, describe
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.prompts import tokenizing
+from rollout_spool.upkeep import retention
 
 
 class Policy:

@@ -5,8 +5,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from rollout_spool import processing, tokenizing, weights
+from rollout_spool.checkpoints import weights
 from rollout_spool.errors import RequestError, WeightsError, describe
+from rollout_spool.prompts import processing, tokenizing
 
 
 class Processors:

@@ -24,9 +24,9 @@ from rollout_client.gateway.history import History
 from rollout_client.gateway.service import Service
 from rollout_client.gateway.sessions import Answer, SessionState, digest
 from rollout_spool.errors import RolloutError, SetupError, WeightsError
-from rollout_spool.layout import Spool
-from rollout_spool.request import check_id
-from rollout_spool.retention import Version
+from rollout_spool.fs.layout import Spool
+from rollout_spool.records.request import check_id
+from rollout_spool.upkeep.retention import Version
 
 _log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from rollout_client.gateway.policy import Policy
 from rollout_client.gateway.service import Service
 from rollout_client.gateway.sessions import Session, Sessions, new_key
 from rollout_client.turns.parse import response_template
-from rollout_spool import request
 from rollout_spool.errors import SetupError
+from rollout_spool.records import request
 
 MAX_SESSIONS = 10_000
 MAX_SESSION_BYTES = 64 * 2**20

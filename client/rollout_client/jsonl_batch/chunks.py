@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollout_client.jsonl_batch.row import Row
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
 
 # Rows wait for the slowest in their request, and a request has a fixed cost. So short rows go
 # together and long ones alone.

@@ -22,12 +22,14 @@ from rollout_client.jsonl_batch.progress_bar import progress_bar
 from rollout_client.jsonl_batch.run import GREETING, Run, discard_requests
 from rollout_client.jsonl_batch.state import State
 from rollout_client.reporting import Json, SpoolOption, WorkerWait, open_once_made, reporting
-from rollout_spool import request, retention, weights
+from rollout_spool.checkpoints import weights
 from rollout_spool.errors import RequestError, SetupError, printable
-from rollout_spool.files import nonce
+from rollout_spool.fs.files import nonce
+from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.flags import add_flags, flag, read_flags
-from rollout_spool.layout import Spool
-from rollout_spool.request import Request
+from rollout_spool.records import request
+from rollout_spool.records.request import Request
+from rollout_spool.upkeep import retention
 
 # The batch sets these itself, or they have no meaning for a file of rows.
 _NO_FLAGS = (

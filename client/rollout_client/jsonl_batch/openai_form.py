@@ -24,10 +24,10 @@ from rollout_client.gateway.messages import from_wire
 from rollout_client.jsonl_batch.input_file import Line
 from rollout_client.jsonl_batch.row import BadRowError, Columns, Row, for_text, joined
 from rollout_client.turns.parse import decode
-from rollout_spool import images
+from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import RequestError, RolloutError, SetupError
-from rollout_spool.result import Result
-from rollout_spool.weights import Weights
+from rollout_spool.prompts import images
+from rollout_spool.records.result import Result
 
 _Body = ChatBody | CompletionBody
 _ROUTES: dict[str, type[_Body]] = {

@@ -16,9 +16,10 @@ from rollout_client.jsonl_batch.row import (
     for_text,
     joined,
 )
-from rollout_spool import images, request
 from rollout_spool.errors import RequestError, RolloutError
-from rollout_spool.result import Result
+from rollout_spool.prompts import images
+from rollout_spool.records import request
+from rollout_spool.records.result import Result
 
 log = logging.getLogger(__name__)
 

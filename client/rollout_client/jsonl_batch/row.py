@@ -6,7 +6,7 @@ from typing import Any
 
 from rollout_client.jsonl_batch.input_file import Line
 from rollout_spool.errors import RolloutError
-from rollout_spool.result import Result
+from rollout_spool.records.result import Result
 
 Columns = dict[str, Any]
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")

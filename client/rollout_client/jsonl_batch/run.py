@@ -22,12 +22,12 @@ from rollout_client.jsonl_batch.row import for_text
 from rollout_client.jsonl_batch.state import State
 from rollout_client.result_watcher import ResultWatcher
 from rollout_client.submitter import Submitter
-from rollout_spool import weights
+from rollout_spool.checkpoints import weights
 from rollout_spool.errors import EngineError, RequestError, RolloutError, WorkerError
-from rollout_spool.heartbeat import BACKGROUND_PRIORITY
-from rollout_spool.layout import Spool
-from rollout_spool.result import Result
-from rollout_spool.roster import Roster
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import BACKGROUND_PRIORITY
+from rollout_spool.queue.roster import Roster
+from rollout_spool.records.result import Result
 
 GREETING = [{"role": "user", "content": "Hi"}]
 

@@ -12,8 +12,8 @@ from prometheus_client.registry import Collector
 from rollout_client.ops.observer import Observer
 from rollout_client.ops.snapshot import Snapshot
 from rollout_client.ops.text import one_line
-from rollout_spool.heartbeat import State
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import State
 
 _STATES = (*get_args(State), "silent", "dead", "other")
 _GAUGES = {

@@ -11,9 +11,9 @@ from rich.filesize import decimal
 from rollout_client.ops import units
 from rollout_client.ops.text import counted, duration, one_line
 from rollout_client.reporting import Json, SpoolOption, reporting
-from rollout_spool.cleanup import MIN_AGE_S, Removal, sweep
 from rollout_spool.errors import SetupError
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.upkeep.cleanup import MIN_AGE_S, Removal, sweep
 
 
 def gc(

@@ -10,7 +10,7 @@ import typer
 from rollout_client.ops import units
 from rollout_client.reporting import SpoolOption, reporting
 from rollout_spool.errors import SetupError
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
 
 _LOOPBACK = "127.0.0.1"
 

@@ -12,11 +12,11 @@ from collections.abc import Callable
 import msgspec
 
 from rollout_client.ops.snapshot import Snapshot, WorkerView
-from rollout_spool import claims
-from rollout_spool.heartbeat import WorkerStatus
+from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.layout import Spool
-from rollout_spool.roster import Roster, Worker
+from rollout_spool.queue import claims
+from rollout_spool.queue.heartbeat import WorkerStatus
+from rollout_spool.queue.roster import Roster, Worker
 
 PATIENCE_S = 3.0  # a worker beats at least twice a second
 

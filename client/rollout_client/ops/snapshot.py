@@ -2,7 +2,7 @@
 
 import msgspec
 
-from rollout_spool.heartbeat import WorkerStatus
+from rollout_spool.queue.heartbeat import WorkerStatus
 
 
 class WorkerView(msgspec.Struct, kw_only=True, frozen=True):

@@ -15,7 +15,7 @@ from rollout_client.ops.observer import PATIENCE_S, Observer
 from rollout_client.ops.snapshot import Probe, Snapshot
 from rollout_client.reporting import Json, SpoolOption, reporting
 from rollout_spool.errors import SetupError
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
 
 UNHEALTHY = 3  # 1 is any command's failure, and 2 a mistake in its arguments
 

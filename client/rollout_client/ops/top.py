@@ -20,7 +20,7 @@ from rollout_client.ops.snapshot import Probe, Snapshot
 from rollout_client.ops.text import duration, one_line
 from rollout_client.reporting import SpoolOption, reporting
 from rollout_spool.errors import SetupError
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
 
 _EVERY_S = 1.0
 _CHART_ROWS = 6

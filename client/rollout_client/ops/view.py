@@ -9,7 +9,7 @@ from rich.text import Text
 
 from rollout_client.ops.snapshot import Snapshot, WorkerView
 from rollout_client.ops.text import counted, duration, one_line
-from rollout_spool.heartbeat import WorkerStatus
+from rollout_spool.queue.heartbeat import WorkerStatus
 
 _ENDED_SHOWN = 3
 _ERRORS_SHOWN = 5

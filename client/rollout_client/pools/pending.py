@@ -16,8 +16,8 @@ from rollout_client.pools.backend import Job
 from rollout_client.pools.identity import Identity
 from rollout_client.pools.pool import Pool
 from rollout_spool.errors import RolloutError
-from rollout_spool.layout import Spool
-from rollout_spool.roster import Roster
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.roster import Roster
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from rollout_client.pools.identity import Identity
 from rollout_client.pools.restarts import Failure
 from rollout_client.pools.spec import PoolSpec, parse_spec
 from rollout_spool.errors import CollectTimeoutError, SetupError
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
 
 _ENDING_S = 120.0  # for a scheduler to clear a job away, once its worker has drained
 

@@ -14,7 +14,7 @@ from rollout_client.pools import restarts
 from rollout_client.pools.identity import NAME, Identity, private_folder
 from rollout_client.pools.spec import BackendName, PoolSpec
 from rollout_spool.errors import SetupError
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
 
 _PRIVATE = "pool.json"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
 
 MAX_RESTARTS = 5
 

@@ -21,9 +21,9 @@ from rollout_client.deadline import Deadline
 from rollout_client.pools.restarts import MAX_RESTARTS, Failure, RestartPolicy, write_failure
 from rollout_client.spawn import worker_environment
 from rollout_spool.errors import SetupError, printable
-from rollout_spool.heartbeat import read_status
+from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.settings import new_worker_id
-from rollout_spool.layout import Spool
+from rollout_spool.queue.heartbeat import read_status
 
 T = TypeVar("T")
 

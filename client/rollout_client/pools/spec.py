@@ -11,7 +11,7 @@ from rollout_client.pools.restarts import MAX_RESTARTS
 from rollout_spool.errors import SetupError
 from rollout_spool.launch.flags import write_flags
 from rollout_spool.launch.settings import WorkerSettings, parse_settings
-from rollout_spool.request import suggest
+from rollout_spool.records.request import suggest
 
 BackendName = Literal["local", "slurm", "ray"]
 

@@ -17,10 +17,10 @@ from transformers import PreTrainedModel
 from rollout_client.publishing import tensors
 from rollout_client.publishing.source import Source, Stream
 from rollout_client.publishing.witness import record_witness
-from rollout_spool import weights
+from rollout_spool.checkpoints import weights
+from rollout_spool.checkpoints.manifest import FILE_NAME
 from rollout_spool.errors import WeightsError
-from rollout_spool.manifest import FILE_NAME
-from rollout_spool.vision_models import BACKEND_FILE
+from rollout_spool.prompts.vision_models import BACKEND_FILE
 
 State = dict[str, torch.Tensor]
 

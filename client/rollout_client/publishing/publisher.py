@@ -8,12 +8,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from rollout_spool import retention, weights
+from rollout_spool.checkpoints import weights
+from rollout_spool.checkpoints.manifest import Base, Manifest, read_manifest, version_name
 from rollout_spool.errors import SetupError, WeightsError
-from rollout_spool.files import Folder
-from rollout_spool.layout import Spool
-from rollout_spool.manifest import Base, Manifest, read_manifest, version_name
-from rollout_spool.request import check_id
+from rollout_spool.fs.files import Folder
+from rollout_spool.fs.layout import Spool
+from rollout_spool.records.request import check_id
+from rollout_spool.upkeep import retention
 
 if TYPE_CHECKING:  # these need numpy or torch, so they are imported on first use
     from rollout_client.publishing.ranks import Ranks

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollout_client.publishing.source import Stream
-from rollout_spool import delta
+from rollout_spool.checkpoints import delta
 
 _DENSE = 0.25  # of the checkpoint's size: past this, a delta saves too little to be worth a chain
 

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from rollout_spool import hashing, weights
-from rollout_spool.manifest import Witness
+from rollout_spool.checkpoints import hashing, weights
+from rollout_spool.checkpoints.manifest import Witness
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ import transformers
 from safetensors import safe_open
 
 from rollout_client.publishing.source import Source, Stream
+from rollout_spool.checkpoints.hashing import PIECE_BYTES
 from rollout_spool.errors import WeightsError
-from rollout_spool.hashing import PIECE_BYTES
 
 _DTYPES = {
     torch.float64: "F64",

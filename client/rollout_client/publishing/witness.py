@@ -9,10 +9,10 @@ from PIL import Image, ImageDraw
 from transformers import ProcessorMixin
 
 from rollout_client.publishing.tensors import dtype_name
-from rollout_spool import chat, images, processing
+from rollout_spool.checkpoints.manifest import ImageProbe, Witness
 from rollout_spool.errors import RequestError, WeightsError
-from rollout_spool.manifest import ImageProbe, Witness
-from rollout_spool.vision_models import MODEL_TYPES
+from rollout_spool.prompts import chat, images, processing
+from rollout_spool.prompts.vision_models import MODEL_TYPES
 
 # Ordinary text, where rounding matters least, with words, digits and code in it.
 _PROBE = (

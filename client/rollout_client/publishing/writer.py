@@ -9,9 +9,8 @@ from dataclasses import dataclass
 import msgspec
 
 from rollout_client.publishing.source import Stream
-from rollout_spool import hashing
-from rollout_spool.files import Folder, nonce
-from rollout_spool.manifest import (
+from rollout_spool.checkpoints import hashing
+from rollout_spool.checkpoints.manifest import (
     DELTA_FILE,
     MANIFEST_FILE,
     Base,
@@ -23,6 +22,7 @@ from rollout_spool.manifest import (
     version_name,
     versions_in,
 )
+from rollout_spool.fs.files import Folder, nonce
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from rollout_spool import processing
-from rollout_spool.chat import Message, render
 from rollout_spool.errors import RequestError
+from rollout_spool.prompts import processing
+from rollout_spool.prompts.chat import Message, render
 
 # Random, so that no message can hold one.
 _END, _NEXT, _UNNAMED = (f"m{secrets.token_hex(8)}" for _ in range(3))

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from rollout_client.turns.bridge import control_tokens
-from rollout_spool.chat import Message, render
 from rollout_spool.errors import RequestError
+from rollout_spool.prompts.chat import Message, render
 
 PROMPT_TAIL = 64  # tokens: enough to hold the opening of a turn, and a `<think>` written into it
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig
 
 from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.request import Sampling
+from rollout_spool.records.request import Sampling
 from rollout_worker.engines import routing
 from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
 from rollout_worker.engines.transformers import images, lora, routed_experts

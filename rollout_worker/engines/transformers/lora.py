@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import linear
 
-from rollout_spool.weights import ADAPTER_FILE
+from rollout_spool.checkpoints.weights import ADAPTER_FILE
 from rollout_worker.model import Adapter
 from rollout_worker.runner.checkpoints.adapter_check import TENSOR_NAME
 

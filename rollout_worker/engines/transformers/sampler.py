@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import pad
 
-from rollout_spool.request import Sampling
+from rollout_spool.records.request import Sampling
 from rollout_worker.engines.base import Sample, Sequence
 
 

@@ -11,7 +11,7 @@ from vllm.triton_utils import HAS_TRITON
 
 from rollout_spool.errors import SetupError
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.request import MAX_TOP_LOGPROBS, suggest
+from rollout_spool.records.request import MAX_TOP_LOGPROBS, suggest
 from rollout_worker.engines.vllm import refused
 from rollout_worker.model import Adapter
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from safetensors.torch import load, save
 from transformers import AutoConfig
 
+from rollout_spool.checkpoints.weights import ADAPTER_FILE
 from rollout_spool.errors import WeightsError
-from rollout_spool.files import list_names
+from rollout_spool.fs.files import list_names
 from rollout_spool.launch.environment import scratch_folder
-from rollout_spool.weights import ADAPTER_FILE
 from rollout_worker.model import Adapter, Model
 from rollout_worker.runner.checkpoints.tensor_table import read_tensor_table
 

@@ -34,7 +34,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from rollout_spool.errors import RequestError, SetupError
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.request import Sampling
+from rollout_spool.records.request import Sampling
 from rollout_worker.engines import routing
 from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
 from rollout_worker.engines.vllm import kept_ids, routed_experts

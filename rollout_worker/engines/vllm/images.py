@@ -11,10 +11,10 @@ from vllm.multimodal.inputs import PlaceholderRange
 from vllm.platforms import current_platform
 from vllm.v1.core.sched import output as scheduler_output
 
+from rollout_spool.checkpoints.weights import is_processor_file, tokenizer_files
 from rollout_spool.errors import RequestError, describe
-from rollout_spool.files import list_names
+from rollout_spool.fs.files import list_names
 from rollout_spool.launch.environment import scratch_folder
-from rollout_spool.weights import is_processor_file, tokenizer_files
 from rollout_worker.engines.base import PromptImage
 from rollout_worker.engines.vllm.config import uses_v2_runner
 from rollout_worker.model import Model

@@ -9,7 +9,7 @@ import math
 from typing import Any
 
 from rollout_spool.errors import EngineError, RequestError, RolloutError
-from rollout_spool.result import FinishReason
+from rollout_spool.records.result import FinishReason
 from rollout_worker.engines.base import Sample, Sequence
 
 

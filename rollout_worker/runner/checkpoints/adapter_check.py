@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import save
 from transformers.pytorch_utils import Conv1D
 
+from rollout_spool.checkpoints.weights import ADAPTER_CONFIG, ADAPTER_FILE
 from rollout_spool.errors import WeightsError
-from rollout_spool.weights import ADAPTER_CONFIG, ADAPTER_FILE
 from rollout_worker.model import Adapter
 from rollout_worker.runner.checkpoints.architecture import Architecture, Shapes
 from rollout_worker.runner.checkpoints.tensor_table import read_tensor_table

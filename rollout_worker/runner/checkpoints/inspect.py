@@ -10,10 +10,10 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
+from rollout_spool.checkpoints.weights import processor_files, tokenizer_files
 from rollout_spool.errors import WeightsError
-from rollout_spool.files import list_names
+from rollout_spool.fs.files import list_names
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.weights import processor_files, tokenizer_files
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.adapter_check import inspect_adapter
 from rollout_worker.runner.checkpoints.architecture import Architecture

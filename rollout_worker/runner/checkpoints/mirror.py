@@ -8,11 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from rollout_spool import delta, hashing, weights
+from rollout_spool.checkpoints import delta, hashing, weights
+from rollout_spool.checkpoints.manifest import (
+    DELTA_FILE,
+    FileEntry,
+    Manifest,
+    read_manifest,
+    run_of,
+    sibling,
+)
 from rollout_spool.errors import WeightsError
-from rollout_spool.files import is_gone
+from rollout_spool.fs.files import is_gone
 from rollout_spool.launch.environment import scratch_folder
-from rollout_spool.manifest import DELTA_FILE, FileEntry, Manifest, read_manifest, run_of, sibling
 from rollout_worker.runner.checkpoints.mirrored_file import MirroredFile
 
 _DELTA_BYTES_IN_A_PASS = 256 * 2**20  # they are held in memory; a larger delta has a pass to itself

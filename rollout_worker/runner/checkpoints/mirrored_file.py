@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rollout_spool import hashing
-from rollout_spool.delta import Change, Patch
-from rollout_spool.hashing import BLOCK_BYTES
-from rollout_spool.manifest import FileEntry
+from rollout_spool.checkpoints import hashing
+from rollout_spool.checkpoints.delta import Change, Patch
+from rollout_spool.checkpoints.hashing import BLOCK_BYTES
+from rollout_spool.checkpoints.manifest import FileEntry
 
 _COARSEST_TICK_NS = 2 * 10**9  # of any filesystem's timestamps
 

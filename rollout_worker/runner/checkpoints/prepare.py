@@ -7,13 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rollout_spool import weights
+from rollout_spool.checkpoints import weights
+from rollout_spool.checkpoints.manifest import Manifest, Witness, read_manifest
+from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import WeightsError, WorkerError, describe
-from rollout_spool.files import refresh_path
+from rollout_spool.fs.files import refresh_path
 from rollout_spool.launch.environment import scratch_folder
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.manifest import Manifest, Witness, read_manifest
-from rollout_spool.weights import Weights
 from rollout_worker.faults import Fault, fault_of
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints import fetch

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from safetensors import SafetensorError, safe_open
 
+from rollout_spool.checkpoints.weights import tensor_files
 from rollout_spool.errors import WeightsError
-from rollout_spool.weights import tensor_files
 
 
 @dataclass(frozen=True)

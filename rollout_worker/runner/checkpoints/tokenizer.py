@@ -6,8 +6,8 @@ from typing import Any, cast
 import msgspec
 from transformers import AutoTokenizer
 
-from rollout_spool import chat, tokenizing
-from rollout_spool.request import Prompt
+from rollout_spool.prompts import chat, tokenizing
+from rollout_spool.records.request import Prompt
 
 
 class Tokenizer:

@@ -11,11 +11,11 @@ import PIL.Image
 from PIL.Image import Image
 from transformers import AutoImageProcessor, AutoProcessor, PreTrainedConfig
 
-from rollout_spool import chat, processing, tokenizing
+from rollout_spool.checkpoints.weights import processor_files
 from rollout_spool.errors import RequestError, describe
-from rollout_spool.request import Prompt
-from rollout_spool.vision_models import BACKEND_FILE, MODEL_TYPES
-from rollout_spool.weights import processor_files
+from rollout_spool.prompts import chat, processing, tokenizing
+from rollout_spool.prompts.vision_models import BACKEND_FILE, MODEL_TYPES
+from rollout_spool.records.request import Prompt
 
 
 class Vision:

@@ -12,9 +12,9 @@ import msgspec
 from msgspec import Meta
 
 from rollout_spool.errors import SetupError
-from rollout_spool.files import nonce
+from rollout_spool.fs.files import nonce
 from rollout_spool.launch.flags import read_flags
-from rollout_spool.request import suggest
+from rollout_spool.records.request import suggest
 
 ENV_PREFIX = "ROLLOUT_WORKER_"
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from rollout_client import RolloutClient
-from rollout_spool.heartbeat import read_status
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import read_status
 from tests import models
 from tests import small_models as small
 

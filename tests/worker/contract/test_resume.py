@@ -8,8 +8,8 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper
 
 from rollout_client.partial import partial
-from rollout_spool import claims
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims
 from tests import models
 from tests import small_models as small
 from tests.models import TOLERANCE, gap

@@ -9,8 +9,8 @@ from transformers import DynamicCache
 
 from rollout_client import RequestError, mismatch, to_tensors
 from rollout_client.replay import replay_experts
-from rollout_spool import claims
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims
 from tests import small_models as small
 from tests.models import TOLERANCE, VLLM_ON_GPU, gap
 from tests.routing import assert_routed_as, disagreement, samples_of, tiny_moe

@@ -26,9 +26,9 @@ from rollout_client.ops.status import UNHEALTHY
 from rollout_client.ops.text import counted, one_line
 from rollout_client.reporting import Json, SpoolOption, reporting
 from rollout_spool.errors import SetupError, printable
+from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.flags import add_flags
 from rollout_spool.launch.settings import WorkerSettings, layered_settings
-from rollout_spool.layout import Spool
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
 _INDENT = " " * 6

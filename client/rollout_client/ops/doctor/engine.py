@@ -9,9 +9,9 @@ from rich.filesize import decimal
 from rollout_client.ops.doctor.finding import Finding
 from rollout_client.ops.doctor.stack import Stack
 from rollout_spool.errors import RolloutError
-from rollout_spool.heartbeat import WorkerStatus, read_status
+from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.layout import Spool
+from rollout_spool.queue.heartbeat import WorkerStatus, read_status
 
 
 class Gpu(msgspec.Struct):

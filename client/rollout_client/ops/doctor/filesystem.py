@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from rollout_client.ops.doctor.finding import Finding
 from rollout_client.ops.doctor.folders import check_space
-from rollout_spool.files import nonce
-from rollout_spool.layout import Spool
+from rollout_spool.fs.files import nonce
+from rollout_spool.fs.layout import Spool
 
 _SLOW_S = 0.05
 _TIMINGS = 15

@@ -15,10 +15,10 @@ import msgspec
 from rollout_client.client import RolloutClient
 from rollout_client.ops.doctor.finding import Finding
 from rollout_client.ops.doctor.stack import Stack
-from rollout_spool import weights
+from rollout_spool.checkpoints import weights
+from rollout_spool.checkpoints.manifest import DELTA_FILE, MANIFEST_FILE
 from rollout_spool.errors import RolloutError, WeightsError
-from rollout_spool.manifest import DELTA_FILE, MANIFEST_FILE
-from rollout_spool.result import Result
+from rollout_spool.records.result import Result
 
 # The mean and the largest gap that rounding can explain.
 TOLERANCES = {"float32": (0.002, 0.02), "float16": (0.03, 0.3), "bfloat16": (0.15, 1.5)}

@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rollout_spool import trainer_beat
-from rollout_spool.files import is_gone
-from rollout_spool.layout import Spool
-from rollout_spool.roster import Silence
+from rollout_spool.fs.files import is_gone
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import trainer_beat
+from rollout_spool.queue.roster import Silence
 
 _EVERY_S = 0.5
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from rollout_spool.errors import WeightsError
-from rollout_spool.files import is_gone, list_names, open_for_reading, refresh_path
+from rollout_spool.fs.files import is_gone, list_names, open_for_reading, refresh_path
 
 MANIFEST_FILE = "rollout-manifest.json"
 DELTA_FILE = "delta.bin"

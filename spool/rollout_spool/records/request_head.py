@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 import msgspec
 from msgspec import Raw
 
-from rollout_spool import request
 from rollout_spool.errors import RequestError
-from rollout_spool.request import Request
+from rollout_spool.records import request
+from rollout_spool.records.request import Request
 
 HEAD_BYTES = 16 * 2**10  # a file up to this size is simply read
 

@@ -14,11 +14,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from rollout_spool import authorship, claims, image_store, progress, retention, tickets
 from rollout_spool.errors import RolloutError, SetupError
-from rollout_spool.files import Folder, ignoring_gone
-from rollout_spool.layout import Spool
-from rollout_spool.roster import Roster
+from rollout_spool.fs.files import Folder, ignoring_gone
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims, progress, tickets
+from rollout_spool.queue.roster import Roster
+from rollout_spool.upkeep import authorship, image_store, retention
 
 # Nothing younger is ever removed: it may be a file on its way into place, or a result on its way to
 # a client. It is several times the longest stall that NFS was seen to cause.

@@ -11,10 +11,11 @@ from contextlib import suppress
 
 import msgspec
 
-from rollout_spool import array_record, progress
-from rollout_spool.files import Folder
-from rollout_spool.heartbeat import STATE_FILE, read_status
-from rollout_spool.layout import Spool
+from rollout_spool.fs.files import Folder
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import progress
+from rollout_spool.queue.heartbeat import STATE_FILE, read_status
+from rollout_spool.records import array_record
 
 _NONCE = "[0-9a-f]{16}"
 _WORKER_ID = "[A-Za-z0-9-]{1,40}-[0-9a-f]{10}"

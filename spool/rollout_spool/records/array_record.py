@@ -16,8 +16,8 @@ from typing import Any
 
 import msgspec
 
-from rollout_spool.request import Request
-from rollout_spool.result import Result
+from rollout_spool.records.request import Request
+from rollout_spool.records.result import Result
 
 # The columns of a result that tensors stand in for.
 PACKED_COLUMNS = ("completions", "logprobs", "top_logprobs", "kept_token_ids", "routed_experts")

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from rollout_spool.files import is_gone
-from rollout_spool.heartbeat import WorkerStatus, pid_space, read_status
+from rollout_spool.fs.files import is_gone
+from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.settings import WorkerSettings
-from rollout_spool.layout import Spool
+from rollout_spool.queue.heartbeat import WorkerStatus, pid_space, read_status
 
 # The most that one gap between two looks can count against a worker. If the observer was frozen or
 # the server was down, nobody could have seen a beat.

@@ -12,10 +12,12 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from rollout_spool import authorship, claims, images
 from rollout_spool.errors import SetupError
-from rollout_spool.files import Folder, ignoring_gone, is_gone, nonce
-from rollout_spool.layout import Spool
+from rollout_spool.fs.files import Folder, ignoring_gone, is_gone, nonce
+from rollout_spool.fs.layout import Spool
+from rollout_spool.prompts import images
+from rollout_spool.queue import claims
+from rollout_spool.upkeep import authorship
 
 _NAMED = re.compile(rb"sha256(?::|\\u003[aA])([0-9a-f]{64})")
 _PIECE_BYTES = 2**20

@@ -13,11 +13,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from rollout_spool import claims, pins, request_head, tickets, weights
+from rollout_spool.checkpoints import pins, weights
+from rollout_spool.checkpoints.manifest import read_manifest, sibling, version_name, versions_in
 from rollout_spool.errors import RequestError, SetupError, WeightsError
-from rollout_spool.files import Folder, ignoring_gone, is_gone, nonce
-from rollout_spool.layout import Spool
-from rollout_spool.manifest import read_manifest, sibling, version_name, versions_in
+from rollout_spool.fs.files import Folder, ignoring_gone, is_gone, nonce
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims, tickets
+from rollout_spool.records import request_head
 
 _ABANDONED_S = 3600.0  # a half-written or half-removed checkpoint that has stood still this long
 _UNFINISHED = re.compile(r"(partial|doomed\.\d+)\.[0-9a-f]{16}")

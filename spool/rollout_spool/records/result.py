@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from rollout_spool.errors import RolloutError
-from rollout_spool.request import Request
+from rollout_spool.records.request import Request
 
 MAX_LOGPROB = 1e-4  # above zero by rounding alone
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from rollout_spool.errors import SetupError
-from rollout_spool.files import Folder, nonce, refresh_path
+from rollout_spool.fs.files import Folder, nonce, refresh_path
 
 FORMAT_VERSION = 1
 _MARKER = "spool.json"

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from rollout_spool.files import Folder, ignoring_gone, nonce
-from rollout_spool.manifest import version_name
+from rollout_spool.checkpoints.manifest import version_name
+from rollout_spool.fs.files import Folder, ignoring_gone, nonce
 
 LEASE_S = 600.0  # several times the longest stall that NFS was seen to cause
 

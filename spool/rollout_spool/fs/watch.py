@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rollout_spool.files import Folder
+from rollout_spool.fs.files import Folder
 
 log = logging.getLogger(__name__)
 

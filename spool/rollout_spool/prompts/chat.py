@@ -10,8 +10,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rollout_spool import images
 from rollout_spool.errors import RequestError, describe
+from rollout_spool.prompts import images
 
 Message = dict[str, Any]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from rollout_spool.checkpoints.weights import tokenizer_files
 from rollout_spool.errors import WeightsError
-from rollout_spool.weights import tokenizer_files
 
 
 class _ProcessorTemplate(msgspec.Struct):

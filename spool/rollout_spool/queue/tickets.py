@@ -12,11 +12,12 @@ from typing import TypeVar
 
 import msgspec
 
-from rollout_spool import array_record, claims
 from rollout_spool.errors import RequestError, SetupError
-from rollout_spool.layout import Spool
-from rollout_spool.request import Request, digest
-from rollout_spool.result import Result
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims
+from rollout_spool.records import array_record
+from rollout_spool.records.request import Request, digest
+from rollout_spool.records.result import Result
 
 T = TypeVar("T")
 

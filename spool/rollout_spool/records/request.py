@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from rollout_spool import images, strict_json
 from rollout_spool.errors import RequestError
+from rollout_spool.prompts import images
+from rollout_spool.records import strict_json
 
 MAX_BYTES = 64 * 2**20
 MAX_SEQUENCES = 65_536

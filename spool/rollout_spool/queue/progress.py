@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from rollout_spool.files import Folder, nonce
-from rollout_spool.layout import Spool
-from rollout_spool.samples import Piece, Samples
+from rollout_spool.fs.files import Folder, nonce
+from rollout_spool.fs.layout import Spool
+from rollout_spool.records.samples import Piece, Samples
 
 SUFFIX = ".saved"
 

@@ -5,8 +5,8 @@ from typing import BinaryIO
 
 import xxhash
 
-from rollout_spool.files import open_for_reading
-from rollout_spool.manifest import FileEntry
+from rollout_spool.checkpoints.manifest import FileEntry
+from rollout_spool.fs.files import open_for_reading
 
 PIECE_BYTES = 4 * 2**20
 BLOCK_BYTES = 2**18  # part of the manifest's format; see `Delta.blocks`

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from rollout_spool.errors import RequestError, describe
-from rollout_spool.files import Folder, ignoring_gone, refresh_path
+from rollout_spool.fs.files import Folder, ignoring_gone, refresh_path
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import msgspec
 
+from rollout_spool.checkpoints.manifest import Manifest, read_manifest
 from rollout_spool.errors import WeightsError
-from rollout_spool.files import is_gone, list_names, open_for_reading, refresh_path
-from rollout_spool.layout import Spool
-from rollout_spool.manifest import Manifest, read_manifest
+from rollout_spool.fs.files import is_gone, list_names, open_for_reading, refresh_path
+from rollout_spool.fs.layout import Spool
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
 
 STATE_FILE = "state.json"
 BACKGROUND_PRIORITY = -1000  # a worker hands such requests back as soon as it has any other

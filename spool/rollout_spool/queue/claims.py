@@ -15,11 +15,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from rollout_spool import progress
 from rollout_spool.errors import CancelledError
-from rollout_spool.files import Folder, nonce
-from rollout_spool.layout import Spool
-from rollout_spool.result import error_record
+from rollout_spool.fs.files import Folder, nonce
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import progress
+from rollout_spool.records.result import error_record
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from array import array
 import msgspec
 from msgspec import Raw
 
-from rollout_spool.array_record import Tensor
-from rollout_spool.result import Span
+from rollout_spool.records.array_record import Tensor
+from rollout_spool.records.result import Span
 
 _decode_ids = msgspec.json.Decoder(list[int]).decode
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from rollout_spool import chat, images
 from rollout_spool.errors import RequestError, describe
+from rollout_spool.prompts import chat, images
 
 # A processor holds the tensors of all its images at once: for SmolVLM 53 MB each, however small.
 _AT_ONCE = 4

@@ -1,0 +1,1 @@
+"""Weights on disk: their ids, manifests, deltas and pins."""

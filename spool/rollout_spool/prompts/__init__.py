@@ -1,0 +1,1 @@
+"""From chat messages and images to tokens, alike on both sides of the spool."""

@@ -1,0 +1,1 @@
+"""A request's way through the spool, and who is alive to serve it."""

@@ -1,0 +1,1 @@
+"""What may be removed from a spool, and removing it beside live users."""
