@@ -22,23 +22,23 @@ from rollout_spool.queue.heartbeat import State, WorkerStatus, pid_space
 from rollout_spool.queue.roster import Roster
 from rollout_spool.records.result import Provenance
 from rollout_worker import ipc, provenance
-from rollout_worker.supervisor.admission import Admission
-from rollout_worker.supervisor.background import is_background
 from rollout_worker.supervisor.clock import AwakeClock, Rate
-from rollout_worker.supervisor.dispatcher import Dispatcher
-from rollout_worker.supervisor.engine_handle import EngineLauncher
-from rollout_worker.supervisor.engine_manager import EngineManager, Phase, WeightsLoaded
-from rollout_worker.supervisor.fleet import Fleet
-from rollout_worker.supervisor.heartbeat import Heartbeat
-from rollout_worker.supervisor.intake import Intake, deadline_error
-from rollout_worker.supervisor.listener import Listener
-from rollout_worker.supervisor.load_backoff import LoadBackoff
-from rollout_worker.supervisor.rebalancer import Rebalancer
-from rollout_worker.supervisor.recovery import ClaimRecovery
-from rollout_worker.supervisor.result_writer import ResultWriter
-from rollout_worker.supervisor.sharing import Sharing
-from rollout_worker.supervisor.sleep_control import SleepControl
-from rollout_worker.supervisor.weight_watcher import WeightWatcher
+from rollout_worker.supervisor.engine.handle import EngineLauncher
+from rollout_worker.supervisor.engine.manager import EngineManager, Phase, WeightsLoaded
+from rollout_worker.supervisor.engine.sleep_control import SleepControl
+from rollout_worker.supervisor.fleet.heartbeat import Heartbeat
+from rollout_worker.supervisor.fleet.peers import Fleet
+from rollout_worker.supervisor.fleet.rebalancer import Rebalancer
+from rollout_worker.supervisor.fleet.recovery import ClaimRecovery
+from rollout_worker.supervisor.intake.admission import Admission
+from rollout_worker.supervisor.intake.background import is_background
+from rollout_worker.supervisor.intake.intake import Intake, deadline_error
+from rollout_worker.supervisor.intake.listener import Listener
+from rollout_worker.supervisor.intake.sharing import Sharing
+from rollout_worker.supervisor.jobs.dispatcher import Dispatcher
+from rollout_worker.supervisor.jobs.load_backoff import LoadBackoff
+from rollout_worker.supervisor.jobs.result_writer import ResultWriter
+from rollout_worker.supervisor.jobs.weight_watcher import WeightWatcher
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import pytest
 
 from rollout_spool.queue.heartbeat import WorkerStatus
 from rollout_spool.queue.roster import Roster
-from rollout_worker.supervisor.heartbeat import Heartbeat
+from rollout_worker.supervisor.fleet.heartbeat import Heartbeat
 from tests.support import FakeClock, plant_worker, until
 
 

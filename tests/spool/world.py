@@ -17,10 +17,10 @@ from rollout_spool.queue.tickets import RequestSummary
 from rollout_spool.records.request import Part, Request
 from rollout_spool.records.result import Provenance
 from rollout_worker import ipc
-from rollout_worker.supervisor.fleet import Fleet
-from rollout_worker.supervisor.intake import Intake
-from rollout_worker.supervisor.recovery import ClaimRecovery
-from rollout_worker.supervisor.result_writer import ResultWriter
+from rollout_worker.supervisor.fleet.peers import Fleet
+from rollout_worker.supervisor.fleet.recovery import ClaimRecovery
+from rollout_worker.supervisor.intake.intake import Intake
+from rollout_worker.supervisor.jobs.result_writer import ResultWriter
 from tests.support import FakeClock
 
 LENGTH = 2

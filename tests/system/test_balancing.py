@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from rollout_spool.queue import claims
-from rollout_worker.supervisor.job import sequence_seed
+from rollout_worker.supervisor.jobs.job import sequence_seed
 from tests import scripted, simulated
 from tests.processes import send
 from tests.support import until

@@ -8,9 +8,9 @@ import pytest
 from rollout_spool.fs import watch
 from rollout_spool.queue import claims, progress
 from rollout_spool.queue.roster import Roster
-from rollout_worker.supervisor import sessions
-from rollout_worker.supervisor.intake import Intake
-from rollout_worker.supervisor.result_writer import ResultWriter
+from rollout_worker.supervisor.intake import sessions
+from rollout_worker.supervisor.intake.intake import Intake
+from rollout_worker.supervisor.jobs.result_writer import ResultWriter
 from tests.support import FakeClock, plant_worker, until
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only inotify can pause")

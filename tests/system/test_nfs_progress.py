@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollout_worker.supervisor.job import sequence_seed
+from rollout_worker.supervisor.jobs.job import sequence_seed
 from tests import scripted, simulated
 from tests.support import until
 from tests.system.test_nfs import cluster, rig  # noqa: F401  (fixtures)

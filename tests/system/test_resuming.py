@@ -7,8 +7,8 @@ import pytest
 
 from rollout_client import CancelledError, EngineError
 from rollout_client.partial import partial
-from rollout_worker.supervisor import dispatcher
-from rollout_worker.supervisor.job import sequence_seed
+from rollout_worker.supervisor.jobs import dispatcher
+from rollout_worker.supervisor.jobs.job import sequence_seed
 from tests import scripted, simulated
 from tests.processes import kill_descendant, send
 from tests.publishing import publish

@@ -9,11 +9,11 @@ from rollout_spool.queue.claims import RequestFile
 from rollout_spool.records.request import Request
 from rollout_spool.records.result import Provenance
 from rollout_worker import ipc
-from rollout_worker.supervisor.dispatcher import Dispatcher
-from rollout_worker.supervisor.engine_manager import EngineManager
-from rollout_worker.supervisor.job import Job
-from rollout_worker.supervisor.load_backoff import LoadBackoff
-from rollout_worker.supervisor.result_writer import ResultWriter
+from rollout_worker.supervisor.engine.manager import EngineManager
+from rollout_worker.supervisor.jobs.dispatcher import Dispatcher
+from rollout_worker.supervisor.jobs.job import Job
+from rollout_worker.supervisor.jobs.load_backoff import LoadBackoff
+from rollout_worker.supervisor.jobs.result_writer import ResultWriter
 from tests.support import FakeClock
 
 OLD, NEW = Weights("/run/1", "old", 1), Weights("/run/2", "new", 2)

@@ -1,4 +1,4 @@
-from rollout_worker.supervisor.backlog import PATIENCE_S, SESSION_WAIT_S, Backlog, Waiting
+from rollout_worker.supervisor.intake.backlog import PATIENCE_S, SESSION_WAIT_S, Backlog, Waiting
 
 
 def backlog_of(*names, priority=None, owners=None):

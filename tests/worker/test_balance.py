@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout_worker import ipc
-from rollout_worker.supervisor import balance
-from rollout_worker.supervisor.balance import Movable, Peer, Speedometer, plan_moves
+from rollout_worker.supervisor.fleet import balance
+from rollout_worker.supervisor.fleet.balance import Movable, Peer, Speedometer, plan_moves
 
 
 def curve(slowness=1):

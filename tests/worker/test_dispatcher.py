@@ -5,9 +5,9 @@ import pytest
 from rollout_spool.queue.progress import Saved
 from rollout_worker import ipc
 from rollout_worker.faults import Fault
-from rollout_worker.supervisor import dispatcher
-from rollout_worker.supervisor.job import JobState
-from rollout_worker.supervisor.load_backoff import LEAVE_TO_PEERS_S
+from rollout_worker.supervisor.jobs import dispatcher
+from rollout_worker.supervisor.jobs.job import JobState
+from rollout_worker.supervisor.jobs.load_backoff import LEAVE_TO_PEERS_S
 from tests.worker.fakes import CRASH, NEW, OLD, Bench, tokens
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from rollout_worker import ipc
-from rollout_worker.supervisor.engine_manager import (
+from rollout_worker.supervisor.engine.manager import (
     Crashed,
     EngineManager,
     LoadFailed,

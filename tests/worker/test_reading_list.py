@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from rollout_worker.supervisor.reading_list import READERS, ReadingList
+from rollout_worker.supervisor.intake.reading_list import READERS, ReadingList
 
 
 def drain(unread, now):

@@ -9,8 +9,8 @@ import pytest
 from rollout_spool.fs.files import Folder
 from rollout_spool.queue import claims
 from rollout_spool.queue.roster import Roster
-from rollout_worker.supervisor.fleet import Fleet
-from rollout_worker.supervisor.recovery import ClaimRecovery, ring_after
+from rollout_worker.supervisor.fleet.peers import Fleet
+from rollout_worker.supervisor.fleet.recovery import ClaimRecovery, ring_after
 from tests.support import FakeClock, plant_worker
 
 LEASE_S = 10

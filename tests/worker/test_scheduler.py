@@ -1,8 +1,8 @@
 from rollout_spool.checkpoints.weights import Weights
 from rollout_worker import ipc
-from rollout_worker.supervisor.job import JobState
-from rollout_worker.supervisor.scheduler import Plan, plan
-from rollout_worker.supervisor.slots import Resident, Slots
+from rollout_worker.supervisor.engine.slots import Resident, Slots
+from rollout_worker.supervisor.jobs.job import JobState
+from rollout_worker.supervisor.jobs.scheduler import Plan, plan
 from tests.worker.fakes import NEW, OLD, new_job
 
 A, A2, B, C = (Weights(f"/{name}", name, 1, base=OLD) for name in ("a", "a2", "b", "c"))

@@ -5,7 +5,7 @@ import pytest
 
 from rollout_client import EngineError, WeightsError
 from rollout_spool.records.request import MAX_BYTES
-from rollout_worker.supervisor.job import sequence_seed
+from rollout_worker.supervisor.jobs.job import sequence_seed
 from tests import scripted
 from tests.support import until
 

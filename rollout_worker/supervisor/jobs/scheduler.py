@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from rollout_worker.supervisor.job import Job, JobState
-from rollout_worker.supervisor.slots import Slots
+from rollout_worker.supervisor.engine.slots import Slots
+from rollout_worker.supervisor.jobs.job import Job, JobState
 
 _Users = dict[int, list[Job]]  # the jobs that run in each slot
 

@@ -10,12 +10,12 @@ from rollout_spool.checkpoints import weights
 from rollout_spool.errors import WeightsError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue.heartbeat import WorkerStatus
-from rollout_worker.supervisor import balance
-from rollout_worker.supervisor.balance import Movable, Peer, Speedometer
-from rollout_worker.supervisor.dispatcher import Dispatcher
-from rollout_worker.supervisor.engine_manager import EngineManager, Phase
-from rollout_worker.supervisor.fleet import Fleet
-from rollout_worker.supervisor.job import Job, JobState
+from rollout_worker.supervisor.engine.manager import EngineManager, Phase
+from rollout_worker.supervisor.fleet import balance
+from rollout_worker.supervisor.fleet.balance import Movable, Peer, Speedometer
+from rollout_worker.supervisor.fleet.peers import Fleet
+from rollout_worker.supervisor.jobs.dispatcher import Dispatcher
+from rollout_worker.supervisor.jobs.job import Job, JobState
 
 log = logging.getLogger(__name__)
 

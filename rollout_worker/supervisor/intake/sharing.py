@@ -8,8 +8,8 @@ from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import WeightsError
 from rollout_spool.fs.files import list_names
 from rollout_spool.fs.layout import Spool
-from rollout_worker.supervisor.dispatcher import Dispatcher
-from rollout_worker.supervisor.engine_manager import EngineManager
+from rollout_worker.supervisor.engine.manager import EngineManager
+from rollout_worker.supervisor.jobs.dispatcher import Dispatcher
 
 _REMEMBER_S = 5.0  # a stale answer only has a request wait here, or in the queue
 

@@ -14,7 +14,7 @@ import threading
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import claims, progress
 from rollout_spool.queue.roster import Roster
-from rollout_worker.supervisor.fleet import Fleet, Peers
+from rollout_worker.supervisor.fleet.peers import Fleet, Peers
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from rollout_spool.queue.heartbeat import BACKGROUND_PRIORITY, WorkerStatus
-from rollout_worker.supervisor.backlog import Waiting
-from rollout_worker.supervisor.job import Job
+from rollout_worker.supervisor.intake.backlog import Waiting
+from rollout_worker.supervisor.jobs.job import Job
 
 # The gaps between an agent's turns are not worth a swap to other weights and back.
 QUIET_S = 2.0

@@ -13,9 +13,8 @@ from rollout_spool.errors import EngineError, RolloutError, WeightsError
 from rollout_spool.records.result import Provenance
 from rollout_worker import ipc
 from rollout_worker.faults import Fault
-from rollout_worker.supervisor import scheduler
 from rollout_worker.supervisor.clock import backoff_s
-from rollout_worker.supervisor.engine_manager import (
+from rollout_worker.supervisor.engine.manager import (
     Crashed,
     EngineEvent,
     EngineManager,
@@ -25,9 +24,10 @@ from rollout_worker.supervisor.engine_manager import (
     StartFailed,
     WeightsLoaded,
 )
-from rollout_worker.supervisor.job import Job, JobState
-from rollout_worker.supervisor.load_backoff import LoadBackoff
-from rollout_worker.supervisor.result_writer import ResultWriter
+from rollout_worker.supervisor.jobs import scheduler
+from rollout_worker.supervisor.jobs.job import Job, JobState
+from rollout_worker.supervisor.jobs.load_backoff import LoadBackoff
+from rollout_worker.supervisor.jobs.result_writer import ResultWriter
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from rollout_spool.fs.layout import Spool
 from rollout_spool.fs.watch import Listing
-from rollout_worker.supervisor.engine_manager import EngineManager, Phase
+from rollout_worker.supervisor.engine.manager import EngineManager, Phase
 
 _EVERY_S = 0.2
 

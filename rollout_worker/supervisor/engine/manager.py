@@ -10,8 +10,8 @@ from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import describe
 from rollout_worker import ipc
 from rollout_worker.supervisor.clock import backoff_s
-from rollout_worker.supervisor.engine_handle import EngineHandle, EngineLauncher
-from rollout_worker.supervisor.slots import Resident, Slots
+from rollout_worker.supervisor.engine.handle import EngineHandle, EngineLauncher
+from rollout_worker.supervisor.engine.slots import Resident, Slots
 
 log = logging.getLogger(__name__)
 

@@ -6,17 +6,21 @@ from collections.abc import Callable
 
 from rollout_spool.fs.watch import PollBackoff
 from rollout_spool.queue.claims import RequestFile
-from rollout_worker.supervisor import balance
-from rollout_worker.supervisor.background import RightOfWay, is_background, without_background
-from rollout_worker.supervisor.backlog import Waiting
-from rollout_worker.supervisor.balance import Peer
-from rollout_worker.supervisor.dispatcher import Dispatcher
-from rollout_worker.supervisor.fleet import Fleet
-from rollout_worker.supervisor.intake import Intake
-from rollout_worker.supervisor.listener import Listener
-from rollout_worker.supervisor.load_backoff import LoadBackoff
-from rollout_worker.supervisor.rebalancer import as_peer
-from rollout_worker.supervisor.result_writer import ResultWriter
+from rollout_worker.supervisor.fleet import balance
+from rollout_worker.supervisor.fleet.balance import Peer
+from rollout_worker.supervisor.fleet.peers import Fleet
+from rollout_worker.supervisor.fleet.rebalancer import as_peer
+from rollout_worker.supervisor.intake.background import (
+    RightOfWay,
+    is_background,
+    without_background,
+)
+from rollout_worker.supervisor.intake.backlog import Waiting
+from rollout_worker.supervisor.intake.intake import Intake
+from rollout_worker.supervisor.intake.listener import Listener
+from rollout_worker.supervisor.jobs.dispatcher import Dispatcher
+from rollout_worker.supervisor.jobs.load_backoff import LoadBackoff
+from rollout_worker.supervisor.jobs.result_writer import ResultWriter
 
 log = logging.getLogger(__name__)
 

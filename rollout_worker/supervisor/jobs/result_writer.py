@@ -18,7 +18,7 @@ from rollout_spool.queue.heartbeat import RecentError
 from rollout_spool.records import array_record
 from rollout_spool.records.array_record import PackedResult
 from rollout_spool.records.result import COLUMNS, Result, error_record
-from rollout_worker.supervisor.job import Job
+from rollout_worker.supervisor.jobs.job import Job
 
 log = logging.getLogger(__name__)
 

@@ -20,11 +20,11 @@ from rollout_spool.records import request, request_head
 from rollout_spool.records.request import Request
 from rollout_spool.records.request_head import Head
 from rollout_spool.records.strict_json import MalformedJSONError
-from rollout_worker.supervisor import sessions
-from rollout_worker.supervisor.backlog import Backlog, Waiting
-from rollout_worker.supervisor.job import Job
-from rollout_worker.supervisor.reading_list import ReadingList
-from rollout_worker.supervisor.result_writer import ResultWriter
+from rollout_worker.supervisor.intake import sessions
+from rollout_worker.supervisor.intake.backlog import Backlog, Waiting
+from rollout_worker.supervisor.intake.reading_list import ReadingList
+from rollout_worker.supervisor.jobs.job import Job
+from rollout_worker.supervisor.jobs.result_writer import ResultWriter
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from rollout_spool.errors import RequestError, WeightsError
 from rollout_spool.fs.layout import Spool
 from rollout_worker import ipc
 from rollout_worker.faults import Fault, fault_of
-from rollout_worker.supervisor.dispatcher import Dispatcher
-from rollout_worker.supervisor.engine_manager import EngineManager, Phase
-from rollout_worker.supervisor.job import Job, JobState
+from rollout_worker.supervisor.engine.manager import EngineManager, Phase
+from rollout_worker.supervisor.jobs.dispatcher import Dispatcher
+from rollout_worker.supervisor.jobs.job import Job, JobState
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""The engine process, as its supervisor sees it."""

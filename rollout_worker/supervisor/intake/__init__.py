@@ -1,0 +1,1 @@
+"""From files in the queue to claimed jobs."""

@@ -1,0 +1,1 @@
+"""Claimed requests, from their weights to their records."""
