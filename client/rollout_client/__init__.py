@@ -1,11 +1,11 @@
 """Ask for rollouts through a spool directory."""
 
+from rollout_client.agents.episode import Episode
 from rollout_client.client import RolloutClient
-from rollout_client.episode import Episode
 from rollout_client.pools import Pool
+from rollout_client.pools.spawn import WorkerProcess, spawn_worker
 from rollout_client.publishing.publisher import Published
-from rollout_client.spawn import WorkerProcess, spawn_worker
-from rollout_client.training import mismatch, to_tensors
+from rollout_client.training.tensors import mismatch, to_tensors
 from rollout_spool.errors import (
     CancelledError,
     CollectTimeoutError,

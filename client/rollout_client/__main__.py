@@ -1,3 +1,3 @@
-from rollout_client.cli import main
+from rollout_client.cli.commands import main
 
 main()

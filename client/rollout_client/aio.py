@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import Any, TypeVar, Unpack
 
-from rollout_client import build_request
-from rollout_client.batch import Batch
-from rollout_client.build_request import Options
 from rollout_client.client import Path, RolloutClient
-from rollout_client.collector import Arrivals, Collector
-from rollout_client.deadline import Deadline
-from rollout_client.submitter import Submitter
+from rollout_client.core import build_request
+from rollout_client.core.batch import Batch
+from rollout_client.core.build_request import Options
+from rollout_client.core.collector import Arrivals, Collector
+from rollout_client.core.deadline import Deadline
+from rollout_client.core.submitter import Submitter
 from rollout_spool.errors import RolloutError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.records.result import Result

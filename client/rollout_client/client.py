@@ -6,13 +6,13 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from typing import Any, Unpack
 
-from rollout_client import build_request, pinning, sleeping
-from rollout_client.batch import Batch, discard
-from rollout_client.build_request import Options
-from rollout_client.collector import Collector
-from rollout_client.deadline import Deadline
+from rollout_client.core import build_request, pinning, sleeping
+from rollout_client.core.batch import Batch, discard
+from rollout_client.core.build_request import Options
+from rollout_client.core.collector import Collector
+from rollout_client.core.deadline import Deadline
+from rollout_client.core.submitter import Submitter
 from rollout_client.publishing.publisher import Published, Publisher, PublishOptions
-from rollout_client.submitter import Submitter
 from rollout_spool.errors import RequestError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import trainers

@@ -17,7 +17,7 @@ import psutil
 
 from extras.benchmarks.measure import REPO, Figure, Setup, interleaved, peak_mib, ratio, seconds
 from rollout_client import CollectTimeoutError, RolloutClient, spawn_worker
-from rollout_client.ops.observer import Observer
+from rollout_client.cli.monitor.observer import Observer
 from rollout_spool.fs.layout import Spool
 from rollout_spool.upkeep import cleanup
 from tests import scripted

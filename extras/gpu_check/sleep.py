@@ -13,7 +13,7 @@ from extras.benchmarks.measure import seconds
 from extras.gpu_check.machine import Machine
 from extras.gpu_check.report import Outcome, table
 from rollout_client import RolloutClient, spawn_worker
-from rollout_client.ops.doctor.proof import TOLERANCES
+from rollout_client.cli.doctor.proof import TOLERANCES
 
 _PATIENCE_S = 1800
 _SETTLE_S = 2.0  # the driver takes a moment to reclaim what an ended process held

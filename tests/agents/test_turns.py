@@ -9,7 +9,7 @@ import pytest
 from transformers import PreTrainedTokenizerBase
 
 from rollout_client import Episode, RequestError, Result
-from rollout_client.turns.bridge import control_tokens, shared_start
+from rollout_client.agents.bridge import control_tokens, shared_start
 from rollout_spool.prompts.chat import render
 from rollout_spool.records.result import Extras, Span
 from tests.agents.templates import NAMES, TOOLS, byte_tokenizer, tokenizer_for

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 from typer.testing import CliRunner
 
-from rollout_client.cli import app
+from rollout_client.cli.commands import app
 from tests.support import BIN, Site
 
 

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 
-from rollout_client.cli import app
+from rollout_client.cli.commands import app
 
 
 def die_at(point):

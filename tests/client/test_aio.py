@@ -5,9 +5,10 @@ from concurrent.futures import Future
 
 import pytest
 
-from rollout_client import CollectTimeoutError, EngineError, batch
+from rollout_client import CollectTimeoutError, EngineError
 from rollout_client.aio import AsyncRolloutClient
-from rollout_client.batch import Batch
+from rollout_client.core import batch
+from rollout_client.core.batch import Batch
 
 
 def test_a_thousand_waiting_coroutines_share_one_watcher(site):

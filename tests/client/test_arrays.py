@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 
-from rollout_client import Episode, RequestError, ResultError, to_tensors, validate_result
+from rollout_client import Episode, RequestError, ResultError, to_tensors
+from rollout_client.core import validate_result
 from rollout_spool.records import array_record
 from rollout_spool.records.array_record import PackedResult
 from rollout_spool.records.result import Extras

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from typer.testing import CliRunner
 
-from rollout_client.cli import app
+from rollout_client.cli.commands import app
 from rollout_spool import __version__
 from rollout_spool.launch.flags import flag, read_flags
 from rollout_spool.records import request

@@ -2,8 +2,8 @@
 
 import pytest
 
+from rollout_client.core.result_watcher import ResultWatcher
 from rollout_client.publishing.snapshot import Snapshot
-from rollout_client.result_watcher import ResultWatcher
 from tests.publishing import versions
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import psutil
 import pytest
 
-from rollout_client import CancelledError, CollectTimeoutError, RequestError, build_request
-from rollout_client.ops.observer import Observer
+from rollout_client import CancelledError, CollectTimeoutError, RequestError
+from rollout_client.cli.monitor.observer import Observer
+from rollout_client.core import build_request
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import tickets
 from rollout_spool.records import request, request_head

@@ -14,7 +14,7 @@ from rollout_client import (
     WeightsError,
     spawn_worker,
 )
-from rollout_client.build_request import Options
+from rollout_client.core.build_request import Options
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import tickets
 from rollout_spool.records import request

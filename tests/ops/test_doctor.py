@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from rollout_client.ops.doctor import filesystem
-from rollout_client.ops.doctor.engine import Gpu, judge_gpus
-from rollout_client.ops.doctor.filesystem import check_spool
+from rollout_client.cli.doctor import filesystem
+from rollout_client.cli.doctor.engine import Gpu, judge_gpus
+from rollout_client.cli.doctor.filesystem import check_spool
 from rollout_spool.launch.settings import WorkerSettings
 from tests import scripted
 from tests.ops.support import mounted, run, run_json

@@ -226,9 +226,8 @@ def test_an_id_that_is_used_again_during_a_sweep_keeps_its_new_result(site):
         finish(site, site.by_hand("x"), "new")
         return []
 
-    with mock.patch(
-        "rollout_spool.upkeep.cleanup.Roster"
-    ) as roster:  # asked after results are listed
+    # The roster is asked after the results have been listed.
+    with mock.patch("rollout_spool.upkeep.cleanup.Roster") as roster:
         roster().look = collect_and_use_again
         assert sweep(site.spool, HOUR) == []
     assert site.record("x")["texts"] == [["new"]]

@@ -8,7 +8,7 @@ import venv
 
 import pytest
 
-from rollout_client.ops.doctor.host import check_host
+from rollout_client.cli.doctor.host import check_host
 from tests.ops.support import run_json
 from tests.support import BIN
 

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from rollout_client import RolloutClient
-from rollout_client.ops.doctor import reference
-from rollout_client.ops.doctor.proof import check_model
-from rollout_client.ops.doctor.stack import Stack
+from rollout_client.cli.doctor import reference
+from rollout_client.cli.doctor.proof import check_model
+from rollout_client.cli.doctor.stack import Stack
 from rollout_spool.launch.settings import WorkerSettings
 from tests import models
 from tests.ops.support import run_json

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from rollout_client import RolloutError
-from rollout_client.ops import view
-from rollout_client.ops.observer import Observer
-from rollout_client.ops.snapshot import Probe
+from rollout_client.cli.monitor import view
+from rollout_client.cli.monitor.observer import Observer
+from rollout_client.cli.monitor.snapshot import Probe
 from tests.ops.support import HOSTILE, age, mounted, run, run_json, tree
 from tests.processes import send
 from tests.support import FakeClock, plant_worker, until

@@ -7,7 +7,8 @@ from unittest import mock
 import msgspec
 import pytest
 
-from rollout_client import Episode, RequestError, RolloutClient, attachments
+from rollout_client import Episode, RequestError, RolloutClient
+from rollout_client.core import attachments
 from rollout_spool.prompts import images
 from rollout_spool.queue import claims
 from rollout_spool.records import request

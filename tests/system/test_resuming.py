@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from rollout_client import CancelledError, EngineError
-from rollout_client.partial import partial
+from rollout_client.core.partial import partial
 from rollout_worker.supervisor.jobs import dispatcher
 from rollout_worker.supervisor.jobs.job import sequence_seed
 from tests import scripted, simulated

@@ -7,7 +7,7 @@ import shutil
 import time
 
 from rollout_client import CollectTimeoutError, RolloutClient
-from rollout_client.partial import partial
+from rollout_client.core.partial import partial
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue.heartbeat import read_status
 from tests import scripted

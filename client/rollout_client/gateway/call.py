@@ -1,8 +1,6 @@
 """One call's way to the spool and into its session's history, whichever route it came by."""
 
 import asyncio
-import secrets
-import time
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -10,17 +8,16 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from rollout_client.agents.episode import Turn
 from rollout_client.aio import AsyncRolloutClient
-from rollout_client.episode import Turn
 from rollout_client.gateway.history import History, Node, Prompt
 from rollout_client.gateway.policy import Policy
 from rollout_client.gateway.sessions import Answer
-from rollout_client.turns.parse import decode
+from rollout_client.openai.bodies import TO_THE_CONTEXTS_END
 from rollout_spool.errors import RolloutError
 from rollout_spool.prompts import processing
 from rollout_spool.records.result import Result
 
-TO_THE_CONTEXTS_END = 2**24  # tokens; a worker stops where the context does
 _SLOW_TO_TOKENIZE = 20_000  # bytes
 _NOT_SAMPLING = ("max_tokens", "follow", "priority", "deadline_s")
 
@@ -69,37 +66,6 @@ class Call:
         return [twin or node for node, twin in zip(nodes, twins, strict=True)]
 
 
-ScoredToken = tuple[int, float, list[tuple[int, float]]]
-
-
-def scored_tokens(result: Result, prompt: int, sample: int) -> list[ScoredToken]:
-    token_ids = result.completions[prompt][sample]
-    tops = result.top_logprobs[prompt][sample] if result.top_logprobs else [[]] * len(token_ids)
-    return list(zip(token_ids, result.logprobs[prompt][sample], tops, strict=True))
-
-
-def header(prefix: str, kind: str, model: str) -> dict[str, Any]:
-    call_id = f"{prefix}-{secrets.token_hex(12)}"
-    return {"id": call_id, "object": kind, "created": int(time.time()), "model": model}
-
-
-def token_text(tokenizer: Any, token_id: int, as_id: bool) -> str:
-    return f"token_id:{token_id}" if as_id else decode(tokenizer, [token_id], True)
-
-
-def chat_logprobs(tokenizer: Any, tokens: list[ScoredToken], as_ids: bool) -> dict[str, Any]:
-    def entry(token_id: int, logprob: float) -> dict[str, Any]:
-        text = token_text(tokenizer, token_id, as_ids)
-        return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
-
-    return {
-        "content": [
-            entry(token_id, logprob) | {"top_logprobs": [entry(*pair) for pair in top]}
-            for token_id, logprob, top in tokens
-        ]
-    }
-
-
 def node_of(prompt: Prompt, result: Result, row: int, sample: int, options: dict[str, Any]) -> Node:
     sampling = {name: value for name, value in options.items() if name not in _NOT_SAMPLING}
     return Node(
@@ -115,22 +81,6 @@ async def tokenized(texts: Any, work: Callable[[], T]) -> T:
     if len(msgspec.json.encode(texts)) < _SLOW_TO_TOKENIZE:
         return work()
     return await asyncio.to_thread(work)
-
-
-def cut_at_stop(text: str, last_token: str, stop_reason: int | str | None, keep: bool) -> str:
-    """The last token may hold the stop string twice, and `min_tokens` may have passed over one."""
-    if not isinstance(stop_reason, str):
-        return text
-    start = text.find(stop_reason, max(0, len(text) - len(last_token) - len(stop_reason)))
-    return text if start < 0 else text[: start + len(stop_reason) * keep]
-
-
-def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-    }
 
 
 def as_events(chunks: Iterable[dict[str, Any]]) -> Answer:

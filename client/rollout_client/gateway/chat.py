@@ -10,38 +10,23 @@ from typing import Any
 
 import msgspec
 
-from rollout_client.gateway.bodies import ChatBody, NamedTool
-from rollout_client.gateway.call import (
-    Call,
-    as_events,
-    chat_logprobs,
-    cut_at_stop,
-    header,
-    node_of,
-    scored_tokens,
-    tokenized,
-    usage,
-)
-from rollout_client.gateway.errors import unsupported
-from rollout_client.gateway.history import History, Node, Prompt
-from rollout_client.gateway.images import check_sizes, on_image_thread, take_images
-from rollout_client.gateway.messages import call_ids, from_wire, replays, to_wire
-from rollout_client.gateway.sessions import Answer
-from rollout_client.turns.bridge import MovedMessageError, Reply, bridge, control_tokens
-from rollout_client.turns.parse import (
+from rollout_client.agents.bridge import MovedMessageError, Reply, bridge
+from rollout_client.agents.parse import (
     PROMPT_TAIL,
     call_opening,
     decode,
-    parse_reply,
-    require_call_parser,
 )
-from rollout_spool.errors import RequestError
+from rollout_client.gateway.call import Call, as_events, node_of, tokenized
+from rollout_client.gateway.history import History, Node, Prompt
+from rollout_client.gateway.images import check_sizes, on_image_thread, take_images
+from rollout_client.gateway.sessions import Answer
+from rollout_client.openai.bodies import ChatBody, NamedTool
+from rollout_client.openai.errors import unsupported
+from rollout_client.openai.messages import call_ids, from_wire, replays
+from rollout_client.openai.replies import chat_choice, header, reply_message, usage
+from rollout_client.openai.template import template_arguments, tool_names
 from rollout_spool.prompts import processing
-from rollout_spool.prompts.chat import Message, render
-from rollout_spool.records import request
-from rollout_spool.records.result import Result
-
-_QUESTION = [{"role": "user", "content": "?"}]
+from rollout_spool.prompts.chat import Message
 
 
 async def chat(call: Call, body: ChatBody) -> Answer:
@@ -86,43 +71,6 @@ async def chat(call: Call, body: ChatBody) -> Answer:
     return Answer(msgspec.json.encode(response))
 
 
-def template_arguments(tokenizer: Any, defaults: dict[str, Any], body: ChatBody) -> dict[str, Any]:
-    if not tokenizer.chat_template:
-        raise RequestError("this model has no chat template; use /v1/completions", "unsupported")
-    template = defaults.get("chat_template_kwargs", {}) | body.chat_template_kwargs
-    if template:  # by the rules of a request, which keep a caller from bringing a template
-        fields = {"weights_dir": "-", "prompts": [_QUESTION], "max_tokens": 1}
-        request.validate(fields | {"chat_template_kwargs": template})
-    for name in template.keys() & {"add_generation_prompt", "continue_final_message"}:
-        raise unsupported(name, "cannot be set in `chat_template_kwargs`")
-    if body.reasoning_effort is not None:
-        if "reasoning_effort" not in str(tokenizer.chat_template):
-            raise unsupported("reasoning_effort", "means nothing to this model's chat template")
-        template["reasoning_effort"] = body.reasoning_effort
-    if body.tools:
-        _tool_names(body)
-        if not _shows_tools(tokenizer):
-            raise unsupported("tools", "would be left out by this model's chat template")
-        require_call_parser(tokenizer)
-        template["tools"] = body.tools
-    return dict(template)
-
-
-def _tool_names(body: ChatBody) -> list[str]:
-    try:
-        return [tool.function.name for tool in msgspec.convert(body.tools, list[NamedTool])]
-    except msgspec.ValidationError as error:
-        raise unsupported("tools", f"must each be a function with a name: {error}") from None
-
-
-@functools.lru_cache(maxsize=8)
-def _shows_tools(tokenizer: Any) -> bool:
-    parameters = {"type": "object", "properties": {}}
-    function = {"name": "THE_TOOLS_NAME", "description": "?", "parameters": parameters}
-    tools = [{"type": "function", "function": function}]
-    return "THE_TOOLS_NAME" in render(tokenizer, _QUESTION, {"tools": tools})
-
-
 def _opening(
     call: Call, body: ChatBody, template: dict[str, Any], options: dict[str, Any]
 ) -> list[int]:
@@ -130,7 +78,7 @@ def _opening(
     if body.tool_choice in ("auto", "none"):
         return []
     name = body.tool_choice.function.name if isinstance(body.tool_choice, NamedTool) else None
-    if not body.tools or (name is not None and name not in _tool_names(body)):
+    if not body.tools or (name is not None and name not in tool_names(body)):
         raise unsupported("tool_choice", "asks for a tool that is not in `tools`")
     if "json_schema" in options or "regex" in options:
         raise unsupported("tool_choice", "cannot force a call in a reply that has a format")
@@ -199,54 +147,6 @@ def _for(tokenizer: Any, messages: list[Message]) -> list[Message]:
     if "developer" in str(tokenizer.chat_template):
         return messages
     return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-
-
-def reply_message(
-    tokenizer: Any,
-    body: ChatBody,
-    before: list[int],
-    opening: list[int],
-    result: Result,
-    row: int,
-    sample: int,
-) -> Message:
-    sampled, stop_reason = result.completions[row][sample], result.stop_reasons[row][sample]
-    # A stop string can cut a call short, unless it is one of the tokens that frame calls.
-    cut = isinstance(stop_reason, str) and stop_reason not in control_tokens(tokenizer).values()
-    message = parse_reply(
-        tokenizer,
-        before,
-        [*opening, *sampled],
-        stopped=result.finish_reasons[row][sample] != "length",
-        tools=body.tools,
-        calls_allowed=bool(body.tools) and body.tool_choice != "none" and not cut,
-    )
-    last = "content" if message["content"] else "reasoning_content"
-    if last in message:
-        ending, keep = (
-            decode(tokenizer, sampled[-1:], True),
-            body.include_stop_str_in_output,
-        )
-        message[last] = cut_at_stop(message[last], ending, stop_reason, keep)
-    if "tool_calls" in message and not body.parallel_tool_calls:
-        message["tool_calls"] = message["tool_calls"][:1]
-    return message
-
-
-def chat_choice(
-    tokenizer: Any, body: ChatBody, result: Result, row: int, sample: int, message: Message
-) -> dict[str, Any]:
-    as_ids, reason = body.return_tokens_as_token_ids, result.finish_reasons[row][sample]
-    return {
-        "index": sample,
-        "message": to_wire(message),
-        "logprobs": chat_logprobs(tokenizer, scored_tokens(result, row, sample), as_ids)
-        if body.logprobs
-        else None,
-        "finish_reason": "tool_calls" if "tool_calls" in message else reason,
-        "stop_reason": result.stop_reasons[row][sample],
-        "token_ids": result.completions[row][sample] if body.return_token_ids else None,
-    }
 
 
 def _chunks(response: dict[str, Any], with_usage: bool) -> Iterator[dict[str, Any]]:

@@ -7,29 +7,26 @@ from typing import Any
 
 import msgspec
 
-from rollout_client import build_request
-from rollout_client.gateway.bodies import (
+from rollout_client.agents.parse import decode
+from rollout_client.core import build_request
+from rollout_client.gateway.call import Call, as_events, node_of, tokenized
+from rollout_client.gateway.history import History, Node, Prompt
+from rollout_client.gateway.sessions import Answer
+from rollout_client.openai.bodies import (
     COMPLETION_MAX_TOKENS,
     CompletionBody,
     GenerateBody,
     SamplingBody,
 )
-from rollout_client.gateway.call import (
-    Call,
+from rollout_client.openai.replies import (
     ScoredToken,
-    as_events,
     chat_logprobs,
     cut_at_stop,
     header,
-    node_of,
     scored_tokens,
-    token_text,
-    tokenized,
+    text_logprobs,
     usage,
 )
-from rollout_client.gateway.history import History, Node, Prompt
-from rollout_client.gateway.sessions import Answer
-from rollout_client.turns.parse import decode
 from rollout_spool.errors import RequestError
 from rollout_spool.prompts.tokenizing import encode_text
 from rollout_spool.records.result import Result
@@ -180,28 +177,3 @@ async def _score(call: Call, rows: list[list[int]], top: int) -> list[list[Score
         for row, index in enumerate(long):
             scores[index] = scored_tokens(result, row, 0)
     return scores
-
-
-def text_logprobs(
-    tokenizer: Any, body: CompletionBody, first: int | None, tokens: list[ScoredToken]
-) -> dict[str, Any] | None:
-    """The first token of an echoed prompt has none, since nothing predicts it."""
-    if body.logprobs is None:
-        return None
-
-    def text(token_id: int) -> str:
-        return token_text(tokenizer, token_id, body.return_tokens_as_token_ids)
-
-    unscored = [] if first is None else [first]
-    texts = [text(token_id) for token_id in unscored + [token_id for token_id, _, _ in tokens]]
-    # Two tokens can read the same. The likelier comes last, and so keeps the entry.
-    tops = [
-        {text(i): value for i, value in sorted([(token_id, logprob), *top], key=lambda p: p[1])}
-        for token_id, logprob, top in tokens
-    ]
-    return {
-        "tokens": texts,
-        "token_logprobs": [None] * len(unscored) + [logprob for _, logprob, _ in tokens],
-        "top_logprobs": [None] * len(unscored) + tops,
-        "text_offset": list(itertools.accumulate(map(len, texts), initial=0))[:-1],
-    }

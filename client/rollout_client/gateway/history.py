@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from rollout_client.episode import Episode, Turn
+from rollout_client.agents.episode import Episode, Turn
 from rollout_spool.prompts.chat import Message
 
 _NODE_BYTES = 2000  # about what Python spends on a node, apart from its tokens and texts

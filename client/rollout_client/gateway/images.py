@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from rollout_client.gateway.errors import unsupported
+from rollout_client.openai.errors import unsupported
 from rollout_spool.prompts import images
 from rollout_spool.prompts.chat import Message
 

@@ -5,11 +5,12 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
+from rollout_client.agents.tokenizer import load_tokenizer, tokenizer_source
 from rollout_client.client import Path, RolloutClient
 from rollout_client.gateway.processors import Processors
 from rollout_client.publishing.publisher import Published
 from rollout_spool.checkpoints import weights
-from rollout_spool.errors import WeightsError, describe
+from rollout_spool.errors import WeightsError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.prompts import tokenizing
 from rollout_spool.upkeep import retention
@@ -53,25 +54,6 @@ class Policy:
         if self._processor is None:
             self._processor = self._processors.of(self._weights)
         return self._processor
-
-
-def tokenizer_source(found: weights.Weights) -> str:
-    """An adapter that has no tokenizer of its own uses its base's, as in a worker."""
-    if found.base and not weights.tokenizer_files(found.location):
-        return found.base.location
-    return found.location
-
-
-def load_tokenizer(source: str, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    name, _, revision = (source, "", "") if os.path.isabs(source) else source.partition("@")
-    try:
-        return tokenizing.load(
-            AutoTokenizer, name, revision=revision or None, trust_remote_code=trust_remote_code
-        )
-    except (OSError, ValueError) as error:
-        raise WeightsError(f"cannot load the tokenizer of {source}: {describe(error)}") from error
 
 
 def _rules(tokenizer: Any) -> tuple[Any, ...]:

@@ -15,14 +15,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from rollout_client.gateway import bodies
 from rollout_client.gateway.call import Call
 from rollout_client.gateway.chat import chat
 from rollout_client.gateway.completions import complete, generate
-from rollout_client.gateway.errors import HttpError
 from rollout_client.gateway.history import History
 from rollout_client.gateway.service import Service
 from rollout_client.gateway.sessions import Answer, SessionState, digest
+from rollout_client.openai import bodies
+from rollout_client.openai.errors import HttpError
 from rollout_spool.errors import RolloutError, SetupError, WeightsError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.records.request import check_id

@@ -7,12 +7,12 @@ import threading
 import time
 from typing import Any, Self
 
+from rollout_client.agents.parse import response_template
 from rollout_client.aio import AsyncRolloutClient
 from rollout_client.client import Path, RolloutClient
 from rollout_client.gateway.policy import Policy
 from rollout_client.gateway.service import Service
 from rollout_client.gateway.sessions import Session, Sessions, new_key
-from rollout_client.turns.parse import response_template
 from rollout_spool.errors import SetupError
 from rollout_spool.records import request
 

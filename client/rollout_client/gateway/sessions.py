@@ -9,9 +9,9 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rollout_client.episode import Episode
-from rollout_client.gateway.errors import HttpError
+from rollout_client.agents.episode import Episode
 from rollout_client.gateway.history import History
+from rollout_client.openai.errors import HttpError
 from rollout_spool.errors import SetupError
 
 ANSWERS_KEPT = 16  # for each session, in case a call is retried

@@ -1,7 +1,7 @@
 """Rows of OpenAI's Batch API: `custom_id`, `method`, `url` and `body`.
 
-The gateway reads the bodies and writes the replies. But here the worker applies the chat template
-and decodes the text, so that only a row that asks for more needs a tokenizer.
+Unlike the gateway, this has the worker apply the chat template and decode the text, so that only
+a row that asks for more needs a tokenizer.
 """
 
 import functools
@@ -9,21 +9,16 @@ import importlib.util
 import json
 from typing import Any
 
-from rollout_client.gateway import bodies, chat, policy
-from rollout_client.gateway.bodies import ChatBody, CompletionBody
-from rollout_client.gateway.call import (
-    TO_THE_CONTEXTS_END,
-    cut_at_stop,
-    header,
-    scored_tokens,
-    usage,
-)
-from rollout_client.gateway.completions import text_logprobs
-from rollout_client.gateway.errors import HttpError, unsupported
-from rollout_client.gateway.messages import from_wire
+from rollout_client.agents.parse import decode
+from rollout_client.agents.tokenizer import load_tokenizer, tokenizer_source
 from rollout_client.jsonl_batch.input_file import Line
 from rollout_client.jsonl_batch.row import BadRowError, Columns, Row, for_text, joined
-from rollout_client.turns.parse import decode
+from rollout_client.openai import bodies, replies
+from rollout_client.openai.bodies import TO_THE_CONTEXTS_END, ChatBody, CompletionBody
+from rollout_client.openai.errors import HttpError, unsupported
+from rollout_client.openai.messages import from_wire
+from rollout_client.openai.replies import cut_at_stop, header, scored_tokens, text_logprobs, usage
+from rollout_client.openai.template import template_arguments
 from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import RequestError, RolloutError, SetupError
 from rollout_spool.prompts import images
@@ -84,7 +79,7 @@ class OpenAIForm:
             raise unsupported("tool_choice", "cannot force a call in a batch")
         template = self._defaults.get("chat_template_kwargs", {}) | body.chat_template_kwargs
         if tokenizer:
-            template = chat.template_arguments(tokenizer, self._defaults, body)
+            template = template_arguments(tokenizer, self._defaults, body)
         tools = template.pop("tools") if body.tools else self._defaults.get("tools")
         options |= {"tools": tools, "chat_template_kwargs": template}
         messages = [from_wire(message) for message in body.messages]
@@ -134,8 +129,7 @@ class OpenAIForm:
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        source = policy.tokenizer_source(self._weights)
-        return policy.load_tokenizer(source, self._trust_remote_code)
+        return load_tokenizer(tokenizer_source(self._weights), self._trust_remote_code)
 
 
 def _body(columns: Columns) -> _Body:
@@ -172,10 +166,10 @@ def _chat_choice(
 ) -> Columns:
     if body.tools:
         prompt = result.prompt_token_ids[index]
-        message = chat.reply_message(tokenizer, body, prompt, [], result, index, sample)
+        message = replies.reply_message(tokenizer, body, prompt, [], result, index, sample)
     else:
         message = {"content": _text(body, tokenizer, result, index, sample)}
-    return chat.chat_choice(tokenizer, body, result, index, sample, message)
+    return replies.chat_choice(tokenizer, body, result, index, sample, message)
 
 
 def _text_choice(

@@ -6,7 +6,6 @@ import math
 import os
 from typing import Any
 
-from rollout_client.gateway.call import TO_THE_CONTEXTS_END
 from rollout_client.jsonl_batch.input_file import Line
 from rollout_client.jsonl_batch.row import (
     TEMPLATE_OPTIONS,
@@ -16,6 +15,7 @@ from rollout_client.jsonl_batch.row import (
     for_text,
     joined,
 )
+from rollout_client.openai.bodies import TO_THE_CONTEXTS_END
 from rollout_spool.errors import RequestError, RolloutError
 from rollout_spool.prompts import images
 from rollout_spool.records import request

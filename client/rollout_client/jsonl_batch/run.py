@@ -13,15 +13,15 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from rollout_client.batch import Batch, discard
 from rollout_client.client import RolloutClient
+from rollout_client.core.batch import Batch, discard
+from rollout_client.core.result_watcher import ResultWatcher
+from rollout_client.core.submitter import Submitter
 from rollout_client.jsonl_batch import chunks, state
 from rollout_client.jsonl_batch.chunks import Chunk
 from rollout_client.jsonl_batch.planner import BadRow, Planner
 from rollout_client.jsonl_batch.row import for_text
 from rollout_client.jsonl_batch.state import State
-from rollout_client.result_watcher import ResultWatcher
-from rollout_client.submitter import Submitter
 from rollout_spool.checkpoints import weights
 from rollout_spool.errors import EngineError, RequestError, RolloutError, WorkerError
 from rollout_spool.fs.layout import Spool

@@ -17,9 +17,9 @@ from typing import TypeVar
 
 import psutil
 
-from rollout_client.deadline import Deadline
+from rollout_client.core.deadline import Deadline
 from rollout_client.pools.restarts import MAX_RESTARTS, Failure, RestartPolicy, write_failure
-from rollout_client.spawn import worker_environment
+from rollout_client.pools.spawn import worker_environment
 from rollout_spool.errors import SetupError, printable
 from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.settings import new_worker_id

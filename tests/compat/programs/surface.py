@@ -15,13 +15,18 @@ import typer
 
 import rollout_client
 from rollout_client import cli
-from rollout_client.ops.snapshot import Snapshot
 from rollout_client.pools.pool import PoolStatus
-from rollout_client.training import Batch, Mismatch
-from rollout_spool.layout import Spool
-from rollout_spool.request import Request
 from rollout_worker import cli as worker_cli
 
+
+def find(name):
+    """A class that users meet but do not import, wherever this release keeps it."""
+    ours = (module for key, module in sys.modules.items() if key.startswith("rollout_"))
+    homes = (m for m in ours if hasattr(m, name) and "publishing" not in m.__name__)
+    return getattr(next(homes), name)
+
+
+Request, Snapshot, Spool = map(find, ["Request", "Snapshot", "Spool"])
 MODULES = [
     *("rollout_client", "rollout_client.aio", "rollout_client.pools", "rollout_client.trl"),
     *("rollout_spool", "rollout_worker"),
@@ -63,6 +68,7 @@ def add_class(name, kind):
 def add_record(record):
     """Its fields, and those of the records inside it."""
     for name, schema in msgspec.json.schema(record)["$defs"].items():
+        name = name.replace("PoolJob", "Job")  # JSON does not show the name of a class
         offers.update(f"{name}.{field} in JSON" for field in schema["properties"])
 
 
@@ -81,8 +87,9 @@ for module in map(import_module, MODULES):
             add_class(full_name, value)
         elif callable(value):
             add_call(full_name, value)
-for returned in Batch, Mismatch:
-    offers.update(f"{returned.__name__}.{field.name}" for field in dataclasses.fields(returned))
+for call in rollout_client.to_tensors, rollout_client.mismatch:
+    fields = dataclasses.fields(inspect.signature(call).return_annotation)
+    offers.update(f"{call.__name__}().{field.name}" for field in fields)
 for record in Request, rollout_client.Result, Snapshot, PoolStatus:
     add_record(record)
 schema = msgspec.json.schema(Request)["$defs"]["Request"]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper
 
-from rollout_client.partial import partial
+from rollout_client.core.partial import partial
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import claims
 from tests import models

@@ -1,0 +1,1 @@
+"""Multi-turn rollouts, whose sampled tokens are never tokenized again."""

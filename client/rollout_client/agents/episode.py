@@ -1,0 +1,238 @@
+"""A multi-turn rollout, kept as token ids: what the model wrote is never tokenized again."""
+
+import functools
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+
+from rollout_client.agents.bridge import MovedMessageError, Reply, bridge
+from rollout_client.agents.parse import PROMPT_TAIL, decode, parse_reply, require_call_parser
+from rollout_client.core.attachments import as_data_url
+from rollout_spool.errors import RequestError
+from rollout_spool.prompts import images, processing
+from rollout_spool.prompts.chat import Message
+from rollout_spool.records.result import FinishReason, Result, Span
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_FIRST_TURN_ONLY = ("continue_final_message", "add_generation_prompt")
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One sample, which is `token_ids[start:end]` of its episode."""
+
+    start: int
+    end: int
+    finish_reason: FinishReason | None
+    weights_id: str | None
+    weights_version: int | None  # the oldest that it came from, if the weights were published
+    weight_spans: list[Span] | None = None  # with `follow`; they count from `start`
+    sampling: dict[str, Any] | None = None  # from the gateway: the options that the caller set
+
+    @staticmethod
+    def of(result: Result, prompt: int, sample: int) -> "Turn":
+        start = len(result.prompt_token_ids[prompt])
+        spans = result.weight_spans[prompt][sample] if result.weight_spans else None
+        return Turn(
+            start=start,
+            end=start + len(result.completions[prompt][sample]),
+            finish_reason=result.finish_reasons[prompt][sample] if result.finish_reasons else None,
+            weights_id=spans[0].weights_id if spans else result.weights_id,
+            weights_version=spans[0].weights_version if spans else result.weights_version,
+            weight_spans=spans,
+        )
+
+
+@dataclass
+class Episode:
+    """Send `token_ids` as the next prompt. `mask` and `logprobs` are 0 where it was not sampled.
+
+    For messages with images, give a processor as `tokenizer`, and send `images` with each prompt.
+    """
+
+    token_ids: list[int] = field(default_factory=list)
+    mask: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list, compare=False)
+    messages: list[Message] = field(default_factory=list, compare=False)  # those that it has seen
+    template: dict[str, Any] = field(default_factory=dict, compare=False)  # tools, and the like
+    session: str = field(default_factory=lambda: secrets.token_hex(8), compare=False)
+    routed_experts: Any = field(default=None, compare=False)  # those of its last sample, if any
+    images: list[str] = field(default_factory=list, repr=False)  # data: URLs, in order
+
+    def __post_init__(self) -> None:
+        # Where the present reply starts, and whether it is in `messages` yet.
+        self._opened = len(self.mask) - len(list(takewhile(bool, reversed(self.mask))))
+        self._parsed = bool(self.turns and self.messages)
+
+    @classmethod
+    def start(cls, tokenizer: Any, messages: Sequence[Message], **template: Any) -> "Episode":
+        """An episode whose tokens are the prompt for these messages."""
+        return cls._start(tokenizer, *_without_images(tokenizer, messages), template)
+
+    @classmethod
+    def _start(
+        cls,
+        tokenizer: Any,
+        messages: list[Message],
+        image_urls: list[str],
+        template: dict[str, Any],
+    ) -> "Episode":
+        episode = cls(messages=messages, images=image_urls)
+        episode._hold(template)
+        episode._open_turn(processing.encode_chat(tokenizer, messages, image_urls, template))
+        if template.get("continue_final_message"):
+            episode.messages.clear()  # the reply will be only a part of its message
+        return episode
+
+    def add_sample(self, result: Result, prompt: int = 0, sample: int = 0) -> None:
+        """Append what the model wrote. An empty episode first takes the result's prompt."""
+        sources = result.extras.prompt_images[prompt] if result.extras.prompt_images else []
+        if not self.token_ids:
+            self.images = [_own_copy(source, result.extras.images_dir) for source in sources]
+            self._open_turn(result.prompt_token_ids[prompt])
+            self._hold(result.extras.template_arguments)
+        if _as_list(result.prompt_token_ids[prompt]) != self.token_ids:
+            raise RequestError(f"prompt {prompt} of that result is not this episode's tokens")
+        if list(map(images.key, sources)) != list(map(images.key, self.images)):
+            raise RequestError(
+                f"prompt {prompt} of that result does not have this episode's images; send them "
+                "with its tokens, as images=[episode.images]"
+            )
+        if self._parsed:  # the reply goes on
+            self.messages.pop()
+            self._parsed = False
+        self.turns.append(Turn.of(result, prompt, sample))
+        self.token_ids += _as_list(result.completions[prompt][sample])
+        self.logprobs += _as_list(result.logprobs[prompt][sample])
+        self.routed_experts = result.routed_experts and result.routed_experts[prompt][sample]
+        self.mask += [1] * len(result.completions[prompt][sample])
+
+    def add_tokens(self, token_ids: Iterable[int]) -> None:
+        """Append tokens that the model did not write."""
+        if not (token_ids := list(token_ids)):
+            return
+        if self.mask[-1:] == [0]:  # they start its reply
+            self._append(token_ids)
+        else:
+            self._open_turn(token_ids)
+            self.messages.clear()  # they no longer tell the whole story
+
+    def load_images(self) -> list["Image"]:
+        """The pixels that the model saw, for a processor to turn into `pixel_values`."""
+        return [images.decode(images.from_data_url(url)) for url in self.images]
+
+    def reply(self, tokenizer: Any) -> Message:
+        """The last turn as a message: `content`, and any `reasoning_content` and `tool_calls`."""
+        tokenizer = processing.tokenizer_of(tokenizer)
+        if self.template.get("tools"):
+            require_call_parser(tokenizer)
+        return self._reply(tokenizer).message
+
+    def add_messages(self, tokenizer: Any, messages: list[Message], **template: Any) -> None:
+        """End the model's turn, append these messages, and open its next, by the chat template.
+
+        The tokens so far stay as they are, even if the template would now render them otherwise.
+        """
+        new, image_urls = _without_images(tokenizer, messages)
+        self._continue(
+            new, image_urls, template, self._bridge(tokenizer, new, image_urls, template)
+        )
+
+    def add_or_fork(self, tokenizer: Any, messages: list[Message], **template: Any) -> "Episode":
+        """As `add_messages`, and returns this episode, unless the template rewrites the history.
+
+        Then this episode stays as it is, and a new one starts from the template's rendering.
+        """
+        if not self.messages or self.messages[0]["role"] == "assistant":
+            raise RequestError(
+                "only an episode that knows its messages can fork: see Episode.start"
+            )
+        new, image_urls = _without_images(tokenizer, messages)
+        try:
+            added = self._bridge(tokenizer, new, image_urls, template)
+        except MovedMessageError:
+            added = None
+        whole = self.messages + new, self.images + image_urls, self.template | template
+        fork = self._start(tokenizer, *whole)
+        text = functools.partial(decode, processing.tokenizer_of(tokenizer), special_tokens=True)
+        if added is None or text(fork.token_ids) != text(self.token_ids + added):
+            fork.session = self.session
+            return fork
+        self._continue(new, image_urls, template, added)
+        return self
+
+    def _bridge(
+        self, processor: Any, new: list[Message], image_urls: list[str], template: dict[str, Any]
+    ) -> list[int]:
+        tokenizer = processing.tokenizer_of(processor)
+        if calls := self._reply(tokenizer).message.get("tool_calls"):
+            self.messages[-1] = self.messages[-1] | {"tool_calls": _with_ids_of(new, calls)}
+        reply = self._reply(tokenizer)
+        history = self.messages[:-1]
+        if image_urls and (unseen := len(self.images) - len(list(images.parts(history)))):
+            # It began without its messages, and a template may number the images.
+            history.insert(0, {"role": "user", "content": [{"type": "image"}] * unseen})
+        return bridge(processor, history, reply, new, self.template | template, image_urls)
+
+    def _reply(self, tokenizer: Any) -> Reply:
+        written = self.token_ids[self._opened :]
+        stopped = not self.turns or self.turns[-1].finish_reason != "length"
+        if not self._parsed:
+            prompt = self.token_ids[max(0, self._opened - PROMPT_TAIL) : self._opened]
+            tools = self.template.get("tools")
+            message = parse_reply(tokenizer, prompt, written, stopped=stopped, tools=tools)
+            self.messages.append(message)
+            self._parsed = True
+        return Reply(self.messages[-1], written, stopped)
+
+    def _continue(
+        self, new: list[Message], image_urls: list[str], template: dict[str, Any], added: list[int]
+    ) -> None:
+        self.messages += new
+        self.images = self.images + image_urls
+        self._hold(template)
+        self._open_turn(added)
+
+    def _hold(self, template: dict[str, Any]) -> None:
+        self.template |= {k: v for k, v in template.items() if k not in _FIRST_TURN_ONLY}
+
+    def _open_turn(self, token_ids: Iterable[int]) -> None:
+        self._append(token_ids)
+        self._opened, self._parsed = len(self.token_ids), False
+
+    def _append(self, token_ids: Iterable[int]) -> None:
+        self.token_ids += map(int, token_ids)
+        added = len(self.token_ids) - len(self.mask)
+        self.mask += [0] * added
+        self.logprobs += [0.0] * added
+
+
+def _without_images(processor: Any, messages: Sequence[Message]) -> tuple[list[Message], list[str]]:
+    """The messages with only a place for each image, and the images."""
+    if any(images.parts(messages)):
+        processing.require_processor(processor)
+    images.check_count(len(found := images.in_chat(messages)))
+    return images.placeholders(messages), list(map(as_data_url, found))
+
+
+@functools.lru_cache(maxsize=8)  # so that the episodes of a prompt's samples share one
+def _own_copy(source: str, folder: str | None) -> str:
+    return images.to_data_url(images.read(source, folder or ""))
+
+
+def _as_list(values: Any) -> Any:
+    """With `arrays` a result holds numpy's, which `+=` would add up and not join."""
+    return values if isinstance(values, list) else values.tolist()
+
+
+def _with_ids_of(messages: list[Message], calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A caller that parsed the calls itself has its own ids for them, which we take in order."""
+    ids = [m["tool_call_id"] for m in messages if m["role"] == "tool" and "tool_call_id" in m]
+    if any(call["id"] in ids for call in calls):
+        return calls
+    return [call | {"id": ids[i]} if i < len(ids) else call for i, call in enumerate(calls)]

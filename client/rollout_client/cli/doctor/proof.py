@@ -1,0 +1,174 @@
+"""Proves on the user's stack that swapped-in weights give true logprobs.
+
+One worker serves a decoy, which differs from the user's model in every tensor, and then the model,
+on the same prompts. Whatever survives that swap, in a head or in a cache, shows as a gap from a
+second worker that never saw the decoy, and from a plain forward pass.
+"""
+
+import os
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from rollout_client.cli.doctor.finding import Finding
+from rollout_client.cli.doctor.stack import Stack
+from rollout_client.client import RolloutClient
+from rollout_spool.checkpoints import weights
+from rollout_spool.checkpoints.manifest import DELTA_FILE, MANIFEST_FILE
+from rollout_spool.errors import RolloutError, WeightsError
+from rollout_spool.records.result import Result
+
+# The mean and the largest gap that rounding can explain.
+TOLERANCES = {"float32": (0.002, 0.02), "float16": (0.03, 0.3), "bfloat16": (0.15, 1.5)}
+
+_TEMPERATURE = 0.7  # not 1, so that an engine that reports unscaled logprobs is caught
+_MAX_TOKENS = 16
+_SAMPLES = 4
+
+_SWAP_IS_WRONG = (
+    "Do not train on this stack: something of the old weights survives a swap. Use the tested vLLM "
+    "(`rollout-spool setup`), drop --engine-args, or use --engine transformers, and run this again."
+)
+_ENGINE_IS_WRONG = (
+    "Even without a swap the engine disagrees with transformers. Drop --engine-args that change "
+    "the arithmetic, such as a quantized cache. If --dtype float32 passes, the gap is rounding."
+)
+
+
+class _Prepared(msgspec.Struct):
+    folder: str
+    prompts: list[list[int]]
+
+
+def check_model(stack: Stack, scratch: Path, model: str) -> Iterator[Finding]:
+    advice = "Give --model a whole, unquantized checkpoint. --tmp-dir needs room for a copy of it."
+    try:
+        prepared = _prepare(stack, scratch, model)
+        (scratch / "decoy" / MANIFEST_FILE).unlink(missing_ok=True)  # it describes the model
+        advice = "Mend what this names; a worker with these settings would fail in the same way."
+        decoy, swapped = _serve(stack, scratch, prepared, [scratch / "decoy", prepared.folder])
+        [fresh] = _serve(stack, scratch, prepared, [prepared.folder])
+        advice = "The forward pass loads the whole model, on one GPU or in RAM. Try a smaller one."
+        dtype = swapped.provenance[0].dtype or "auto"
+        gaps = _gaps_from_forward_pass(stack, scratch, prepared, dtype, [decoy, swapped, fresh])
+    except RolloutError as error:
+        yield Finding("model", "fail", error.message, advice, error.detail)
+        return
+    if dtype not in TOLERANCES:
+        yield Finding("model", "fail", f"no tolerance is known for {dtype}", "Set --dtype.")
+        return
+    decoy_gaps, swapped_gaps, fresh_gaps = gaps
+    yield _contrast(decoy_gaps, dtype, decoy, swapped)
+    yield (sound := _compare("fresh vs transformers", fresh_gaps, dtype, _ENGINE_IS_WRONG))
+    blame = _SWAP_IS_WRONG if sound.verdict == "ok" else _ENGINE_IS_WRONG
+    yield _compare("swapped vs transformers", swapped_gaps, dtype, blame)
+    yield _compare("swapped vs fresh", _gaps_between(swapped, fresh), dtype, _SWAP_IS_WRONG)
+
+
+def _prepare(stack: Stack, scratch: Path, model: str) -> _Prepared:
+    location = weights.locate(os.path.expanduser(model), os.getcwd())
+    if weights.identify(location, os.getcwd()).base:
+        raise WeightsError(f"{location} is an adapter; name its base model")
+    if os.path.isabs(location) and DELTA_FILE in os.listdir(location):
+        raise WeightsError(f"{location} is a delta; name a full checkpoint")
+    return stack.ask(
+        scratch,
+        "prepare",
+        _Prepared,
+        model=location,
+        decoy=str(scratch / "decoy"),
+        max_model_len=stack.settings.max_model_len,
+        room=_MAX_TOKENS,
+        trust_remote_code=stack.settings.trust_remote_code,
+    )
+
+
+def _serve(
+    stack: Stack, scratch: Path, prepared: _Prepared, checkpoints: list[Path | str]
+) -> list[Result]:
+    """What one new worker makes of each checkpoint in turn."""
+    with stack.worker(scratch / "spool"):
+        client = RolloutClient(scratch / "spool")
+        return [
+            client.generate(
+                prepared.prompts,
+                weights_dir=checkpoint,
+                max_tokens=_MAX_TOKENS,
+                n_samples_per_prompt=_SAMPLES,
+                temperature=_TEMPERATURE,
+                seed=0,
+            )
+            for checkpoint in checkpoints
+        ]
+
+
+def _samples(result: Result) -> Iterator[tuple[list[int], list[int], list[float]]]:
+    groups = zip(result.prompt_token_ids, result.completions, result.logprobs, strict=True)
+    for prompt, completions, logprobs in groups:
+        for tokens, values in zip(completions, logprobs, strict=True):
+            yield prompt, tokens, values
+
+
+def _gaps_from_forward_pass(
+    stack: Stack, scratch: Path, prepared: _Prepared, dtype: str, results: list[Result]
+) -> list[list[float]]:
+    """For each result, how far each token's logprob is from that under the user's model."""
+    scores = stack.ask(
+        scratch,
+        "score",
+        list[list[float]],
+        folder=prepared.folder,
+        dtype=dtype,
+        temperature=_TEMPERATURE,
+        rows=[(prompt, tokens) for result in results for prompt, tokens, _ in _samples(result)],
+        trust_remote_code=stack.settings.trust_remote_code,
+    )
+    rows = iter(scores)
+    return [
+        [
+            abs(reported - true)
+            for _, _, logprobs in _samples(result)
+            for reported, true in zip(logprobs, next(rows), strict=True)
+        ]
+        for result in results
+    ]
+
+
+def _gaps_between(first: Result, second: Result) -> list[float]:
+    """Equal seeds draw equal tokens until rounding tips one draw. They compare only that far."""
+    gaps = []
+    for (_, tokens, ours), (_, others, theirs) in zip(
+        _samples(first), _samples(second), strict=True
+    ):
+        for token, other, a, b in zip(tokens, others, ours, theirs, strict=False):
+            if token != other:
+                break
+            gaps.append(abs(a - b))
+    return gaps
+
+
+def _contrast(gaps: list[float], dtype: str, decoy: Result, swapped: Result) -> Finding:
+    """Agreement proves nothing unless the decoy would have shown."""
+    mean = statistics.fmean(gaps)
+    in_place = decoy.provenance[0].engine_pid == swapped.provenance[0].engine_pid
+    how = "in place" if in_place else "by restarting the engine"
+    detail = f"swapped {how}, in {dtype}, after a decoy with a mean gap of {mean:.2g}"
+    if mean > 3 * TOLERANCES[dtype][0]:
+        return Finding("model", "ok", detail)
+    advice = "That is too close to tell the two apart. Use a trained model, or --dtype float32."
+    return Finding("model", "fail", detail, advice)
+
+
+def _compare(check: str, gaps: list[float], dtype: str, advice: str) -> Finding:
+    if not gaps:
+        return Finding(check, "fail", "with equal seeds, no sample even began alike", advice)
+    mean, (mean_limit, limit) = statistics.fmean(gaps), TOLERANCES[dtype]
+    detail = (
+        f"gap over {len(gaps)} tokens: mean {mean:.2g}, largest {max(gaps):.2g} "
+        f"(limits {mean_limit:g}, {limit:g})"
+    )
+    if mean <= mean_limit and max(gaps) <= limit:  # false for NaN
+        return Finding(check, "ok", detail)
+    return Finding(check, "fail", detail, advice)

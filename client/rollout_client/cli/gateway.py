@@ -1,0 +1,77 @@
+"""The `rollout-spool gateway` command."""
+
+import json
+import os
+import signal
+import threading
+from typing import Annotated
+
+import msgspec
+import typer
+
+from rollout_client.cli.reporting import Json, SpoolOption, reporting
+from rollout_client.client import RolloutClient
+from rollout_client.gateway import server
+from rollout_spool.errors import SetupError, printable
+from rollout_spool.fs.layout import Spool
+
+KEY_VARIABLE = "ROLLOUT_GATEWAY_KEY"  # not a flag, which other users could read in `ps`
+
+
+def gateway(
+    spool: SpoolOption,
+    weights_dir: Annotated[str, typer.Option(help="The weights to start with.")],
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="The port. 0 takes a free one.")] = 0,
+    model: Annotated[str, typer.Option(help="The model name that agents ask for.")] = "policy",
+    defaults: Annotated[
+        str, typer.Option(help="Request options in JSON, for calls that set none.")
+    ] = "{}",
+    fork_on_rewrite: Annotated[
+        bool,
+        typer.Option("--fork-on-rewrite", help="Follow a chat template that rewrites history."),
+    ] = False,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the tokenizer's own code.")
+    ] = False,
+    worker_wait_s: Annotated[
+        float, typer.Option(help="Fail calls once no worker has been alive for this long.")
+    ] = 2.0,
+    max_sessions: Annotated[
+        int, typer.Option(help="The most open sessions.")
+    ] = server.MAX_SESSIONS,
+    max_session_bytes: Annotated[
+        int, typer.Option(help="The most that a session may record.")
+    ] = server.MAX_SESSION_BYTES,
+    max_body_bytes: Annotated[int, typer.Option(help="The largest call.")] = server.MAX_BODY_BYTES,
+    as_json: Json = False,
+) -> None:
+    """Serve agents through OpenAI's API. The key is $ROLLOUT_GATEWAY_KEY, or is made and shown."""
+    with reporting(as_json):
+        try:
+            options = msgspec.json.decode(defaults, type=dict[str, object])
+        except msgspec.DecodeError as error:
+            raise SetupError(f"--defaults must be a JSON object: {error}") from None
+        given_key = os.environ.get(KEY_VARIABLE)
+        served = server.Gateway(
+            RolloutClient(Spool(spool, create=False).root, worker_wait_s=worker_wait_s),
+            weights_dir=weights_dir,
+            host=host,
+            port=port,
+            model=model,
+            api_key=given_key,
+            defaults=options,
+            fork_on_rewrite=fork_on_rewrite,
+            trust_remote_code=trust_remote_code,
+            max_sessions=max_sessions,
+            max_session_bytes=max_session_bytes,
+            max_body_bytes=max_body_bytes,
+        )
+        stop = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+        with served:
+            facts = {"url": served.url} | ({} if given_key else {"api_key": served.api_key})
+            text = "\n".join(f"{name}: {value}" for name, value in facts.items())
+            print(json.dumps(facts) if as_json else printable(text), flush=True)
+            stop.wait()

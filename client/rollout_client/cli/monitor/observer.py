@@ -1,0 +1,140 @@
+"""Takes snapshots of a spool without writing to it.
+
+A reader cannot ask the file server for the time, and its own clock may be hours off. But no stamp
+in the spool lies in the future, so each gives a lower bound on that time; and a stamp that was seen
+to change gives the time itself. A worker counts as beating only once its stamp was seen to change.
+"""
+
+import math
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from rollout_client.cli.monitor.snapshot import Snapshot, WorkerView
+from rollout_spool.fs.layout import Spool
+from rollout_spool.launch.settings import WorkerSettings
+from rollout_spool.queue import claims
+from rollout_spool.queue.heartbeat import WorkerStatus
+from rollout_spool.queue.roster import Roster, Worker
+
+PATIENCE_S = 3.0  # a worker beats at least twice a second
+
+_LISTEN_EVERY_S = 0.1
+
+
+class Observer:
+    def __init__(
+        self,
+        spool: Spool,
+        patience_s: float = PATIENCE_S,
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self._spool = spool
+        self._patience_s = patience_s
+        self._clock = clock
+        self._sleep = sleep
+        self._offset = -math.inf  # the server's time is at least our clock plus this
+        # Told that no time has passed, the roster judges only by what it sees. Ages are our job.
+        self._roster = Roster(spool, clock, server_time=lambda: -math.inf)
+        self._workers: dict[str, Worker] = {}
+        self._beat_after: dict[str, float] = {}
+        self._listened_at = clock()
+        self._written_at: dict[str, float] = {}  # of each waiting request
+
+    def watch(self, cares: Callable[[WorkerView], bool] = lambda _: True) -> Snapshot:
+        """A snapshot, once each worker that matters has been heard or has had its time."""
+        began = self._clock()
+        while True:
+            workers = self._listen()
+            undecided = any(w.state == "silent" and cares(w) for w in workers)
+            # Until a beat sets the time, a stamp from the future could make the living look dead.
+            unsure = not any(w.beating for w in workers) and any(
+                worker.alive for worker in self._workers.values()
+            )
+            if not (undecided or unsure) or self._clock() - began >= self._patience_s:
+                return self._snapshot(workers)
+            self._sleep(_LISTEN_EVERY_S)
+
+    def glance(self) -> Snapshot:
+        """A snapshot at once, for a caller that has watched and now looks every second or so."""
+        return self._snapshot(self._listen())
+
+    def _listen(self) -> list[WorkerView]:
+        began, before = self._clock(), self._workers
+        self._workers = {worker.worker_id: worker for worker in self._roster.look()}
+        now, since, self._listened_at = self._clock(), self._listened_at, began
+        beats = {
+            name: worker.stamp
+            for name, worker in self._workers.items()
+            if name in before and worker.stamp != before[name].stamp
+        }
+        self._beat_after = {
+            name: since if name in beats else self._beat_after.get(name, -math.inf)
+            for name in self._workers
+        }
+        if beats and began - since <= self._patience_s:
+            self._offset = max(beats.values()) - now
+        elif not any(began - after <= self._patience_s for after in self._beat_after.values()):
+            stamps = [worker.stamp for worker in self._workers.values()]
+            stamps += [folder.stamp() for folder in (self._spool.tmp, self._spool.requests)]
+            self._offset = max(self._offset, max(stamps) - self._clock())
+        return [self._view(self._workers[name], began) for name in sorted(self._workers)]
+
+    def _view(self, worker: Worker, now: float) -> WorkerView:
+        status = worker.status if worker.status and _plausible(worker.status) else None
+        silent_s = self._age(worker.stamp)
+        beating = worker.alive and now - self._beat_after[worker.worker_id] <= self._patience_s
+        if status and (beating or status.exited):
+            state = status.state
+        elif beating:
+            state = "unreadable"
+        elif worker.alive and silent_s <= (status or WorkerSettings()).lease_s:
+            state = "silent"
+        else:
+            state = "dead"
+        return WorkerView(
+            worker_id=worker.worker_id,
+            state=state,
+            beating=beating,
+            silent_s=silent_s,
+            status=status,
+        )
+
+    def _age(self, stamp: float) -> float:
+        return round(max(0.0, self._clock() + self._offset - stamp), 1)
+
+    def _snapshot(self, workers: list[WorkerView]) -> Snapshot:
+        spool = self._spool
+        waiting = self._look_at_queue()
+        return Snapshot(
+            spool=spool.root,
+            waiting=len(waiting),
+            oldest_waiting_s=self._age(min(waiting)) if waiting else None,
+            claimed=sum(len(claims.held_by(spool, name)) for name in claims.holders(spool)),
+            results=len(spool.ids(spool.results.names())),
+            refused=len(spool.refused.names()),
+            tokens_per_s=round(sum((worker.tokens_per_s for worker in workers), 0.0), 1),
+            ages_exact=any(worker.beating for worker in workers),
+            workers=workers,
+        )
+
+    def _look_at_queue(self) -> list[float]:
+        """When each waiting request was written. On NFS each `stat` is a round trip."""
+        queue, known = self._spool.requests, self._written_at
+        if known:  # its id may have been used again, and only the oldest's time is shown
+            del known[min(known, key=known.__getitem__)]
+        self._written_at = {}
+        for request_id in self._spool.ids(queue.names()):
+            if request_id in known:
+                self._written_at[request_id] = known[request_id]
+            elif info := queue.stat(self._spool.file_name(request_id)):
+                self._written_at[request_id] = info.st_mtime
+        return list(self._written_at.values())
+
+
+def _plausible(status: WorkerStatus) -> bool:
+    """JSON allows numbers that no float, chart or metric can hold."""
+    numbers = (v for v in msgspec.structs.astuple(status) if isinstance(v, int | float))
+    return all(0 <= number < 2**63 for number in numbers)

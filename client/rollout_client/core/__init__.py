@@ -1,0 +1,1 @@
+"""Submitting requests, waiting for their records, and checking them."""

@@ -1,0 +1,195 @@
+"""A submitted request as its caller sees it: one id, however many parts it was split into."""
+
+import logging
+import threading
+import time
+
+import msgspec
+
+from rollout_client.core import validate_result
+from rollout_client.core.availability import naming_a_deleted_spool
+from rollout_client.core.partial import partial
+from rollout_spool.checkpoints import weights
+from rollout_spool.errors import RequestError, ResultError, RolloutError
+from rollout_spool.fs.layout import Spool
+from rollout_spool.prompts import images
+from rollout_spool.queue import claims, tickets
+from rollout_spool.queue.tickets import RequestSummary
+from rollout_spool.records.request import check_id
+from rollout_spool.records.result import Result
+from rollout_spool.upkeep import authorship, image_store
+
+log = logging.getLogger(__name__)
+
+_UNREADABLE_S = 0.01  # between tries at a record that NFS lists but will not yet open
+
+# This process's requests that have no ticket, until their records are checked. The ids are random.
+_summaries: dict[str, RequestSummary] = {}
+
+
+def remember(summary: RequestSummary) -> None:
+    _summaries[summary.request_id] = summary
+
+
+def unknown_request(spool: Spool, request_id: str) -> RequestError:
+    return RequestError(
+        f"{spool.root} has no request {request_id}: it was never submitted, or has been collected",
+        "unknown_request",
+        request_id=request_id,
+    )
+
+
+def discard(spool: Spool, request_id: str) -> bool:
+    """End a request if need be, and remove its records. False means that there was none."""
+    try:
+        batch = Batch(spool, request_id)
+    except RequestError as error:
+        if error.code != "unknown_request":
+            raise
+        return False
+    if batch.is_foreign():
+        return False
+    batch.cancel()
+    batch.remove()
+    return True
+
+
+class Batch:
+    """Nothing here waits for a worker. Every call but `check` may block on the filesystem."""
+
+    def __init__(self, spool: Spool, request_id: str) -> None:
+        self.request_id = check_id(request_id)
+        self._spool = spool
+        self._parts: dict[str, RequestSummary | None] = {request_id: _summaries.get(request_id)}
+        self._ticket = None
+        self._records: dict[str, bytes] = {}
+        self._results: dict[str, Result] = {}
+        self._errors: dict[str, RolloutError] = {}
+        self._removal = threading.Lock()
+        self._removed = self._kept = False
+        if self._parts[request_id] is None:
+            with naming_a_deleted_spool(spool):
+                if ticket := tickets.read(spool, request_id):
+                    tickets.enqueue_staged(spool, ticket)
+                    self._ticket, self._parts = ticket, {p.request_id: p for p in ticket.parts}
+                elif claims.find(spool, request_id) is None:
+                    raise unknown_request(spool, request_id)
+
+    @property
+    def part_ids(self) -> list[str]:
+        """The ids under which the records appear."""
+        return list(self._parts)
+
+    @property
+    def ended(self) -> bool:
+        """Whether `result` can be called. One failed part ends a batch."""
+        return bool(self._errors) or len(self._results) == len(self._parts)
+
+    def is_foreign(self) -> bool:
+        """Whether all that bears this id is a user's own file in results/."""
+        if self._ticket or self._parts[self.request_id]:
+            return False
+        place = claims.find(self._spool, self.request_id)
+        in_results = place is not None and place.folder == self._spool.results
+        return in_results and not authorship.is_result(self._spool, self.request_id)
+
+    def read(self, part_id: str) -> bytes | None:
+        return self._spool.results.read(self._spool.file_name(part_id))
+
+    def check(self, part_id: str, record: bytes) -> None:
+        """Take in a part's record. It holds the GIL for as long as the decoding takes."""
+        path = f"{self._spool.results.path}/{self._spool.file_name(part_id)}"
+        self._records[part_id] = record
+        try:
+            summary = self._parts[part_id]
+            self._results[part_id] = validate_result.check(record, part_id, summary, path)
+        except RolloutError as error:
+            error.request_id = self.request_id
+            self._errors[part_id] = error
+        if not isinstance(self._errors.get(part_id), ResultError):
+            _summaries.pop(part_id, None)
+
+    def result(self, max_staleness: int | None) -> Result:
+        if self._errors:
+            raise self._fail()
+        result = self._join([self._results[part_id] for part_id in self._parts])
+        if max_staleness is not None:
+            validate_result.check_staleness(result, result.weights_dir or "", max_staleness)
+        return result
+
+    def partial(self) -> Result:
+        """The records of the parts that have ended, joined with what is saved of the others."""
+        with naming_a_deleted_spool(self._spool):
+            parts = [self._partial_of(part_id) for part_id in self._parts]
+        if self._errors:
+            raise self._first_error()
+        return self._join([part for part in parts if part is not None])
+
+    def _partial_of(self, part_id: str) -> Result | None:
+        while (saved := partial(self._spool, part_id)) is None:
+            if (record := self.read(part_id)) is not None:
+                self.check(part_id, record)
+                return self._results.get(part_id)
+            if claims.find(self._spool, part_id) is None:
+                raise unknown_request(self._spool, self.request_id)
+            claims.deliver(self._spool, claims.undelivered(self._spool))  # its worker may be dead
+            time.sleep(_UNREADABLE_S)
+        return saved
+
+    def _join(self, parts: list[Result]) -> Result:
+        result = validate_result.merge(self.request_id, parts)
+        result.weights_dir = weights.locate(result.weights_dir or "", self._spool.root)
+        if sources := {source for row in result.extras.prompt_images for source in row}:
+            result.extras.images_dir = self._spool.images.path
+            for source in filter(images.is_stored, sources):  # the record has kept them until now
+                image_store.renew(self._spool, source)
+        return result
+
+    def _first_error(self) -> RolloutError:
+        return min(self._errors.values(), key=lambda error: error.code == "cancelled")
+
+    def _fail(self) -> RolloutError:
+        """Cancel the other parts, and find the error that came first."""
+        self.cancel()
+        for part_id in self._parts:
+            # An earlier collector may have cancelled the part that we met, because of another.
+            if any(error.code != "cancelled" for error in self._errors.values()):
+                break
+            if part_id not in self._records and (record := self.read(part_id)) is not None:
+                self.check(part_id, record)
+        return self._first_error()
+
+    def cancel(self) -> bool:
+        """False means that every part had ended."""
+        with naming_a_deleted_spool(self._spool):
+            unanswered = [part_id for part_id in self._parts if part_id not in self._records]
+            return claims.cancel_parts(self._spool, unanswered)
+
+    def remove(self) -> None:
+        if self._ticket:  # first: left alone, it would stand for a request that no longer exists
+            tickets.discard(self._spool, self.request_id)
+        for part_id in self._parts:
+            claims.remove_result(self._spool, part_id)
+            _summaries.pop(part_id, None)
+
+    def remove_collected(self) -> None:
+        """`remove`, for a result that its caller is to get even if that fails."""
+        with self._removal:
+            if not self._kept:
+                self._removed = True
+                try:
+                    self.remove()
+                except OSError as error:
+                    log.warning("result %s stays until gc: %s", self.request_id, error)
+
+    def restore(self) -> None:
+        """The caller has gone. Undo `remove_collected`, or forestall it if it has yet to start."""
+        with self._removal:
+            self._kept = True
+            if self._removed:
+                spool = self._spool
+                for part_id, record in self._records.items():
+                    spool.put_new(spool.results, spool.file_name(part_id), record)
+                if self._ticket:
+                    ticket = msgspec.json.encode(self._ticket)
+                    spool.put_new(spool.tickets, spool.file_name(self.request_id), ticket)

@@ -1,0 +1,85 @@
+"""From a caller's arguments to files in the queue."""
+
+import dataclasses
+import os
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollout_client.core import batch, build_request
+from rollout_client.core.attachments import Attachments
+from rollout_client.core.availability import naming_a_deleted_spool
+from rollout_client.core.draft import Draft
+from rollout_client.publishing.publisher import Published
+from rollout_spool.errors import WeightsError
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims, tickets
+from rollout_spool.queue.tickets import RequestSummary
+from rollout_spool.records.request import Request, check_id
+from rollout_spool.upkeep import retention
+
+
+class Submitter:
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+
+    def submit(
+        self, fields: dict[str, Any], given_id: str | None, *, split: bool, search: bool = True
+    ) -> str:
+        """`search` is for `tickets.issue`."""
+        request_id = build_request.new_request_id() if given_id is None else check_id(given_id)
+        if isinstance(known := fields["weights_dir"], Published) and not fields.get("weights_id"):
+            fields["weights_id"] = known.weights_id
+        attachments = Attachments(self._spool)
+        with naming_a_deleted_spool(self._spool):
+            whole = build_request.draft(self._spool, attachments.attach(fields))
+            if given_id is not None:
+                outline = self._as_first_submitted(whole.outline, request_id)
+                whole = dataclasses.replace(whole, outline=outline)
+            spread = split and not whole.outline.session
+            count = build_request.count_parts(whole.outline, self._count_workers) if spread else 1
+            parts = build_request.split(whole, request_id, count, spread=spread)
+            if given_id is None and len(parts) == 1:
+                summary, data = _file(request_id, whole)
+                self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
+                batch.remember(summary)
+            else:
+                files = [partial(_file, *part) for part in parts.items()]
+                search = search and given_id is not None
+                tickets.issue(self._spool, request_id, whole.digest(), files, search=search)
+            self._protect_weights(whole.outline, request_id)
+            attachments.renew_if_slow()
+        return request_id
+
+    def _as_first_submitted(self, request: Request, request_id: str) -> Request:
+        """A restarted trainer publishes the same weights again, as another version."""
+        if request.weights_id is None or not (ticket := tickets.read(self._spool, request_id)):
+            return request
+        first = ticket.parts[0]
+        same_run = os.path.dirname(first.weights_dir) == os.path.dirname(request.weights_dir)
+        if first.weights_id == request.weights_id and (same_run or not request.follow):
+            return replace(request, weights_dir=first.weights_dir)
+        return request
+
+    def _count_workers(self) -> int:
+        """One listing, however many they are. The dead are in it until their lease has passed."""
+        return len(claims.holders(self._spool))
+
+    def _protect_weights(self, request: Request, request_id: str) -> None:
+        """Foil a pruner that looked at the queue just before this request was in it."""
+        if "checkpoints/" not in request.weights_dir:
+            return
+        location = os.path.join(self._spool.root, request.weights_dir)
+        version = retention.version_at(self._spool, location)
+        if version and not retention.cancel_prune(self._spool, version):
+            queued = batch.Batch(self._spool, request_id)
+            if queued.cancel():  # else it has its record, perhaps from long ago under this id
+                queued.remove()
+                message = f"{location} does not exist: it has been pruned; raise `keep`"
+                raise WeightsError(message, "weights_not_found", request_id=request_id)
+
+
+def _file(part_id: str, part: Draft) -> tuple[RequestSummary, bytes]:
+    data = part.encode()
+    return RequestSummary.of(part_id, part.outline, data), data

@@ -1,0 +1,1 @@
+"""OpenAI's wire format, which the gateway and batch files share."""

@@ -1,1 +1,0 @@
-"""Between chat messages and the tokens of a conversation that is never tokenized twice."""
