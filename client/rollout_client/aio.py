@@ -8,10 +8,10 @@ from typing import Any, TypeVar, Unpack
 
 from rollout_client.client import Path, RolloutClient
 from rollout_client.core import build_request
-from rollout_client.core.batch import Batch
 from rollout_client.core.build_request import Options
 from rollout_client.core.collector import Arrivals, Collector
 from rollout_client.core.deadline import Deadline
+from rollout_client.core.submission import Submission
 from rollout_client.core.submitter import Submitter
 from rollout_spool.errors import RolloutError
 from rollout_spool.fs.layout import Spool
@@ -98,7 +98,7 @@ class AsyncRolloutClient:
         """A call that is cancelled leaves the result in the spool."""
         deadline, news = Deadline(timeout), asyncio.Event()
         with self._collector.naming_timeouts([request_id], deadline):
-            batch = await _run(deadline, Batch, self._spool, request_id)
+            batch = await _run(deadline, Submission, self._spool, request_id)
             wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
             with closing(Arrivals(self._collector.watcher, [batch], wake)) as arrivals:
                 while not batch.ended:

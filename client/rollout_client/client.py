@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, Unpack
 
 from rollout_client.core import build_request, pinning, sleeping
-from rollout_client.core.batch import Batch, discard
 from rollout_client.core.build_request import Options
 from rollout_client.core.collector import Collector
 from rollout_client.core.deadline import Deadline
+from rollout_client.core.submission import Submission, discard
 from rollout_client.core.submitter import Submitter
 from rollout_client.publishing.publisher import Published, Publisher, PublishOptions
 from rollout_spool.errors import RequestError
@@ -173,11 +173,11 @@ class RolloutClient:
 
         A sample that is unfinished has None as its finish reason and its text.
         """
-        return Batch(self._spool, request_id).partial()
+        return Submission(self._spool, request_id).partial()
 
     def cancel(self, request_id: str) -> bool:
         """End a request with a `cancelled` record. False means that it had already ended."""
-        return Batch(self._spool, request_id).cancel()
+        return Submission(self._spool, request_id).cancel()
 
     def discard(self, request_id: str) -> bool:
         """End a request if need be and remove its record, so that its id is free.

@@ -7,8 +7,8 @@ import pytest
 
 from rollout_client import CollectTimeoutError, EngineError
 from rollout_client.aio import AsyncRolloutClient
-from rollout_client.core import batch
-from rollout_client.core.batch import Batch
+from rollout_client.core import submission
+from rollout_client.core.submission import Submission
 
 
 def test_a_thousand_waiting_coroutines_share_one_watcher(site):
@@ -55,7 +55,7 @@ def test_an_await_that_is_cancelled_at_any_step_leaves_the_result(site, monkeypa
     fields = {"weights_dir": site.a, "max_tokens": 2048, "request_id": "x"}
     site.worker()
     expected = site.client.generate(["a", "b"], keep=True, timeout=60, **fields)
-    client, real = AsyncRolloutClient(site.root), getattr(Batch, step)
+    client, real = AsyncRolloutClient(site.root), getattr(Submission, step)
     reached, resume = threading.Event(), threading.Event()
 
     def pausing(*arguments):
@@ -74,7 +74,7 @@ def test_an_await_that_is_cancelled_at_any_step_leaves_the_result(site, monkeypa
             await task
 
     with monkeypatch.context() as patch:
-        patch.setattr(Batch, step, pausing)
+        patch.setattr(Submission, step, pausing)
         asyncio.run(main())
     assert asyncio.run(client.collect("x", timeout=60)) == expected
     assert site.files() == []
@@ -105,8 +105,8 @@ def test_calls_leave_no_memory_behind_however_they_end(site):
 
     def kept():
         gc.collect()
-        return sum(type(each) in (Batch, Future) for each in gc.get_objects()), len(
-            batch._summaries
+        return sum(type(each) in (Submission, Future) for each in gc.get_objects()), len(
+            submission._summaries
         )
 
     async def main():

@@ -3,7 +3,7 @@
 import pytest
 
 from rollout_client.core.result_watcher import ResultWatcher
-from rollout_client.publishing.snapshot import Snapshot
+from rollout_client.publishing.weights_copy import WeightsCopy
 from tests.publishing import versions
 
 
@@ -14,7 +14,7 @@ def interrupt(*_, **__):
 @pytest.mark.parametrize("call", ["publish", "publish_in_background"])
 def test_while_the_weights_are_copied(site, monkeypatch, call):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Snapshot, "take", interrupt)
+        patch.setattr(WeightsCopy, "take", interrupt)
         getattr(site.client, call)(site.a, delta=True)
     assert site.client.publish(site.a, delta=True).kind == "full"
     assert versions(site) == [1]

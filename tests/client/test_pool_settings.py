@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from rollout_client import Pool, SetupError
-from rollout_client.pools.backend import Job
+from rollout_client.pools.backend import PoolJob
 from rollout_client.pools.pool import surplus
 from rollout_client.pools.restarts import RestartPolicy
 from tests.support import BIN
@@ -148,5 +148,5 @@ def test_restarts_back_off_up_to_a_limit_which_only_a_worker_that_served_long_re
 
 
 def test_the_surplus_is_what_lies_beyond_the_size_or_is_not_the_oldest_in_its_slot():
-    jobs = [Job(slot, str(age), "running") for age, slot in enumerate([1, 0, 1, 2])]
+    jobs = [PoolJob(slot, str(age), "running") for age, slot in enumerate([1, 0, 1, 2])]
     assert [job.job_id for job in surplus(jobs, size=2)] == ["2", "3"]

@@ -8,7 +8,7 @@ import pytest
 from rollout_client import RolloutError
 from rollout_client.cli.monitor import view
 from rollout_client.cli.monitor.observer import Observer
-from rollout_client.cli.monitor.snapshot import Probe
+from rollout_client.cli.monitor.snapshot import HealthLimits
 from tests.ops.support import HOSTILE, age, mounted, run, run_json, tree
 from tests.processes import send
 from tests.support import FakeClock, plant_worker, until
@@ -73,8 +73,8 @@ def test_a_probe_can_ask_about_one_worker_or_this_host(site):
 def test_a_worker_on_another_host_does_not_make_this_host_healthy(site, watching):
     watching.beating.append(plant_worker(site.spool, "w", host="far", state="idle"))
     snapshot = watching.observer.watch()
-    assert Probe(host="far").problems(snapshot) == []
-    assert "there is no worker on near" in Probe(host="near").problems(snapshot)[0]
+    assert HealthLimits(host="far").problems(snapshot) == []
+    assert "there is no worker on near" in HealthLimits(host="near").problems(snapshot)[0]
 
 
 def test_status_works_on_a_read_only_mount(site):
@@ -128,7 +128,7 @@ def test_a_live_worker_that_has_failed_shows_its_cause_beside_a_healthy_peer(sit
     watching.beating.append(plant_worker(site.spool, "well", state="idle"))
     watching.beating.append(plant_worker(site.spool, "ill", state="failed", cause="a full disk"))
     snapshot = watching.observer.watch()
-    assert Probe().problems(snapshot) == []
+    assert HealthLimits().problems(snapshot) == []
     assert view.workers(snapshot, 200)[1].plain.split()[:2] == ["ill", "failed"]
     assert view.errors(snapshot)[1].plain == "worker_failed  ill  a full disk"
 

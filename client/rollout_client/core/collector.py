@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from copy import copy
 
-from rollout_client.core.batch import Batch
 from rollout_client.core.deadline import Deadline
 from rollout_client.core.result_watcher import ResultWatcher
+from rollout_client.core.submission import Submission
 from rollout_spool.errors import CollectTimeoutError, RolloutError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.records.result import Result
@@ -19,21 +19,21 @@ class Arrivals:
     """The records that some batches still lack. `wake` is called, on any thread, when one shows."""
 
     def __init__(
-        self, watcher: ResultWatcher, batches: Iterable[Batch], wake: Callable[[], object]
+        self, watcher: ResultWatcher, batches: Iterable[Submission], wake: Callable[[], object]
     ) -> None:
         self._watcher = watcher
         self._wake = wake
-        self._pending: dict[Future[None], tuple[Batch, str]] = {}
+        self._pending: dict[Future[None], tuple[Submission, str]] = {}
         for batch in batches:
             for part_id in batch.part_ids:
                 self._expect(batch, part_id)
 
-    def _expect(self, batch: Batch, part_id: str) -> None:
+    def _expect(self, batch: Submission, part_id: str) -> None:
         arrival, wake = self._watcher.expect(part_id), self._wake
         self._pending[arrival] = batch, part_id
         arrival.add_done_callback(lambda done: done.cancelled() or wake())
 
-    def due(self, deadline: Deadline) -> Iterator[tuple[Batch, str]]:
+    def due(self, deadline: Deadline) -> Iterator[tuple[Submission, str]]:
         """The parts to read now. Once time is up, that is all of them, and then TimeoutError."""
         late = deadline.left == 0
         for arrival in [arrival for arrival in self._pending if late or arrival.done()]:
@@ -47,7 +47,7 @@ class Arrivals:
         if late and self._pending:
             raise TimeoutError
 
-    def take(self, batch: Batch, part_id: str, record: bytes | None) -> bool:
+    def take(self, batch: Submission, part_id: str, record: bytes | None) -> bool:
         """Returns whether the batch has ended."""
         if record is None:  # not there yet, or NFS lists it and will not yet open it
             self._watcher.forget(part_id)
@@ -90,11 +90,11 @@ class Collector:
 
     def results(
         self, request_ids: Iterable[str], deadline: Deadline, max_staleness: int | None = None
-    ) -> Iterator[tuple[Batch, Result]]:
+    ) -> Iterator[tuple[Submission, Result]]:
         """Each request as soon as it has ended. Its records stay in the spool."""
         left, news = dict.fromkeys(request_ids), threading.Event()
         with self.naming_timeouts(left, deadline):
-            batches = (Batch(self._spool, request_id) for request_id in left)
+            batches = (Submission(self._spool, request_id) for request_id in left)
             with closing(Arrivals(self.watcher, deadline.run(list, batches), news.set)) as arrivals:
                 while left:
                     news.wait(deadline.left)

@@ -8,7 +8,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
 from rollout_client.core.availability import Availability, naming_a_deleted_spool, no_worker
-from rollout_client.core.batch import unknown_request
+from rollout_client.core.submission import unknown_request
 from rollout_spool.fs.layout import Spool
 from rollout_spool.fs.watch import Listing, PollBackoff, on_arrival
 from rollout_spool.queue import claims

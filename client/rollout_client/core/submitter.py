@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollout_client.core import batch, build_request
+from rollout_client.core import build_request, submission
 from rollout_client.core.attachments import Attachments
 from rollout_client.core.availability import naming_a_deleted_spool
 from rollout_client.core.draft import Draft
@@ -43,7 +43,7 @@ class Submitter:
             if given_id is None and len(parts) == 1:
                 summary, data = _file(request_id, whole)
                 self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
-                batch.remember(summary)
+                submission.remember(summary)
             else:
                 files = [partial(_file, *part) for part in parts.items()]
                 search = search and given_id is not None
@@ -73,7 +73,7 @@ class Submitter:
         location = os.path.join(self._spool.root, request.weights_dir)
         version = retention.version_at(self._spool, location)
         if version and not retention.cancel_prune(self._spool, version):
-            queued = batch.Batch(self._spool, request_id)
+            queued = submission.Submission(self._spool, request_id)
             if queued.cancel():  # else it has its record, perhaps from long ago under this id
                 queued.remove()
                 message = f"{location} does not exist: it has been pruned; raise `keep`"

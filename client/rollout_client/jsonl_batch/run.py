@@ -14,8 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from rollout_client.client import RolloutClient
-from rollout_client.core.batch import Batch, discard
 from rollout_client.core.result_watcher import ResultWatcher
+from rollout_client.core.submission import Submission, discard
 from rollout_client.core.submitter import Submitter
 from rollout_client.jsonl_batch import chunks, state
 from rollout_client.jsonl_batch.chunks import Chunk
@@ -117,7 +117,7 @@ class Run:
         self._characters += chunk.characters
         if chunk.inherited:
             try:  # this queues it, if its submitter died half way
-                Batch(self._spool, self._id(chunk))
+                Submission(self._spool, self._id(chunk))
             except RequestError as error:
                 gone: Future[None] = Future()
                 gone.set_exception(error)
@@ -145,7 +145,7 @@ class Run:
                 self._answered(chunk, result) if result else self._expect(chunk)
 
     def _read(self, chunk: Chunk) -> Result | None:
-        batch = Batch(self._spool, request_id := self._id(chunk))
+        batch = Submission(self._spool, request_id := self._id(chunk))
         if (record := batch.read(request_id)) is None:
             self._watcher.forget(request_id)
             time.sleep(_UNREADABLE_S)
@@ -216,7 +216,7 @@ class Run:
     def _remove(self, answered: Chunk) -> None:
         """`_discard` would first seek it among every worker's claims."""
         with suppress(RequestError):  # `gc` was quicker
-            Batch(self._spool, self._id(answered)).remove()
+            Submission(self._spool, self._id(answered)).remove()
         self._watcher.forget(self._id(answered))
 
     def _id(self, chunk: Chunk) -> str:

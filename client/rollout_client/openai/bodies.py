@@ -31,7 +31,7 @@ class _Schema(Struct):
     schema: dict[str, Any]
 
 
-class _Format(Struct, forbid_unknown_fields=True):
+class _ResponseFormat(Struct, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
 
@@ -61,7 +61,7 @@ class SamplingBody(Body, kw_only=True):
     stop: str | list[str] | None = None
     stop_token_ids: list[TokenId] | None = None
     ignore_eos: bool | None = None
-    response_format: _Format | None = None
+    response_format: _ResponseFormat | None = None
     structured_outputs: _Structure | None = None
     include_stop_str_in_output: bool = False
 

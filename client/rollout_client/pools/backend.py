@@ -11,13 +11,16 @@ from rollout_client.pools.spec import BackendName, PoolSpec
 from rollout_spool.errors import SetupError
 
 
-class Job(msgspec.Struct, frozen=True):
+class PoolJob(msgspec.Struct, frozen=True):
     """One worker's place with the scheduler. A pool of n has the slots 0 to n - 1."""
 
     slot: int
     job_id: str
     state: Literal["waiting", "running", "ending"]
     detail: str = ""  # where it runs, or why it waits
+
+
+Job = PoolJob  # the actor of a Ray pool that an earlier release launched pickles it by this name
 
 
 class Backend(ABC):
@@ -36,7 +39,7 @@ class Backend(ABC):
         """What `start` would run. It raises on a bad spec, and contacts and writes nothing."""
 
     @abstractmethod
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[PoolJob]:
         """This user's jobs that carry the pool's tag. Within a slot, the oldest comes first."""
 
     @abstractmethod
@@ -44,7 +47,7 @@ class Backend(ABC):
         """Submit a job. If two launchers do so at once, only one of the jobs may run."""
 
     @abstractmethod
-    def end(self, job: Job, *, drain: bool) -> None:
+    def end(self, job: PoolJob, *, drain: bool) -> None:
         """Ask a job from `jobs` to end. Asking twice, or too late, is harmless."""
 
     @property

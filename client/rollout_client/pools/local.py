@@ -12,7 +12,7 @@ from contextlib import suppress
 import psutil
 
 from rollout_client.pools import runner
-from rollout_client.pools.backend import Backend, Job
+from rollout_client.pools.backend import Backend, PoolJob
 from rollout_client.pools.spec import PoolSpec
 from rollout_spool.errors import SetupError
 
@@ -26,7 +26,7 @@ class LocalBackend(Backend):
     def describe(self, spec: PoolSpec, slot: int) -> str:
         return shlex.join(self._command(spec, slot))
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[PoolJob]:
         return [job for process in psutil.process_iter() if (job := self._job(process))]
 
     def start(self, spec: PoolSpec, slot: int) -> None:
@@ -50,7 +50,7 @@ class LocalBackend(Backend):
         while process.returncode is None and not self._is_filled(slot):
             time.sleep(self.poll_s)  # its arguments show only a moment after the exec
 
-    def end(self, job: Job, *, drain: bool) -> None:
+    def end(self, job: PoolJob, *, drain: bool) -> None:
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(int(job.job_id))
             if self._job(process):  # the pid may have been reused
@@ -59,7 +59,7 @@ class LocalBackend(Backend):
     def _is_filled(self, slot: int) -> bool:
         return any(job.slot == slot for job in self.jobs())
 
-    def _job(self, process: psutil.Process) -> Job | None:
+    def _job(self, process: psutil.Process) -> PoolJob | None:
         with suppress(psutil.Error, ProcessLookupError):
             words = process.cmdline()
             if words[1:4] != runner.COMMAND[1:] or process.uids().real != os.getuid():
@@ -68,9 +68,9 @@ class LocalBackend(Backend):
             # Between fork and exec, a job's child has the job's arguments. It leads no session.
             if slot is not None and os.getsid(process.pid) == process.pid:
                 if process.children():
-                    return Job(slot, str(process.pid), "running")
+                    return PoolJob(slot, str(process.pid), "running")
                 _, delayed, pid = "".join(words[5:6]).partition("--after-pid=")
-                return Job(slot, str(process.pid), "waiting", delayed and f"for process {pid}")
+                return PoolJob(slot, str(process.pid), "waiting", delayed and f"for process {pid}")
         return None
 
     def _command(self, spec: PoolSpec, slot: int) -> list[str]:

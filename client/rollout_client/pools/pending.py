@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from rollout_client.pools import records
-from rollout_client.pools.backend import Job
+from rollout_client.pools.backend import PoolJob
 from rollout_client.pools.identity import Identity
 from rollout_client.pools.pool import Pool
 from rollout_spool.errors import RolloutError
@@ -70,7 +70,7 @@ class PendingWorkers:
                     )
         return None
 
-    def _jobs(self) -> Iterator[tuple[str, Job]]:
+    def _jobs(self) -> Iterator[tuple[str, PoolJob]]:
         root = os.path.realpath(self._spool.root)
         for name in self._spool.ids(self._spool.pools.names()):
             try:
@@ -100,7 +100,7 @@ def _connected_to_ray() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
-def _ask_from_another_process(spool: str, name: str) -> list[Job]:
+def _ask_from_another_process(spool: str, name: str) -> list[PoolJob]:
     """If we joined Ray here, the trainer's own `ray.init` would fail later."""
     command = [sys.executable, "-P", "-m", "rollout_client", "pool", "list", "--json"]
     done = subprocess.run(
@@ -113,5 +113,5 @@ def _ask_from_another_process(spool: str, name: str) -> list[Job]:
         if pool["name"] == name:
             if "error" in pool:
                 raise RolloutError(pool["error"])
-            return msgspec.convert(pool["jobs"], list[Job])
+            return msgspec.convert(pool["jobs"], list[PoolJob])
     return []

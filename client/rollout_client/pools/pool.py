@@ -9,9 +9,9 @@ from typing import Any, Self
 import msgspec
 
 from rollout_client.pools import records
-from rollout_client.pools.backend import Backend, Job, open_backend
+from rollout_client.pools.backend import Backend, PoolJob, open_backend
 from rollout_client.pools.identity import Identity
-from rollout_client.pools.restarts import Failure
+from rollout_client.pools.restarts import WorkerFailure
 from rollout_client.pools.spec import PoolSpec, parse_spec
 from rollout_spool.errors import CollectTimeoutError, SetupError
 from rollout_spool.fs.layout import Spool
@@ -23,7 +23,7 @@ class PoolStatus(msgspec.Struct, frozen=True):
     name: str
     backend: str
     size: int  # as last asked for; there are fewer jobs once workers have exited
-    jobs: list[Job]
+    jobs: list[PoolJob]
     logs: str  # the folder with the jobs' own output
     gave_up: dict[int, str] = {}  # the slots whose workers kept failing, each with the last cause
 
@@ -143,9 +143,12 @@ class Pool:
         return self.status()
 
     def _end(
-        self, backend: Backend, pick: Callable[[list[Job]], list[Job]], drain_s: float | None
+        self,
+        backend: Backend,
+        pick: Callable[[list[PoolJob]], list[PoolJob]],
+        drain_s: float | None,
     ) -> None:
-        def ask(jobs: list[Job]) -> list[Job]:
+        def ask(jobs: list[PoolJob]) -> list[PoolJob]:
             for job in (picked := pick(jobs)):  # each time, as a job may start or be requeued
                 backend.end(job, drain=drain_s is not None)
             return picked
@@ -155,9 +158,9 @@ class Pool:
     def _wait(
         self,
         backend: Backend,
-        awaited: Callable[[list[Job]], list[Job]],
+        awaited: Callable[[list[PoolJob]], list[PoolJob]],
         limit_s: float = _ENDING_S,
-    ) -> list[Job]:
+    ) -> list[PoolJob]:
         """The pool's jobs, once none of them is `awaited`."""
         deadline = time.monotonic() + limit_s
         while left := awaited(jobs := backend.jobs()):
@@ -169,14 +172,14 @@ class Pool:
         return jobs
 
 
-def _explained(job: Job, failure: Failure | None) -> Job:
+def _explained(job: PoolJob, failure: WorkerFailure | None) -> PoolJob:
     """To its scheduler, a job that waits to replace its worker is still running."""
     if failure is None or failure.gave_up or job.state == "ending":
         return job
-    return Job(job.slot, job.job_id, "waiting", f"to start another worker, as {failure.cause}")
+    return PoolJob(job.slot, job.job_id, "waiting", f"to start another worker, as {failure.cause}")
 
 
-def surplus(jobs: list[Job], size: int) -> list[Job]:
+def surplus(jobs: list[PoolJob], size: int) -> list[PoolJob]:
     """Jobs beyond the size, and all but the oldest in a slot. Racing launchers agree on these."""
     oldest = {job.slot: job for job in reversed(jobs)}
     return [job for job in jobs if job.slot >= size or job is not oldest[job.slot]]

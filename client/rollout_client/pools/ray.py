@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rollout_client.pools.backend import Backend, Job
+from rollout_client.pools.backend import Backend, PoolJob
 from rollout_client.pools.ray_actors import PoolActor, job_has_ended
 from rollout_client.pools.spec import PoolSpec
 from rollout_spool.errors import SetupError
@@ -36,7 +36,7 @@ class RayBackend(Backend):
         after = f", after job {spec.pool.after}" if spec.pool.after else ""
         return f"in a placement group of {_bundle(spec)}{after}, a worker with: {command}"
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[PoolJob]:
         return self._ask("jobs") or []
 
     def start(self, spec: PoolSpec, slot: int) -> None:
@@ -62,7 +62,7 @@ class RayBackend(Backend):
                 "setup_failed",
             )
 
-    def end(self, job: Job, *, drain: bool) -> None:
+    def end(self, job: PoolJob, *, drain: bool) -> None:
         self._ask("end", job.slot, drain)
 
     def _pool_actor(self) -> Any:

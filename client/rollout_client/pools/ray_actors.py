@@ -10,9 +10,9 @@ from ray._private.state import jobs as ray_jobs  # the public listing needs Ray'
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rollout_client.pools.backend import Job
+from rollout_client.pools.backend import PoolJob
 from rollout_client.pools.identity import Identity
-from rollout_client.pools.runner import DRAIN, STOP, Runner
+from rollout_client.pools.runner import DRAIN, STOP, WorkerKeeper
 
 _POLL_S = 0.2
 
@@ -22,7 +22,7 @@ def job_has_ended(job_id: str) -> bool | None:
     return next((bool(job["IsDead"]) for job in ray_jobs() if job["JobID"] == job_id), None)
 
 
-class WorkerActor(Runner):
+class WorkerActor(WorkerKeeper):
     """Holds one worker's GPUs, and is its parent process."""
 
     def ping(self) -> None:
@@ -84,7 +84,7 @@ class PoolActor:
             if slot := self._slots.get(number):
                 slot.order = DRAIN if drain else STOP
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[PoolJob]:
         with self._lock:
             return [_job(number, slot) for number, slot in self._slots.items()]
 
@@ -115,10 +115,10 @@ def _advance(slot: _Slot) -> bool:
     return True
 
 
-def _job(number: int, slot: _Slot) -> Job:
+def _job(number: int, slot: _Slot) -> PoolJob:
     if slot.group is None:
-        return Job(number, "-", "waiting", f"for job {slot.after}" if slot.after else "")
+        return PoolJob(number, "-", "waiting", f"for job {slot.after}" if slot.after else "")
     group_id = slot.group.id.hex()
     if not _is_ready(slot.placed):
-        return Job(number, group_id, "waiting", f"for {slot.bundle}")
-    return Job(number, group_id, "ending" if slot.order else "running")
+        return PoolJob(number, group_id, "waiting", f"for {slot.bundle}")
+    return PoolJob(number, group_id, "ending" if slot.order else "running")

@@ -63,7 +63,7 @@ def write(pool: Identity, spec: PoolSpec) -> None:
     spool.put(spool.pools, spool.file_name(pool.name), msgspec.json.encode(notice))
 
 
-def failures(pool: Identity) -> dict[int, restarts.Failure]:
+def failures(pool: Identity) -> dict[int, restarts.WorkerFailure]:
     """The slots that have no worker since their last one failed."""
     spool = Spool(pool.spool, create=False)
     return {

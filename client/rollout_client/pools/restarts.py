@@ -28,7 +28,7 @@ class RestartPolicy:
         return min(_FIRST_PAUSE_S * 2.0 ** min(self.failures - 1, 32), _LONGEST_PAUSE_S)
 
 
-class Failure(msgspec.Struct, frozen=True):
+class WorkerFailure(msgspec.Struct, frozen=True):
     """pools/<job name>.failure, for as long as a job has no worker since its last one failed."""
 
     cause: str
@@ -36,7 +36,7 @@ class Failure(msgspec.Struct, frozen=True):
     gave_up: bool
 
 
-def write_failure(spool: Spool, job_name: str, failure: Failure | None) -> None:
+def write_failure(spool: Spool, job_name: str, failure: WorkerFailure | None) -> None:
     if failure is None:
         spool.pools.remove(job_name + _SUFFIX)
     else:
@@ -47,7 +47,7 @@ def failed_jobs(spool: Spool) -> list[str]:
     return [name.removesuffix(_SUFFIX) for name in spool.pools.names() if name.endswith(_SUFFIX)]
 
 
-def read_failure(spool: Spool, job_name: str) -> Failure | None:
+def read_failure(spool: Spool, job_name: str) -> WorkerFailure | None:
     with suppress(OSError, ValueError):  # it only adds detail to what the scheduler says
-        return msgspec.json.decode(spool.pools.read(job_name + _SUFFIX) or b"", type=Failure)
+        return msgspec.json.decode(spool.pools.read(job_name + _SUFFIX) or b"", type=WorkerFailure)
     return None

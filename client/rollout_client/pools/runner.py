@@ -18,7 +18,7 @@ from typing import TypeVar
 import psutil
 
 from rollout_client.core.deadline import Deadline
-from rollout_client.pools.restarts import MAX_RESTARTS, Failure, RestartPolicy, write_failure
+from rollout_client.pools.restarts import MAX_RESTARTS, RestartPolicy, WorkerFailure, write_failure
 from rollout_client.pools.spawn import worker_environment
 from rollout_spool.errors import SetupError, printable
 from rollout_spool.fs.layout import Spool
@@ -33,8 +33,8 @@ _POLL_S = 0.1
 _SPOOL_ANSWER_S = 5.0
 
 
-class Runner:
-    """`arguments` are the job's name, the runner's own flags, and the worker's."""
+class WorkerKeeper:
+    """`arguments` are the job's name, the keeper's own flags, and the worker's."""
 
     def __init__(self, arguments: list[str]) -> None:
         parser = argparse.ArgumentParser(allow_abbrev=False)
@@ -94,7 +94,7 @@ class Runner:
         if last and last.state == "failed" and last.cause:
             cause += f": {last.cause}"
         pause_s = policy.pause_after(lasted_s, had_engine=bool(last and last.engine))
-        self._note(Failure(cause, policy.failures, gave_up=pause_s is None))
+        self._note(WorkerFailure(cause, policy.failures, gave_up=pause_s is None))
         next_step = "giving up" if pause_s is None else f"starting another in {pause_s:g} s"
         print(printable(f"{cause}; {next_step}"), file=sys.stderr, flush=True)
         if pause_s is None:
@@ -111,7 +111,7 @@ class Runner:
         while not self.orders and not is_done():
             time.sleep(_POLL_S)
 
-    def _note(self, failure: Failure | None) -> None:
+    def _note(self, failure: WorkerFailure | None) -> None:
         self._in_spool(lambda spool: write_failure(spool, self.job_name, failure))
 
     def _in_spool(self, call: Callable[[Spool], T]) -> T | None:
@@ -146,12 +146,12 @@ def _has_ended(pid: int) -> Callable[[], bool]:
 
 
 def main() -> None:
-    runner = Runner(sys.argv[1:])
+    keeper = WorkerKeeper(sys.argv[1:])
     for signum in STOP, DRAIN, REQUEUE:
-        signal.signal(signum, lambda received, _: runner.orders.add(received))
-    status = runner.run()
+        signal.signal(signum, lambda received, _: keeper.orders.add(received))
+    status = keeper.run()
     # A local pool that was launched from inside a Slurm job must not requeue that job.
-    if runner.orders == {REQUEUE} and os.environ.get("SLURM_JOB_NAME") == runner.job_name:
+    if keeper.orders == {REQUEUE} and os.environ.get("SLURM_JOB_NAME") == keeper.job_name:
         status = subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]]).returncode
     sys.exit(status)
 

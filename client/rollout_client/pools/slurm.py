@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 from rollout_client.pools import runner, sbatch
-from rollout_client.pools.backend import Backend, Job
+from rollout_client.pools.backend import Backend, PoolJob
 from rollout_client.pools.spec import PoolSpec
 from rollout_spool.errors import SetupError
 
@@ -19,7 +19,7 @@ class SlurmBackend(Backend):
     def describe(self, spec: PoolSpec, slot: int) -> str:
         return sbatch.script(self.pool, spec, slot)
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[PoolJob]:
         done = _slurm("squeue", "--all", "--noheader", "--format=%i|%T|%R|%j")
         if done.returncode:
             raise SetupError(f"cannot ask Slurm: {' '.join(done.stderr.split())}", "setup_failed")
@@ -28,16 +28,16 @@ class SlurmBackend(Backend):
             job_id, state, detail, name = [*line.split("|", 3), "", "", ""][:4]
             if job_id.isdecimal() and (slot := self.pool.slot_of(name)) is not None:
                 if state == "COMPLETING":
-                    jobs.append(Job(slot, job_id, "ending", detail))
+                    jobs.append(PoolJob(slot, job_id, "ending", detail))
                 else:
                     running = state == "RUNNING"
-                    jobs.append(Job(slot, job_id, "running" if running else "waiting", detail))
+                    jobs.append(PoolJob(slot, job_id, "running" if running else "waiting", detail))
         return sorted(jobs, key=lambda job: int(job.job_id))
 
     def start(self, spec: PoolSpec, slot: int) -> None:
         sbatch.submit(self.pool, spec, slot)
 
-    def end(self, job: Job, *, drain: bool) -> None:
+    def end(self, job: PoolJob, *, drain: bool) -> None:
         if drain and job.state == "ending":
             return
         how = (

@@ -18,9 +18,9 @@ from rollout_spool.upkeep import retention
 
 if TYPE_CHECKING:  # these need numpy or torch, so they are imported on first use
     from rollout_client.publishing.ranks import Ranks
-    from rollout_client.publishing.snapshot import Snapshot
     from rollout_client.publishing.source import Source
-    from rollout_client.publishing.writer import Draft
+    from rollout_client.publishing.weights_copy import WeightsCopy
+    from rollout_client.publishing.writer import NewVersion
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class _Run:
     """What this client remembers of a run. The lock is held until a version is on disk."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    snapshot: "Snapshot | None" = None
+    snapshot: "WeightsCopy | None" = None
     last: Manifest | None = None  # of the version that the snapshot holds
     deltas: int = 0  # since the last full checkpoint
 
@@ -98,16 +98,16 @@ class Publisher:
             raise SetupError("`full_every` and `keep` must be at least 1")
         state, outcome = self._runs[check_id(run)], Future[Published]()
         source, ranks = self._source(model, tokenizer, dtype, witness)
-        draft: Future[Draft] = Future()
+        new: Future[NewVersion] = Future()
         state.lock.acquire()
         try:
             if ranks is None or ranks.writes:
                 try:
-                    draft.set_result(
-                        self._draft(source, state, base, delta, full_every, background)
+                    new.set_result(
+                        self._new_version(source, state, base, delta, full_every, background)
                     )
                 except Exception as error:  # every rank gets it, as the outcome
-                    draft.set_exception(error)
+                    new.set_exception(error)
             if ranks and (background or not ranks.writes):
                 source.exhaust()
         except BaseException:
@@ -116,7 +116,7 @@ class Publisher:
 
         def write() -> Manifest:
             try:
-                return self._write(run, state, draft.result(), source, keep)
+                return self._write(run, state, new.result(), source, keep)
             finally:
                 if ranks:
                     source.exhaust()
@@ -160,7 +160,7 @@ class Publisher:
             tensors.cast_folder(source, os.path.abspath(model), tensors.parse_dtype(dtype))
         return source, None
 
-    def _draft(
+    def _new_version(
         self,
         source: "Source",
         state: _Run,
@@ -168,27 +168,27 @@ class Publisher:
         delta: bool,
         full_every: int,
         background: bool,
-    ) -> "Draft":
+    ) -> "NewVersion":
         """In the background or with deltas, this is the part that reads the weights."""
-        from rollout_client.publishing.writer import Draft
+        from rollout_client.publishing.writer import NewVersion
 
         trained_on = self._base(source, base)
         delta = delta and trained_on is None  # an adapter is small, and changes densely
-        draft = Draft(source.files, trained_on, source.witness, deltas_follow=delta)
+        new = NewVersion(source.files, trained_on, source.witness, deltas_follow=delta)
         last, state.last = state.last, None  # a failure from here on leaves no base to build on
         if not (delta or background):
             state.snapshot = None
-            return draft
-        from rollout_client.publishing.snapshot import Snapshot
+            return new
+        from rollout_client.publishing.weights_copy import WeightsCopy
 
-        snapshot = (delta and state.snapshot) or Snapshot()
+        snapshot = (delta and state.snapshot) or WeightsCopy()
         state.snapshot = snapshot if delta else None
         compare = delta and last is not None and state.deltas + 1 < full_every
         patches = snapshot.take(source.files, compare=compare)
         source.check_unchanged()
         source.check_unchanged = lambda: None
         change = (last, patches) if last and patches is not None else None
-        return replace(draft, files=snapshot.streams(), change=change)
+        return replace(new, files=snapshot.streams(), change=change)
 
     def _base(self, source: "Source", given: str | os.PathLike[str] | None) -> Base | None:
         if source.base is None:
@@ -204,17 +204,17 @@ class Publisher:
         return Base(weights.portable(location, self._spool), found.weights_id)
 
     def _write(
-        self, run: str, state: _Run, draft: "Draft", source: "Source", keep: int | None
+        self, run: str, state: _Run, new: "NewVersion", source: "Source", keep: int | None
     ) -> Manifest:
         from rollout_client.publishing.writer import write_version
 
         folder = self._spool.checkpoints / run
-        if draft.change and not self._still_there(run, draft.change[0]):
-            draft = replace(draft, change=None)
-        manifest = write_version(folder, draft, source.check_unchanged)
+        if new.change and not self._still_there(run, new.change[0]):
+            new = replace(new, change=None)
+        manifest = write_version(folder, new, source.check_unchanged)
         # A pruner may have looked just before this version came to need its base.
-        if draft.change and not self._still_there(run, draft.change[0]):
-            manifest = write_version(folder, replace(draft, change=None), source.check_unchanged)
+        if new.change and not self._still_there(run, new.change[0]):
+            manifest = write_version(folder, replace(new, change=None), source.check_unchanged)
         if manifest.base:
             location = weights.locate(manifest.base.weights_dir, self._spool.root)
             version = retention.version_at(self._spool, location)

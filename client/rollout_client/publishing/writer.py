@@ -26,7 +26,7 @@ from rollout_spool.fs.files import Folder, nonce
 
 
 @dataclass(frozen=True)
-class Draft:
+class NewVersion:
     files: dict[str, Stream]
     base: Base | None
     witness: Witness | None
@@ -34,31 +34,31 @@ class Draft:
     change: tuple[Manifest, list[bytes]] | None = None  # store these patches to that version alone
 
 
-def write_version(run: Folder, draft: Draft, before_commit: Callable[[], None]) -> Manifest:
+def write_version(run: Folder, new: NewVersion, before_commit: Callable[[], None]) -> Manifest:
     run.make()
     partial = run / f"partial.{nonce()}"
     partial.make()
     try:
         delta = None
-        if draft.change:
-            previous, patches = draft.change
+        if new.change:
+            previous, patches = new.change
             files, blocks = {}, {}
-            for name, stream in draft.files.items():
+            for name, stream in new.files.items():
                 files[name], blocks[name] = _hashes(stream)
             stored = _write(partial, DELTA_FILE, Stream(0, map(memoryview, patches)))
             delta = Delta(previous.version, previous.weights_id, stored, blocks)
         else:
-            files = {name: _write(partial, name, stream) for name, stream in draft.files.items()}
+            files = {name: _write(partial, name, stream) for name, stream in new.files.items()}
         before_commit()
         while True:
             manifest = Manifest(
                 version=max(versions_in(run.names()), default=0) + 1,
-                weights_id=content_id(files, draft.base),
+                weights_id=content_id(files, new.base),
                 files=files,
                 delta=delta,
-                deltas_follow=draft.deltas_follow,
-                base=draft.base,
-                witness=draft.witness,
+                deltas_follow=new.deltas_follow,
+                base=new.base,
+                witness=new.witness,
             )
             if _commit(run, partial, manifest):
                 return manifest

@@ -10,7 +10,7 @@ from rollout_spool.records.result import Result
 
 
 @dataclass(frozen=True)
-class Batch:
+class Tensors:
     """Arrays of [row, token]. Each sample is its prompt and then its completion.
 
     Each has a row of its own, padded on the right, or all are packed end to end in one row.
@@ -53,7 +53,7 @@ def to_tensors(
     framework: Literal["torch", "numpy"] = "torch",
     *,
     packed: bool = False,
-) -> Batch:
+) -> Tensors:
     import numpy as np
 
     if framework not in ("torch", "numpy"):
@@ -92,7 +92,7 @@ def to_tensors(
         import torch
 
         arrays = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    return Batch(**{"attention_mask": None} | arrays)
+    return Tensors(**{"attention_mask": None} | arrays)
 
 
 def _samples(rollouts: Result | Sequence[Episode]) -> Iterator[_Sample]:

@@ -18,7 +18,7 @@ from rollout_worker.engines import routing
 from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
 from rollout_worker.engines.transformers import images, lora, routed_experts
 from rollout_worker.engines.transformers.kv_batch import KvBatch, padding_of
-from rollout_worker.engines.transformers.sampler import Row, advance, likeliest
+from rollout_worker.engines.transformers.sampler import SampleRow, advance, likeliest
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.architecture import model_class
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
@@ -36,7 +36,7 @@ class _Args(msgspec.Struct, forbid_unknown_fields=True):
 @dataclass
 class _Batch:
     kv: KvBatch
-    rows: list[Row]
+    rows: list[SampleRow]
     slot: int
 
     def keep(self, indices: list[int]) -> None:
@@ -65,9 +65,9 @@ class TransformersEngine(Engine):
         self._device = torch.device(self._args.device or _best_device(bool(settings.gpus)))
         transformers.logging.disable_progress_bar()
         self._model: Any = None
-        self._adapters = lora.Adapters()
+        self._adapters = lora.LoraSlots()
         self._to_score: deque[Sequence] = deque()
-        self._waiting: deque[Row] = deque()
+        self._waiting: deque[SampleRow] = deque()
         self._batches: list[_Batch] = []  # one for each slot, if the model's cache can be padded
 
     def unsupported(self) -> dict[str, str]:
@@ -144,7 +144,7 @@ class TransformersEngine(Engine):
             if sequence.sampling.return_routed_experts:
                 routed_experts.require_experts(self._model)
             if sequence.score_from is None:
-                self._waiting.append(Row.of(sequence))
+                self._waiting.append(SampleRow.of(sequence))
             elif sequence.urgent:
                 self._to_score.appendleft(sequence)
             else:
@@ -169,7 +169,7 @@ class TransformersEngine(Engine):
         self._batches = [batch for batch in self._batches if batch.rows]
         return finished
 
-    def _prefill(self, groups: list[list[Row]]) -> list[Sample]:
+    def _prefill(self, groups: list[list[SampleRow]]) -> list[Sample]:
         self._adapters.active = slot = groups[0][0].sequence.slot
         contexts = [group[0].context for group in groups]
         with routed_experts.recording(self._model, groups):
@@ -211,19 +211,21 @@ class TransformersEngine(Engine):
     def wake(self) -> None:
         self._model.to(self._device)
 
-    def _advance(self, rows: list[Row], logits: torch.Tensor) -> tuple[list[int], list[Sample]]:
+    def _advance(
+        self, rows: list[SampleRow], logits: torch.Tensor
+    ) -> tuple[list[int], list[Sample]]:
         """Returns the rows that go on, and the samples that ended."""
         ended = advance(rows, logits, raw=self.settings.logprobs == "raw")
         going = [index for index, over in enumerate(ended) if not over]
         return going, [routed_experts.finished(row) for row in itertools.compress(rows, ended)]
 
     @property
-    def _rows(self) -> list[Row]:
+    def _rows(self) -> list[SampleRow]:
         return [row for batch in self._batches for row in batch.rows]
 
-    def _admit(self) -> list[list[Row]]:
+    def _admit(self) -> list[list[SampleRow]]:
         """Take waiting rows that fit, in groups that share one prompt and so one prefill."""
-        groups: list[list[Row]] = []
+        groups: list[list[SampleRow]] = []
         room, longest = self._args.max_batch_size - len(self._rows), 0
         while self._waiting:
             prompt, pictures = self._waiting[0].context, self._waiting[0].sequence.images
@@ -232,7 +234,7 @@ class TransformersEngine(Engine):
             slot = self._waiting[0].sequence.slot
             if groups and slot != groups[0][0].sequence.slot:
                 break
-            group: list[Row] = []
+            group: list[SampleRow] = []
             for row in itertools.islice(self._waiting, self._args.max_batch_size):
                 alike = row.sequence.images is pictures and row.sequence.slot == slot
                 if not alike or row.context != prompt:

@@ -14,7 +14,7 @@ from rollout_worker.model import Adapter
 from rollout_worker.runner.checkpoints.adapter_check import TENSOR_NAME
 
 
-class Adapters:
+class LoraSlots:
     """An adapter for each slot that has one. A forward pass uses that of the `active` slot."""
 
     def __init__(self) -> None:

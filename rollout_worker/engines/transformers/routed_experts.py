@@ -10,7 +10,7 @@ import torch
 from rollout_spool.errors import RequestError
 from rollout_worker.engines import routing
 from rollout_worker.engines.base import Sample, Sequence
-from rollout_worker.engines.transformers.sampler import Row
+from rollout_worker.engines.transformers.sampler import SampleRow
 
 
 def require_experts(model: Any) -> None:
@@ -25,7 +25,7 @@ def require_experts(model: Any) -> None:
 
 
 @contextmanager
-def recording(model: Any, groups: list[list[Row]]) -> Iterator[None]:
+def recording(model: Any, groups: list[list[SampleRow]]) -> Iterator[None]:
     """Around one forward pass, whose line `i` is the context of every row in `groups[i]`."""
     asking = [
         (line, row)
@@ -44,7 +44,7 @@ def recording(model: Any, groups: list[list[Row]]) -> Iterator[None]:
         row.experts.append(experts[line, -count:].copy())
 
 
-def finished(row: Row) -> Sample:
+def finished(row: SampleRow) -> Sample:
     """The sample of a row that has ended, with its experts if it asked."""
     if row.experts:
         tokens = len(row.sequence.prompt) + len(row.sample.token_ids)

@@ -13,7 +13,7 @@ from rollout_worker.engines.base import Sample, Sequence
 
 
 @dataclass
-class Row:
+class SampleRow:
     """A sequence, and its sample so far."""
 
     sequence: Sequence
@@ -23,7 +23,7 @@ class Row:
     experts: list[NDArray[np.integer]] = field(default_factory=list)  # see routed_experts.py
 
     @classmethod
-    def of(cls, sequence: Sequence) -> "Row":
+    def of(cls, sequence: Sequence) -> "SampleRow":
         options = sequence.sampling
         sample = Sample(sequence.id, [], [], "length")
         sample.top = [] if options.top_logprobs else None
@@ -43,7 +43,7 @@ class Row:
         return prompt[len(prompt) - self.sequence.resumed :] + self.sample.token_ids
 
 
-def advance(rows: list[Row], logits: torch.Tensor, *, raw: bool) -> list[bool]:
+def advance(rows: list[SampleRow], logits: torch.Tensor, *, raw: bool) -> list[bool]:
     """Draw a token for each row. Returns which rows have ended."""
     logits = logits.float()
     reported = logits.log_softmax(1) if raw else None
@@ -80,7 +80,7 @@ def likeliest(logprobs: torch.Tensor, count: int) -> list[list[tuple[int, float]
     ]
 
 
-def _sampling_logprobs(rows: list[Row], logits: torch.Tensor) -> torch.Tensor:
+def _sampling_logprobs(rows: list[SampleRow], logits: torch.Tensor) -> torch.Tensor:
     """The distribution that each row draws from, built in vLLM's order. It overwrites `logits`."""
     for row, scores in zip(rows, logits, strict=True):
         options = row.sequence.sampling

@@ -37,7 +37,7 @@ class Snapshot(msgspec.Struct, kw_only=True, frozen=True):
     workers: list[WorkerView]
 
 
-class Probe(msgspec.Struct, kw_only=True, frozen=True):
+class HealthLimits(msgspec.Struct, kw_only=True, frozen=True):
     """What must hold for a spool to count as healthy."""
 
     worker_id: str | None = None

@@ -12,7 +12,7 @@ from rich.console import Console
 from rollout_client.cli import units
 from rollout_client.cli.monitor import view
 from rollout_client.cli.monitor.observer import PATIENCE_S, Observer
-from rollout_client.cli.monitor.snapshot import Probe, Snapshot
+from rollout_client.cli.monitor.snapshot import HealthLimits, Snapshot
 from rollout_client.cli.reporting import Json, SpoolOption, reporting
 from rollout_client.core.deadline import Deadline
 from rollout_spool.errors import SetupError
@@ -40,13 +40,13 @@ def status(
 ) -> None:
     """Show workers, queue and errors. Exits 0 if a worker is serving, and 3 if none is."""
     with reporting(as_json):
-        probe = Probe(
+        limits = HealthLimits(
             worker_id=worker,
             host=socket.gethostname() if this_host else None,
             max_wait_s=None if max_wait is None else units.seconds("--max-wait", max_wait),
         )
-        snapshot = _look(spool, probe, units.seconds("--patience", patience))
-    problems = probe.problems(snapshot)
+        snapshot = _look(spool, limits, units.seconds("--patience", patience))
+    problems = limits.problems(snapshot)
     if as_json:
         verdict = {"healthy": not problems, "problems": problems}
         print(json.dumps(verdict | msgspec.to_builtins(snapshot)))
@@ -55,20 +55,20 @@ def status(
     raise typer.Exit(UNHEALTHY if problems else 0)
 
 
-def _look(root: Path, probe: Probe, patience_s: float) -> Snapshot:
+def _look(root: Path, limits: HealthLimits, patience_s: float) -> Snapshot:
     if not 1 <= patience_s <= 3600:
         raise SetupError("--patience must be from 1s to 1h: beats are half a second apart")
     deadline = Deadline(patience_s + _HUNG_S)
     try:
         snapshot = deadline.run(
-            lambda: Observer(Spool(root, create=False), patience_s).watch(probe.covers)
+            lambda: Observer(Spool(root, create=False), patience_s).watch(limits.covers)
         )
     except TimeoutError:
         raise SetupError(f"{root} does not answer; its mount may be hung", "bad_spool") from None
     except OSError as error:
         raise SetupError(f"cannot read the spool {root}: {error}", "bad_spool") from None
     # The others were not waited for, and could wrongly look silent.
-    covered = list(filter(probe.covers, snapshot.workers))
+    covered = list(filter(limits.covers, snapshot.workers))
     rate = round(sum((worker.tokens_per_s for worker in covered), 0.0), 1)
     return msgspec.structs.replace(snapshot, workers=covered, tokens_per_s=rate)
 

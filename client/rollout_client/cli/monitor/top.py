@@ -16,7 +16,7 @@ from rich.text import Text
 
 from rollout_client.cli.monitor import view
 from rollout_client.cli.monitor.observer import Observer
-from rollout_client.cli.monitor.snapshot import Probe, Snapshot
+from rollout_client.cli.monitor.snapshot import HealthLimits, Snapshot
 from rollout_client.cli.reporting import SpoolOption, reporting
 from rollout_client.cli.text import duration, one_line
 from rollout_spool.errors import SetupError
@@ -55,7 +55,7 @@ def top(spool: SpoolOption) -> None:
 
 def screen(snapshot: Snapshot, history: History, width: int, height: int) -> list[Text]:
     """Workers get the room they need, up to what a small chart and the errors leave them."""
-    summary = view.summary(snapshot, Probe().problems(snapshot))
+    summary = view.summary(snapshot, HealthLimits().problems(snapshot))
     errors = view.errors(snapshot)[: 1 + height // 8] if height >= 16 else []
     room = height - len(view.stacked(summary, errors)) - 1
     table = view.workers(snapshot, width, most_rows=max(1, room - (6 if height >= 16 else 2)))

@@ -42,7 +42,7 @@ def unknown_request(spool: Spool, request_id: str) -> RequestError:
 def discard(spool: Spool, request_id: str) -> bool:
     """End a request if need be, and remove its records. False means that there was none."""
     try:
-        batch = Batch(spool, request_id)
+        batch = Submission(spool, request_id)
     except RequestError as error:
         if error.code != "unknown_request":
             raise
@@ -54,7 +54,7 @@ def discard(spool: Spool, request_id: str) -> bool:
     return True
 
 
-class Batch:
+class Submission:
     """Nothing here waits for a worker. Every call but `check` may block on the filesystem."""
 
     def __init__(self, spool: Spool, request_id: str) -> None:

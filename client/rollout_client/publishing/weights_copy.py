@@ -8,7 +8,7 @@ from rollout_spool.checkpoints import delta
 _DENSE = 0.25  # of the checkpoint's size: past this, a delta saves too little to be worth a chain
 
 
-class Snapshot:
+class WeightsCopy:
     def __init__(self) -> None:
         self._files: dict[str, delta.Bytes] = {}
 
