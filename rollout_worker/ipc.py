@@ -211,15 +211,28 @@ Event = (
 _LENGTH = struct.Struct("<Q")
 
 
-def send(pipe: BinaryIO, message: _Message) -> None:
+_decode_event = msgspec.msgpack.Decoder(Event).decode
+
+
+def frame(message: _Message) -> bytes:
     data = msgspec.msgpack.encode(message)
-    pipe.write(_LENGTH.pack(len(data)) + data)
-    pipe.flush()
+    return _LENGTH.pack(len(data)) + data
 
 
-def receive(pipe: BinaryIO, kind: Any) -> Iterator[Any]:
-    """Messages of type `kind`, until the other side is gone."""
-    decoder = msgspec.msgpack.Decoder(kind)
+def take_events(received: bytearray) -> list[Event]:
+    """Remove the whole frames from the front of `received`."""
+    events = []
+    while len(received) >= _LENGTH.size:
+        if len(received) < (end := _LENGTH.size + _LENGTH.unpack_from(received)[0]):
+            break
+        events.append(_decode_event(received[_LENGTH.size : end]))
+        del received[:end]
+    return events
+
+
+def receive_commands(pipe: BinaryIO) -> Iterator[Command]:
+    """Until the supervisor is gone."""
+    decoder = msgspec.msgpack.Decoder(Command)
     while len(header := pipe.read(_LENGTH.size)) == _LENGTH.size:
         (length,) = _LENGTH.unpack(header)
         if len(data := pipe.read(length)) < length:

@@ -61,6 +61,7 @@ class SimulatedEngine(ScriptedEngine):
     def load(self, model, same_base):
         super().load(model, same_base)
         self.cached.clear()
+        time.sleep(self.args.get("load_s", 0))
 
     def can_resume(self, sampling):
         return True

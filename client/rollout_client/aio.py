@@ -1,15 +1,13 @@
 """The client for asyncio. However many calls wait, one thread watches the spool for them."""
 
 import asyncio
-import functools
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
-from typing import Any, TypeVar, Unpack
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Unpack
 
 from rollout_client.client import Path, RolloutClient
 from rollout_client.core import build_request
 from rollout_client.core.build_request import Options
-from rollout_client.core.collector import Arrivals, Collector
 from rollout_client.core.deadline import Deadline
 from rollout_client.core.submission import Submission
 from rollout_client.core.submitter import Submitter
@@ -19,8 +17,6 @@ from rollout_spool.records.result import Result
 
 __all__ = ["AsyncRolloutClient"]
 
-T = TypeVar("T")
-
 
 class AsyncRolloutClient:
     """The calls of `RolloutClient`, as coroutines. `sync` is a plain client, for the rest."""
@@ -29,7 +25,6 @@ class AsyncRolloutClient:
         self.sync = RolloutClient(spool, worker_wait_s=worker_wait_s)
         self._spool = Spool(spool, create=False)
         self._submitter = Submitter(self._spool)
-        self._collector = Collector(self._spool, worker_wait_s)
 
     async def submit(
         self,
@@ -96,26 +91,17 @@ class AsyncRolloutClient:
         max_staleness: int | None = None,
     ) -> Result:
         """A call that is cancelled leaves the result in the spool."""
-        deadline, news = Deadline(timeout), asyncio.Event()
-        with self._collector.naming_timeouts([request_id], deadline):
-            batch = await _run(deadline, Submission, self._spool, request_id)
-            wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
-            with closing(Arrivals(self._collector.watcher, [batch], wake)) as arrivals:
-                while not batch.ended:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(deadline.left):
-                            await news.wait()
-                    news.clear()
-                    for _, part_id in arrivals.due(deadline):
-                        if arrivals.take(batch, part_id, await _run(deadline, batch.read, part_id)):
-                            break
-            result = await _run(deadline, batch.result, max_staleness)
+        deadline = Deadline(timeout)
+        with self.sync._waiter() as waiter, waiter.naming_timeouts(request_id, deadline):
+            waiter.add(await deadline.run_async(Submission, self._spool, request_id))
+            ended = await waiter.wait_async(deadline)
+            result = await deadline.run_async(ended.result, max_staleness)
         try:
             if not keep:
                 with suppress(TimeoutError):
-                    await _run(deadline, batch.remove_collected)
+                    await deadline.run_async(ended.remove_collected)
         except asyncio.CancelledError:
-            await asyncio.shield(asyncio.to_thread(batch.restore))
+            await asyncio.shield(asyncio.to_thread(ended.restore))
             raise
         return result
 
@@ -127,9 +113,3 @@ class AsyncRolloutClient:
 
     async def discard(self, request_id: str) -> bool:
         return await asyncio.to_thread(self.sync.discard, request_id)
-
-
-async def _run(deadline: Deadline, call: Callable[..., T], *arguments: object) -> T:
-    """`Deadline.run`, on one of the loop's threads."""
-    async with asyncio.timeout(deadline.left_for_io):
-        return await asyncio.to_thread(call, *arguments)

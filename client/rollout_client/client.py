@@ -7,11 +7,14 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, Unpack
 
 from rollout_client.core import build_request, pinning, sleeping
+from rollout_client.core.availability import Availability
 from rollout_client.core.build_request import Options
-from rollout_client.core.collector import Collector
 from rollout_client.core.deadline import Deadline
+from rollout_client.core.result_watcher import ResultWatcher
 from rollout_client.core.submission import Submission, discard
 from rollout_client.core.submitter import Submitter
+from rollout_client.core.waiter import Waiter
+from rollout_client.pools.pending import PendingWorkers
 from rollout_client.publishing.publisher import Published, Publisher, PublishOptions
 from rollout_spool.errors import RequestError
 from rollout_spool.fs.layout import Spool
@@ -34,7 +37,7 @@ class RolloutClient:
         self._spool = Spool(spool)
         self._worker_wait_s = worker_wait_s
         self._submitter = Submitter(self._spool)
-        self._collector = Collector(self._spool, worker_wait_s)
+        self._watchers: dict[int, ResultWatcher] = {}  # by pid: a fork keeps no threads
         self._publisher = Publisher(self._spool)
 
     @property
@@ -135,11 +138,9 @@ class RolloutClient:
         With `max_staleness`, a result raises if any token is from weights more than that many
         versions behind the newest of their run.
         """
-        deadline = Deadline(timeout)
-        [(batch, result)] = self._collector.results([request_id], deadline, max_staleness)
-        if not keep:
-            with suppress(TimeoutError):
-                deadline.run(batch.remove_collected)
+        [result] = self.as_completed(
+            [request_id], timeout=timeout, keep=keep, max_staleness=max_staleness
+        )
         return result
 
     def as_completed(
@@ -149,24 +150,33 @@ class RolloutClient:
         enough: int | None = None,
         cancel_rest: bool = True,
         timeout: float | None = None,
+        keep: bool = False,
+        max_staleness: int | None = None,
     ) -> Iterator[Result]:
         """Collect results in the order they finish, and stop once `enough` are in.
 
         The rest are then discarded. With `cancel_rest=False` they run on, to be collected later.
+        `keep` and `max_staleness` are as in `collect`.
         """
         if enough is not None and enough < 1:
             raise RequestError("`enough` must be at least 1")
         left, deadline = dict.fromkeys(request_ids), Deadline(timeout)
-        for count, (batch, result) in enumerate(self._collector.results(left, deadline), 1):
-            del left[batch.request_id]
-            if count == enough and cancel_rest:
-                for unwanted in left:
-                    self.discard(unwanted)
-            with suppress(TimeoutError):
-                deadline.run(batch.remove_collected)
-            yield result
-            if count == enough:
-                return
+        with self._waiter() as waiter:
+            with waiter.naming_timeouts(next(iter(left), ""), deadline):
+                for each in deadline.run(lambda: [Submission(self._spool, name) for name in left]):
+                    waiter.add(each)
+            for count in range(1, min(len(left), enough or len(left)) + 1):
+                with waiter.naming_timeouts(next(iter(left)), deadline):
+                    ended = waiter.wait(deadline)
+                    result = deadline.run(ended.result, max_staleness)
+                del left[ended.request_id]
+                if count == enough and cancel_rest:
+                    for unwanted in left:
+                        self.discard(unwanted)
+                if not keep:
+                    with suppress(TimeoutError):
+                        deadline.run(ended.remove_collected)
+                yield result
 
     def partial(self, request_id: str) -> Result:
         """What workers have saved so far. It waits for nothing, and ends nothing.
@@ -197,3 +207,10 @@ class RolloutClient:
     def heartbeat(self, name: str) -> AbstractContextManager[None]:
         """Within this block, workers with the setting `trainer=name` stay up; then they exit."""
         return trainers.beating(self._spool, check_id(name))
+
+    def _waiter(self) -> Waiter:
+        """All of a process's waits on this client share one thread, which watches the spool."""
+        if (pid := os.getpid()) not in self._watchers:
+            availability = Availability(PendingWorkers(self._spool).coming, self._worker_wait_s)
+            self._watchers.setdefault(pid, ResultWatcher(self._spool, availability))
+        return Waiter(self._watchers[pid])

@@ -23,7 +23,7 @@ from rollout_worker.runner.loop import CommandQueue, EngineRunner
 
 def _read_commands(pipe: BinaryIO, commands: CommandQueue) -> None:
     try:
-        for command in ipc.receive(pipe, ipc.Command):
+        for command in ipc.receive_commands(pipe):
             commands.put(command)
     finally:
         commands.put(None)

@@ -30,7 +30,9 @@ class EventWriter:
                     for output in event.outputs:
                         if isinstance(output.text, list):
                             output.text = model.decode(output.text, False)
-                ipc.send(self._pipe, event)
+                self._pipe.write(ipc.frame(event))
+                if self._queue.empty():  # else the next event shares this one's write
+                    self._pipe.flush()
                 self._queue.task_done()
         except BaseException:
             traceback.print_exc()

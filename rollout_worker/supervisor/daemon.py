@@ -84,6 +84,8 @@ def serve(spool: Spool, settings: WorkerSettings, worker_id: str, parent_pid: in
             lifeline = _Lifeline(supervisor, settings, parent_pid)
             for signum in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(signum, lifeline.on_signal)
+            # A process inherits the mask of the thread that spawned it, and Ray's block SIGINT.
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGINT})
             signal.signal(  # on a thread, since this one may be holding the log's lock
                 signal.SIGUSR1,
                 lambda *_: threading.Thread(target=_log_stacks, args=(supervisor,)).start(),

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import queue
 import socket
 import threading
 import time
@@ -15,11 +14,12 @@ from rollout_spool import __version__
 from rollout_spool.checkpoints import weights
 from rollout_spool.errors import SetupError, WorkerError, describe
 from rollout_spool.fs.layout import Spool
-from rollout_spool.fs.watch import PollBackoff
+from rollout_spool.fs.watch import Wakeups, poll_delay
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.queue import claims
 from rollout_spool.queue.heartbeat import State, WorkerStatus, pid_space
 from rollout_spool.queue.roster import Roster
+from rollout_spool.records.request import Request
 from rollout_spool.records.result import Provenance
 from rollout_worker import ipc, provenance
 from rollout_worker.supervisor.clock import AwakeClock, Rate
@@ -30,10 +30,9 @@ from rollout_worker.supervisor.fleet.heartbeat import Heartbeat
 from rollout_worker.supervisor.fleet.peers import Fleet
 from rollout_worker.supervisor.fleet.rebalancer import Rebalancer
 from rollout_worker.supervisor.fleet.recovery import ClaimRecovery
-from rollout_worker.supervisor.intake.admission import Admission
-from rollout_worker.supervisor.intake.background import is_background
-from rollout_worker.supervisor.intake.intake import Intake, deadline_error
-from rollout_worker.supervisor.intake.listener import Listener
+from rollout_worker.supervisor.intake.intake import Intake, peer_workloads
+from rollout_worker.supervisor.intake.policy import Situation
+from rollout_worker.supervisor.intake.request_file import deadline_error
 from rollout_worker.supervisor.intake.sharing import Sharing
 from rollout_worker.supervisor.jobs.dispatcher import Dispatcher
 from rollout_worker.supervisor.jobs.load_backoff import LoadBackoff
@@ -44,6 +43,7 @@ log = logging.getLogger(__name__)
 
 LAST_TOKENS_S = 2.0  # how long a worker that must stop waits for its engine's step to end
 _LONGEST_SLEEP_S = 0.5
+_REPORT_EVERY_S = 0.01
 _LEAST_SEQUENCES = 512
 _STATES: dict[Phase, State] = {
     Phase.DOWN: "starting",
@@ -60,7 +60,7 @@ class Supervisor:
         self._settings = settings
         self._worker_id = worker_id
         self._clock = clock = AwakeClock(longest_gap_s=2 * _LONGEST_SLEEP_S)
-        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # safe in a signal handler
+        self._wakeups = wakeups = Wakeups(spool.requests)
         source = Provenance(worker_id=worker_id, host=socket.gethostname(), version=__version__)
         status = WorkerStatus(
             worker_id=worker_id,
@@ -69,35 +69,29 @@ class Supervisor:
             pid_space=pid_space(),
             version=__version__,
             lease_s=settings.lease_s,
+            request_fields=Request.__struct_fields__,
         )
         self._heartbeat = Heartbeat(spool, status, stuck_s=max(settings.stall_s, settings.lease_s))
         self._fleet = fleet = Fleet(spool, worker_id, clock)
-        self._polling = PollBackoff(settings.poll_s)
-        self._listener = Listener(spool, worker_id, self._polling)
-        self._load_backoff = LoadBackoff(fleet.peer_may_load, clock)
-        self._results = results = ResultWriter(spool, clock)
-        self._intake = Intake(spool, worker_id, results, fleet.is_awake, clock)
-        self.engine = engine = EngineManager(EngineLauncher(settings), clock, self._wake)
-        self._work = work = Dispatcher(engine, results, self._load_backoff, source, clock)
-        shares = Sharing(spool, engine, work, clock).can_join
-        self._admission = Admission(
-            self._intake,
-            work,
-            results,
-            fleet,
-            self._load_backoff,
-            self._polling,
-            self._listener,
-            shares,
-            clock,
+        self._load_backoff = backoff = LoadBackoff(fleet.peer_may_load, clock)
+        self._results = results = ResultWriter(spool)
+        launcher = EngineLauncher(settings, wakeups.selector)
+        self.engine = engine = EngineManager(launcher, clock, wakeups.wake)
+        self._work = work = Dispatcher(engine, results, backoff, source, clock)
+        self._us = Situation(
+            takes=backoff.takes,
+            shares=Sharing(spool, engine, work, clock).can_join,
+            peers=lambda: peer_workloads(fleet),
         )
+        self._intake = Intake(spool, worker_id, work, results, fleet, self._us, clock)
         self._weight_watcher = WeightWatcher(spool, engine, work, clock)
         self._rebalancer = Rebalancer(spool, engine, work, fleet, clock)
         self._sleep_control = SleepControl(spool, worker_id, engine, clock)
         self._stop_at = math.inf  # by time.monotonic
         self._stop_cause: str | None = None
-        self._busy_at = 0.0
-        self._loaded_key: str | None = None
+        self._busy_at = self._answered_at = self._sleep_s = 0.0
+        self._turn_key: str | None = None
+        self._event_at = self._reported_at = -math.inf
         self._steps = self._tokens = 0
         self._token_rate = Rate(window_s=30)
         self._public_settings = provenance.public_settings(settings)
@@ -107,7 +101,7 @@ class Supervisor:
         """Take no more work, and hand back what is unfinished in `within_s`. From any thread."""
         self._stop_cause = self._stop_cause or cause
         self._stop_at = min(self._stop_at, time.monotonic() + within_s)
-        self._wake()
+        self._wakeups.wake()
 
     def run(self) -> None:
         try:
@@ -119,10 +113,10 @@ class Supervisor:
         roster = Roster(self._spool, fresh_status=False)
         recovery = ClaimRecovery(self._spool, self._worker_id, roster)
         threading.Thread(target=recovery.run, args=(self._fleet, stopping), daemon=True).start()
+        threading.Thread(target=self._results.run, name="results", daemon=True).start()
         last: dict[str, str | None] = {}
         try:
             (self._spool.claimed / self._worker_id).make()
-            self._listener.start(lambda _: self._wakeups.put(True))
             while self._turn():
                 pass
             log.info("stopping: %s", self._stop_cause)
@@ -142,83 +136,86 @@ class Supervisor:
             status = msgspec.structs.replace(self._status(), exited=True, room=0, **last)
             self._heartbeat.stop(status)
 
-    def _wake(self) -> None:
-        self._wakeups.put(False)
-
     def _turn(self) -> bool:
-        """Do all that can be done now. Returns False when it is time to exit."""
-        if arrived := self._sleep():
-            self._listener.heard(self._clock())
-        self._listen()
-        if self._results.flush():
-            self._polling.active_at = self._clock()
+        """Sleep, then do all that can be done. Returns False when it is time to exit.
+
+        The policies are in `intake/policy.py` and `jobs/scheduler.py`, and hold in any order of
+        these steps. This order only lets a new request reach the engine in one turn.
+        """
+        if arrived := self._wakeups.sleep(self._sleep_s):
+            self._event_at = self._clock()
+        self._hear_engine()
+        now, longest_s = self._clock(), min(self._settings.poll_s, _LONGEST_SLEEP_S)
+        quiet_s = now - max(self._intake.claimed_at, self._answered_at)
+        self._sleep_s = poll_delay(quiet_s, now - self._event_at, longest_s)
         try:
             self._sleep_control.look(busy=bool(self._work.jobs))
-            self._admission.review_claims(taking=self._is_taking())
-            if self._is_taking() and self._admission.claim(
-                self._room(), self._loaded_key, arrived=arrived
-            ):
-                self._wake()
-            if self._fleet.size > 1:
-                self._listener.pause_if_unneeded()
-            self._admission.make_way(for_sleep=bool(self._sleep_control.wanted))
+            self._intake.review_claims(taking=(taking := self._is_taking()))
+            if taking:
+                soon_s = self._intake.take_share(
+                    self._capacity(), 0 if arrived else self._sleep_s / 2
+                )
+                self._sleep_s = min(self._sleep_s, soon_s)
+            self._intake.make_way(for_sleep=self._sleep_control.wanted)
             self._end_what_is_due()
             self._weight_watcher.look()
-            self._rebalancer.look(may_load=self._is_taking())
+            self._rebalancer.look(may_load=taking)
             self._work.dispatch()
-            # Tokens leave the engine every fifth of this time, so that much of it is spent already.
-            self._work.save_progress(
-                0 if self._stop_cause else 0.7 * self._settings.progress_every_s
-            )
-            self._results.flush()
+            # Save early, since tokens reach us up to a fifth of the interval late.
+            every_s = 0 if self._stop_cause else 0.7 * self._settings.progress_every_s
+            self._work.save_progress(every_s)
             self._exit_if_idle()
         except OSError as error:
             if str(error) != self._last_complaint:
                 self._last_complaint = str(error)
                 log.error("trouble with the spool; carrying on: %s", error)
-        self._heartbeat.report(self._status())
+        self._results.flush()
+        if now - self._reported_at >= _REPORT_EVERY_S:
+            self._reported_at = now
+            self._heartbeat.report(self._status())
+        elif self._heartbeat.status.requests_held != len(self._work.jobs):
+            self._sleep_s = min(self._sleep_s, _REPORT_EVERY_S)
         if self._stop_cause is None:
             return True
-        unfinished = self._work.jobs or self._results.files
+        unfinished = self._work.jobs or self._results.is_writing()
         return bool(unfinished) and time.monotonic() < self._stop_at + LAST_TOKENS_S
 
-    def _sleep(self) -> bool:
-        """Wait until there may be something to do. Returns whether a file has arrived."""
-        delay = min(self._polling.delay(self._clock()), _LONGEST_SLEEP_S)
-        arrived = False
-        with suppress(queue.Empty):
-            arrived = self._wakeups.get(timeout=delay)
-            while True:
-                arrived |= self._wakeups.get_nowait()
-        return arrived
-
-    def _listen(self) -> None:
+    def _hear_engine(self) -> None:
         for event in self.engine.poll(working=self._work.working):
             if isinstance(event, WeightsLoaded):
-                users = (job.weights_key for job in self._work.jobs if job.can_use(event.weights))
-                self._loaded_key = next(
-                    users, weights.portable(event.weights.location, self._spool)
-                )
-                if event.slot is None:  # or one base's adapters would never make way for another
-                    self._intake.backlog.begin_turn(self._loaded_key, self._clock())
+                self._note_load(event)
             elif isinstance(event, ipc.Stepped) and event.work:
                 self._steps += event.work.steps
                 self._tokens += event.work.tokens
                 self._rebalancer.speedometer.record(event.work)
             self._work.handle(event)
+        if self._results.is_writing():
+            self._answered_at = self._clock()
+            self._results.flush()
         if (failure := self.engine.start_failure) and self.engine.info is None:
             raise WorkerError(f"the engine failed to start: {failure.message}", "worker_failed")
 
+    def _note_load(self, event: WeightsLoaded) -> None:
+        """New weights get a whole turn, however long their load took.
+
+        A run's next version is no new turn, and nor is an adapter. They would never make way.
+        """
+        users = (job.weights_key for job in self._work.jobs if job.can_use(event.weights))
+        key = next(users, weights.portable(event.weights.location, self._spool))
+        if event.slot is None and key != self._turn_key:
+            self._turn_key, self._us.loaded_at = key, self._clock()
+        self._us.loaded_key = key
+
     def _is_taking(self) -> bool:
-        unfit = self.engine.info is None or self.engine.start_failure or self._results.is_stuck
+        """An engine can take minutes to start, and meanwhile a peer may be idle."""
+        unfit = self.engine.phase in (Phase.DOWN, Phase.STARTING) or self._results.is_stuck
         leaving = self._stop_cause or self._sleep_control.wanted
         return not (unfit or leaving) and self._load_backoff.takes_any()
 
-    def _room(self) -> int:
+    def _capacity(self) -> int:
         """Twice the engine's width, so that it never waits for the next request to be read."""
         width = (self.engine.loaded and self.engine.loaded.max_sequences) or 0
-        limit = self._settings.max_sequences or max(_LEAST_SEQUENCES, 2 * width)
-        return limit - sum(job.sequences_left for job in self._work.jobs)
+        return self._settings.max_sequences or max(_LEAST_SEQUENCES, 2 * width)
 
     def _end_what_is_due(self) -> None:
         now = time.monotonic()
@@ -230,16 +227,11 @@ class Supervisor:
 
     def _exit_if_idle(self) -> None:
         limit, now = self._settings.idle_exit_s, self._clock()
-        if (
-            self._work.jobs
-            or self._results.files
-            or self._sleep_control.wanted
-            or not self.engine.info
-        ):
+        if self._work.jobs or self._sleep_control.wanted or not self.engine.info:
             self._busy_at = now
-        elif limit and now - max(self._busy_at, self._polling.active_at) > limit:
-            self._intake.scan(force=True)
-            if self._intake.is_empty or self.engine.start_failure:
+        elif limit and now - max(self._busy_at, self._answered_at) > limit:
+            self._intake.list_queue(force=True)
+            if not self._intake.backlog.rows or self.engine.start_failure:
                 self.stop(f"idle for {limit:g} s", 0)
 
     def _status(self) -> WorkerStatus:
@@ -251,6 +243,7 @@ class Supervisor:
             self._load_backoff.failed and not jobs and state != "sleeping"
         ):
             state = "failed"
+        held = sum(job.sequences_left for job in jobs)
         trouble = engine.start_failure.message if engine.start_failure else self._load_backoff.cause
         taking = self._is_taking() and state != "failed" and not self._work.has_suspect
         return msgspec.structs.replace(
@@ -265,10 +258,10 @@ class Supervisor:
             weights_id=engine.loaded and engine.loaded.weights_id,
             unloadable=self._load_backoff.unloadable,
             requests_held=len(jobs),
-            sequences_left=sum(job.sequences_left for job in jobs),
-            room=max(0, self._room()) if taking else 0,
+            sequences_left=held,
+            room=max(0, self._capacity() - held) if taking else 0,
             weights_key=jobs[-1].weights_key if jobs else None,
-            background=bool(jobs) and all(map(is_background, jobs)),
+            background=bool(jobs) and all(job.is_background for job in jobs),
             max_model_len=engine.loaded and engine.loaded.max_model_len,
             logprobs=self._settings.logprobs,
             offered=self._rebalancer.offered,

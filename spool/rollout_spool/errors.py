@@ -81,6 +81,24 @@ class SetupError(RolloutError):
     codes = ("bad_setting", "bad_spool", "setup_failed")
 
 
+class DiskError(SetupError, OSError):
+    """The spool's filesystem refused a call, as when it is full. `errno` is the call's own."""
+
+    @staticmethod
+    def of(error: OSError, root: str) -> "DiskError":
+        kind = _DeniedError if isinstance(error, PermissionError) else DiskError
+        made = kind(f"cannot use the spool {root}: {error}", "bad_spool")
+        made.errno = error.errno
+        return made
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self.args, vars(self) | {"errno": self.errno}
+
+
+class _DeniedError(DiskError, PermissionError):
+    pass
+
+
 def error_for(
     code: str, message: str, detail: str | None = None, request_id: str | None = None
 ) -> RolloutError:

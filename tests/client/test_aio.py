@@ -1,7 +1,6 @@
 import asyncio
 import gc
 import threading
-from concurrent.futures import Future
 
 import pytest
 
@@ -9,6 +8,7 @@ from rollout_client import CollectTimeoutError, EngineError
 from rollout_client.aio import AsyncRolloutClient
 from rollout_client.core import submission
 from rollout_client.core.submission import Submission
+from rollout_client.core.waiter import Waiter
 
 
 def test_a_thousand_waiting_coroutines_share_one_watcher(site):
@@ -105,8 +105,8 @@ def test_calls_leave_no_memory_behind_however_they_end(site):
 
     def kept():
         gc.collect()
-        return sum(type(each) in (Submission, Future) for each in gc.get_objects()), len(
-            submission._summaries
+        return sum(type(each) in (Submission, Waiter) for each in gc.get_objects()), len(
+            submission.summaries[site.spool.real_root].by_id
         )
 
     async def main():

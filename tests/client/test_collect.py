@@ -6,6 +6,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from inotify_simple import INotify
 
 from rollout_client import (
     CancelledError,
@@ -222,3 +223,23 @@ def test_cancelling_a_finished_request_leaves_its_result(served):
     served.record(request_id)
     assert not served.client.cancel(request_id)
     assert served.collect(request_id).completions
+
+
+@pytest.mark.parametrize("step", ["__init__", "add_watch", "read"])
+def test_polling_goes_on_whatever_file_watching_raises(site, monkeypatch, step):
+    def fail(*_, **__):
+        raise RuntimeError("the library has changed")
+
+    monkeypatch.setattr(INotify, step, fail)
+    site.worker()
+    assert all(site.generate("slow 0.1").completions for _ in range(2))
+
+
+def test_as_completed_can_keep_results_and_bound_their_age(served):
+    old = served.client.publish(served.a, run="aging")
+    ids = [served.submit(weights_dir=old) for _ in range(2)]
+    assert len(list(served.client.as_completed(ids, keep=True, max_staleness=0, timeout=60))) == 2
+    served.client.publish(served.b, run="aging")
+    with pytest.raises(ResultError, match="max_staleness is 0"):
+        list(served.client.as_completed(ids, max_staleness=0, timeout=60))
+    assert {result.request_id for result in served.client.as_completed(ids, timeout=60)} == {*ids}

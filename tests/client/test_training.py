@@ -76,3 +76,11 @@ def test_an_episode_reads_as_the_chat_template_but_keeps_the_models_own_tokens(e
     assert [t for t, own in zip(episode.token_ids, episode.mask, strict=True) if own] == written
     with pytest.raises(RequestError, match="not this episode's"):
         episode.add_sample(result_of([encode(whole)], [[[1]]]))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_every_attribute_can_be_moved_to_a_device(packed):
+    batch = to_tensors(result_of([[1]], [[[2]]]), packed=packed)
+    moved = {name: value.to("meta") for name, value in vars(batch).items()}
+    assert {"input_ids", "logprobs", "position_ids" if packed else "attention_mask"} <= {*moved}
+    assert batch.routed_experts is None

@@ -22,7 +22,7 @@ def test_the_import_contracts_hold():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("package", ["rollout_worker", "rollout_spool"])
+@pytest.mark.parametrize("package", ["rollout_client", "rollout_worker", "rollout_spool"])
 def test_no_modules_import_each_other_in_a_cycle(package):
     """Imports inside functions count too."""
     graph = grimp.build_graph(package, cache_dir=None)

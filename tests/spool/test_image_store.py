@@ -33,6 +33,14 @@ def old_image(site):
     return source
 
 
+def test_a_damaged_image_is_repaired_when_it_is_sent_again(site):
+    image_store.store(site.spool, DATA)
+    [file] = (site.root / "images").iterdir()
+    file.write_bytes(bytes(len(DATA)))
+    image_store.store(site.spool, DATA)
+    assert file.read_bytes() == DATA
+
+
 def test_an_image_stays_at_each_step_of_its_request_and_goes_after_the_last(site):
     source = old_image(site)
     request_id = site.by_hand("late", prompts=[[showing(source)]])

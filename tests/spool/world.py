@@ -55,8 +55,8 @@ class World:
 
     def serve(self, worker_id, *, move_to=None):
         """Claim all that waits, and answer it. With `move_to`, save one token and hand it over."""
-        results = ResultWriter(self.spool, FakeClock())
-        intake = Intake(self.spool, worker_id, results, lambda _: False, FakeClock())
+        results = ResultWriter(self.spool)
+        intake = Intake(self.spool, worker_id, None, results, None, None, FakeClock())
         (self.spool.claimed / worker_id).make()
         waiting = sorted(self.spool.ids(self.spool.requests.names()))
         claimed = (claims.claim(self.spool, request_id, worker_id) for request_id in waiting)
@@ -70,7 +70,7 @@ class World:
                 else:
                     source = Provenance(worker_id=worker_id, host="", version="")
                     results.answer(file, job.result(_LOADED, None, source, 0))
-                    results.flush()
+                    results.write_pending()
 
     def move(self, worker_id):
         (self.spool.claimed / "peer").make()

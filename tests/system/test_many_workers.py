@@ -2,6 +2,7 @@ import math
 import os
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -23,11 +24,16 @@ def workers_of(result):
 
 
 def test_a_large_batch_is_spread_and_comes_back_as_if_whole(site):
-    prompts = [f"slow 0.{n + 10}" for n in range(11)]
-    site.worker()
-    whole = site.generate(*prompts, n_samples_per_prompt=8, seed=5)
-    site.worker(), site.worker()
-    split = site.generate(*prompts, n_samples_per_prompt=8, seed=5)
+    gates = [site.folder / f"gate{number}" for number in range(11)]
+    prompts = [f"until {gate}" for gate in gates]
+    workers = [site.worker() for _ in range(3)]
+    with ThreadPoolExecutor() as pool:  # no worker may end its part, and be idle again
+        splitting = pool.submit(site.generate, *prompts, n_samples_per_prompt=8, seed=5)
+        until(lambda: len(site.files("claimed")) == len(workers))
+        for gate in gates:
+            gate.touch()
+    split = splitting.result()
+    whole = site.collect(site.submit(*prompts, n_samples_per_prompt=8, seed=5))
     assert (len(set(workers_of(whole))), len(set(workers_of(split)))) == (1, 3)
     assert (split.completions, split.prompt_token_ids) == (
         whole.completions,

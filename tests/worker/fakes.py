@@ -30,10 +30,13 @@ def new_job(name="x", saved=None, **options):
 class FakeProcess:
     pid = 1
 
-    def __init__(self, emit):
-        self.commands, self.dumps = [], 0
-        self.send = self.commands.append
-        self.say = lambda message: emit(self, message)
+    def __init__(self):
+        self.commands, self.said, self.dumps = [], [], 0
+        self.send, self.say = self.commands.append, self.said.append
+
+    def receive(self):
+        said, self.said[:] = self.said[:], []
+        return said
 
     def stop(self, patience_s):
         pass
@@ -51,8 +54,8 @@ class FakeLauncher:
     def __init__(self):
         self.processes = []
 
-    def launch(self, emit):
-        self.processes.append(FakeProcess(emit))
+    def launch(self):
+        self.processes.append(FakeProcess())
         return self.processes[-1]
 
 

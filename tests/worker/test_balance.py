@@ -1,10 +1,6 @@
 from collections import Counter
 
-from hypothesis import given
-from hypothesis import strategies as st
-
 from rollout_worker import ipc
-from rollout_worker.supervisor.fleet import balance
 from rollout_worker.supervisor.fleet.balance import Movable, Peer, Speedometer, plan_moves
 
 
@@ -18,19 +14,6 @@ def peer(name, sequences, slowness=1):
 
 def groups(count, drawn=50, prompt=100):
     return [Movable(8, prompt, 8 * drawn, 8000)] * count
-
-
-@given(st.lists(st.integers(0, 500), min_size=1, max_size=9), st.integers(1, 500))
-def test_somebody_is_always_under_their_share_and_it_includes_the_least_busy(loads, waiting):
-    least, *rest = sorted(loads)
-    peers = [peer("p", load) for load in rest]
-    assert balance.is_under_share(least, waiting, peers, len(loads))
-
-
-def test_a_worker_stops_at_an_even_share():
-    peers = [peer("a", 0), peer("b", 64), peer("c", 64)]
-    assert balance.is_under_share(120, 512 - 248, peers, 4)
-    assert not balance.is_under_share(128, 512 - 256, peers, 4)
 
 
 def test_an_idle_peer_gets_nearly_half_and_an_equal_one_nothing():

@@ -2,12 +2,9 @@ import pytest
 
 from rollout_worker import ipc
 from rollout_worker.supervisor.engine.manager import (
-    Crashed,
     EngineManager,
     LoadFailed,
     Phase,
-    Restarted,
-    StartFailed,
     WeightsLoaded,
 )
 from tests.support import FakeClock
@@ -43,10 +40,10 @@ def test_a_death_is_named_for_the_phase_that_it_ended(rig):
     rig.engine.load(NEW)
     assert rig.hear(CRASH) == [(LoadFailed(NEW, CRASH.failure, True, True), Phase.DOWN)]
     rig.hear()
-    assert rig.hear(CRASH) == [(StartFailed(CRASH.failure), Phase.DOWN)]
+    assert rig.hear(CRASH) == [(CRASH, Phase.DOWN)]
     assert rig.engine.start_failure == CRASH.failure
     rig.hear(after_s=1)
-    assert rig.hear(READY, CRASH) == [(Crashed(CRASH.failure), Phase.DOWN)]
+    assert rig.hear(READY, CRASH) == [(CRASH, Phase.DOWN)]
     assert rig.engine.start_failure is None
 
 
@@ -91,7 +88,8 @@ def test_steps_do_not_keep_a_hung_load_alive(rig):
 def test_an_engine_that_gave_nan_is_replaced_before_it_takes_other_weights(rig):
     rig.engine.tainted = True
     rig.engine.load(NEW)
-    assert rig.hear() == [(Restarted(), Phase.DOWN)]
+    [(event, phase)] = rig.hear()
+    assert (type(event), phase) == (ipc.NeedsRestart, Phase.DOWN)
     assert rig.launcher.processes[0].commands == [ipc.Load(OLD)]
 
 

@@ -1,3 +1,6 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
 from rollout_spool.checkpoints.weights import Weights
 from rollout_worker import ipc
 from rollout_worker.supervisor.engine.slots import Resident, Slots
@@ -25,11 +28,63 @@ def holding(*weights, max_adapters=0):
     return Slots({slot: Resident(each, loaded) for slot, each in enumerate(weights)})
 
 
-def test_other_weights_wait_for_the_batch_to_drain_and_are_not_overtaken():
+def overtaken(made):
+    made.was_overtaken = True
+    return made
+
+
+def test_other_weights_wait_for_the_batch_to_drain_and_are_overtaken_only_once():
     waiting = [job(NEW), job(OLD)]
+    assert plan(waiting, holding(OLD)) == Plan({waiting[1]: 0}, overtaken={waiting[0]})
+    overtaken(waiting[0])
     for state in JobState.RUNNING, JobState.STOPPING:
         assert plan([job(OLD, state), *waiting], holding(OLD)) == Plan()
     assert plan(waiting, holding(OLD)) == Plan(load_for=waiting[0])
+
+
+def test_a_follower_joins_its_run_on_the_loaded_version_unless_it_named_a_later_one():
+    first, second = job(NEW, JobState.RUNNING, follow=True), job(NEW, follow=True)
+    second.named_version = OLD.version
+    assert plan([overtaken(first), second], holding(OLD)) == Plan({second: 0}, first)
+    assert plan([first, second], holding(OLD), may_swap=False) == Plan({second: 0})
+    second.named_version = NEW.version
+    assert plan([first, second], holding(OLD)) == Plan(load_for=first)
+
+
+_JOBS = st.tuples(st.sampled_from([OLD, NEW, A, B]), st.booleans())
+
+
+@given(st.lists(_JOBS, max_size=8), st.booleans(), st.sampled_from([0, 1, 2]))
+def test_a_job_that_can_run_on_the_loaded_weights_starts_before_they_are_swapped(
+    waiting, a_follower_is_behind, max_adapters
+):
+    slots = holding(OLD, *[A] * (max_adapters > 0), max_adapters=max_adapters)
+    jobs = [job(weights, follow=follow) for weights, follow in waiting]
+    steps = plan([running(NEW, 0, follow=True)] * a_follower_is_behind + jobs, slots)
+    for slot, held in slots.held.items() if steps.load_for else ():
+        if steps.load_into in (None, slot):
+            assert all(each in steps.start for each in jobs if each.can_use(held.weights))
+            assert all(each.request.follow for each, at in steps.start.items() if at == slot)
+
+
+@given(st.lists(st.lists(_JOBS, max_size=3), max_size=20), st.sampled_from([0, 1, 2]))
+def test_no_job_waits_for_ever_behind_those_that_keep_coming(arrivals, max_adapters):
+    """Each job runs for one round, and each round brings another for the first weights."""
+    slots, jobs, ages = holding(OLD, max_adapters=max_adapters), [], {}
+    for new in [*arrivals, *[[]] * 40]:
+        jobs += [job(weights, follow=follow) for weights, follow in [*new, (OLD, False)]]
+        steps = plan(jobs, slots)
+        for each in steps.overtaken:
+            overtaken(each)
+        jobs = [each for each in jobs if not each.in_engine]
+        for each, slot in steps.start.items():
+            each.state, each.slot = JobState.RUNNING, slot
+        if steps.load_for:
+            [resident] = holding(steps.load_for.weights, max_adapters=max_adapters).held.values()
+            slots = Slots() if steps.load_into is None else slots
+            slots.held[steps.load_into or 0] = resident
+        ages = {each: ages.get(each, 0) + 1 for each in jobs}
+        assert max(ages.values(), default=0) <= 6 * (1 + sum(map(len, arrivals)))
 
 
 def test_a_job_whose_weights_are_not_found_holds_up_no_other():
@@ -43,7 +98,7 @@ def test_followers_swap_in_flight():
 
 
 def test_a_running_request_that_named_its_weights_holds_back_the_swap():
-    jobs = [job(NEW, JobState.RUNNING, follow=True), job(OLD, JobState.RUNNING), job(OLD)]
+    jobs = [overtaken(running(NEW, 0, follow=True)), job(OLD, JobState.RUNNING), job(OLD)]
     assert plan(jobs, holding(OLD)) == Plan()
 
 
@@ -70,7 +125,7 @@ def test_the_adapter_that_has_been_idle_longest_makes_room_and_a_busy_one_never(
     slots.touch(1)
     assert plan([late], slots).load_into == 2
     assert plan([job(B), late], slots).load_into == 1
-    assert plan([running(A, 1), running(B, 2), late, job(A)], slots) == Plan()
+    assert plan([running(A, 1), running(B, 2), overtaken(late), job(A)], slots) == Plan()
 
 
 def test_one_runs_followers_move_while_other_slots_run_and_take_new_jobs():
@@ -85,7 +140,7 @@ def test_followers_get_a_slot_apart_from_a_request_that_would_hold_them_back_if_
 
 
 def test_a_new_base_waits_for_every_slot_and_nothing_starts_meanwhile():
-    follower, slots = running(NEW, 0, follow=True), holding(OLD, A, max_adapters=2)
+    follower, slots = overtaken(running(NEW, 0, follow=True)), holding(OLD, A, max_adapters=2)
     assert plan([follower, running(A, 1), job(A)], slots) == Plan()
     assert plan([follower, job(A)], slots) == Plan(load_for=follower)
 

@@ -85,10 +85,9 @@ def batch(
         output.resume(known.batch_id, source.last_line)
         plain = PlainForm(options, prompt_column, chat, str(input_path.absolute().parent))
         planner = Planner(source, output, plain, OpenAIForm(options, found, trust_remote_code))
-        run = Run(client, planner, known, options)
-        with progress_bar(output, source.rows) as report:
+        with client._waiter() as waiter, progress_bar(output, source.rows) as report:
             try:
-                run.finish(report)
+                Run(client, waiter, planner, known, options).finish(report)
             except BaseException:
                 print("The batch has stopped. Run the same command to go on.", file=sys.stderr)
                 raise

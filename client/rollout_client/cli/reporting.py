@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from rollout_client.core.availability import launched_worker
+from rollout_client.pools.pending import launched_worker
 from rollout_spool.errors import RolloutError, SetupError, WorkerError
 from rollout_spool.fs.layout import Spool
 

@@ -1,37 +1,18 @@
-"""Whether a wait can still end: the spool is there, and a worker serves it or is on its way."""
+"""Whether a wait can still end: a worker serves the spool, or is on its way."""
 
 import logging
 import math
-import os
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 
-from rollout_client.pools.pending import PendingWorkers
-from rollout_spool.errors import SetupError, WorkerError, printable
+from rollout_spool.errors import RolloutError, WorkerError, printable
 from rollout_spool.fs.layout import Spool
-from rollout_spool.queue.roster import LONGEST_GAP_S, Worker
+from rollout_spool.queue.roster import LONGEST_GAP_S, Roster, Worker
 
 log = logging.getLogger(__name__)
 
-_START_S = 120.0  # the longest that a launched worker may take to its first heartbeat
 _ASK_EVERY_S = 2.0
-_WORKER_COMMAND = re.compile(r"(.*/)?rollout[-_]worker")
-
-
-def check_spool(spool: Spool) -> None:
-    if "results" not in spool.top.names():
-        raise SetupError(f"the spool {spool.root} has been deleted", "bad_spool")
-
-
-@contextmanager
-def naming_a_deleted_spool(spool: Spool) -> Iterator[None]:
-    try:
-        yield
-    except OSError:
-        check_spool(spool)
-        raise
 
 
 def no_worker(spool: Spool, workers: list[Worker], request_id: str) -> WorkerError:
@@ -56,17 +37,31 @@ def no_worker(spool: Spool, workers: list[Worker], request_id: str) -> WorkerErr
     )
 
 
+def naming_old_workers(spool: Spool, error: RolloutError) -> RolloutError:
+    """Add who refused an option that this release knows, since the record does not say."""
+    if refused := re.match(r"unknown field '(\w+)'", error.message):
+        statuses = (worker.status for worker in Roster(spool).look() if worker.alive)
+        if old := [s.worker_id for s in statuses if s and refused[1] in s.lacks]:
+            error.message = (
+                f"`{refused[1]}` is unknown to {', '.join(old[:5])}, of an earlier release; "
+                "upgrade or stop such workers, and send the request again"
+            )
+    return error
+
+
 class Availability:
-    """Decides when to stop waiting for a worker."""
+    """Decides when to stop waiting for a worker. `coming` says how one is on its way, if so."""
 
     def __init__(
-        self, spool: Spool, worker_wait_s: float, clock: Callable[[], float] = time.monotonic
+        self,
+        coming: Callable[[list[Worker]], str | None],
+        worker_wait_s: float,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.awaited: str | None = None  # how a worker is on its way, while none serves
-        self._spool = spool
+        self._coming = coming
         self._worker_wait_s = worker_wait_s
         self._clock = clock
-        self._pools = PendingWorkers(spool)
         self._looked_at = self._asked_at = -math.inf
         self._unserved_s = 0.0
 
@@ -81,7 +76,7 @@ class Availability:
         if not overdue and min(self._unserved_s, now - self._asked_at) < _ASK_EVERY_S:
             return False
         before = self.awaited
-        self.awaited = self._pools.reason() or launched_worker(self._spool.root, workers)
+        self.awaited = self._coming(workers)
         self._looked_at = self._asked_at = self._clock()  # a scheduler can take seconds to answer
         if self.awaited and self.awaited != before:
             log.warning("waiting for a worker: %s", printable(self.awaited))
@@ -89,31 +84,3 @@ class Availability:
         if expected or overdue:
             self._unserved_s = 0.0
         return overdue and not expected
-
-
-def launched_worker(root: str, workers: list[Worker]) -> str | None:
-    """A young process of this host that runs a worker on `root`, which has not been heard from.
-
-    It may be the shell, `ssh` or `srun` that is to start the worker.
-    """
-    import psutil
-
-    heard = {worker.status.pid for worker in workers if worker.status}
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if time.time() - process.create_time() > _START_S:
-                continue
-            spools = (os.path.join(process.cwd(), s) for s in _spools_in(process.cmdline()))
-            if os.path.realpath(root) in map(os.path.realpath, spools):
-                family = {member.pid for member in [process, *process.children(recursive=True)]}
-                if family.isdisjoint(heard | {os.getpid()}):
-                    return f"process {process.pid} is starting rollout-worker"
-    return None
-
-
-def _spools_in(command: list[str]) -> Iterator[str]:
-    for words in command, " ".join(command).split():  # a shell gets its command as one word
-        if any(map(_WORKER_COMMAND.fullmatch, words)):
-            for word, following in zip(words, [*words[1:], ""], strict=True):
-                if word.partition("=")[0] == "--spool":
-                    yield os.path.expanduser(word.partition("=")[2] or following)

@@ -42,3 +42,10 @@ class Deadline:
 
         threading.Thread(target=work, name="rollout-io", daemon=True).start()
         return future.result(left)
+
+    async def run_async(self, call: Callable[..., T], *arguments: object) -> T:
+        """`run`, on one of the event loop's threads."""
+        import asyncio
+
+        async with asyncio.timeout(self.left_for_io):
+            return await asyncio.to_thread(call, *arguments)

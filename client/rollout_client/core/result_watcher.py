@@ -1,16 +1,16 @@
 """One thread that watches results/ for all of a client's waiting calls."""
 
 import logging
+import math
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 
-from rollout_client.core.availability import Availability, naming_a_deleted_spool, no_worker
+from rollout_client.core.availability import Availability, no_worker
 from rollout_client.core.submission import unknown_request
-from rollout_spool.fs.layout import Spool
-from rollout_spool.fs.watch import Listing, PollBackoff, on_arrival
+from rollout_spool.fs.layout import Spool, spool_errors
+from rollout_spool.fs.watch import Listing, Wakeups, hears_events, poll_delay
 from rollout_spool.queue import claims
 from rollout_spool.queue.roster import Roster, Worker, by_last_beat
 
@@ -19,9 +19,10 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.05
 _CHECK_EVERY_S = 0.5
 _LINGER_S = 10.0
-_HOLDERS_A_CHECK = (
-    8  # a search lists every worker's claims, so a large fleet is searched less often
-)
+_HOLDERS_A_CHECK = 8  # a search lists every worker's claims, so a large fleet is searched less
+
+# Gets the id of a request that seems to have a record, or the id and why it will get none.
+Notify = Callable[[str, Exception | None], None]
 
 
 class ResultWatcher:
@@ -31,85 +32,72 @@ class ResultWatcher:
     up just before it appeared.
     """
 
-    def __init__(self, spool: Spool, worker_wait_s: float) -> None:
+    def __init__(self, spool: Spool, availability: Availability) -> None:
+        self.availability = availability
         self._spool = spool
-        self.availability = Availability(spool, worker_wait_s)
         self._lock = threading.Lock()
-        self._nudge = threading.Event()
-        self._waiting: dict[str, list[Future[None]]] = {}
+        self._waiting: dict[str, set[Notify]] = {}
         self._present: set[str] = set()
-        self._thread: threading.Thread | None = None
-        self._backoff = PollBackoff(_POLL_S)
+        self._wakeups: Wakeups | None = None  # while the thread runs
+        self._active_at = self._event_at = self._search_at = -math.inf
         self._roster = Roster(spool)
         self._last_serving: list[str] = []
-        self._search_at = 0.0
 
-    def expect(self, request_id: str) -> "Future[None]":
-        """Done when the request seems to have a record. Fails if it will not get one."""
-        future: Future[None] = Future()
+    def expect(self, request_id: str, notify: Notify, *, just_missed: bool = False) -> None:
+        """Have `notify` called once, on any thread. `just_missed` discounts earlier sightings."""
         with self._lock:
+            if just_missed:
+                self._present.discard(request_id)
             if request_id in self._present:
-                future.set_result(None)
-                return future
-            self._waiting.setdefault(request_id, []).append(future)
-            self._backoff.active_at = time.monotonic()
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._run, name="rollout-watcher", daemon=True
-                )
-                self._thread.start()
-        future.add_done_callback(lambda done: self._withdraw(request_id, done))
-        if not self._backoff.hears_events(time.monotonic()):  # else the next event will do
-            self._nudge.set()
-        return future
+                notify(request_id, None)
+                return
+            self._waiting.setdefault(request_id, set()).add(notify)
+            self._active_at = now = time.monotonic()
+            if self._wakeups is None:
+                wakeups = Wakeups(self._spool.results)
+                name = "rollout-watcher"
+                threading.Thread(target=self._run, args=(wakeups,), name=name, daemon=True).start()
+                self._wakeups = wakeups
+            if not (just_missed or hears_events(now - self._event_at)):  # else an event will do
+                self._wakeups.wake()
 
-    def forget(self, request_id: str) -> None:
-        """Its record is no longer there."""
+    def withdraw(self, request_id: str, notify: Notify) -> None:
         with self._lock:
-            self._present.discard(request_id)
+            self._waiting.get(request_id, set()).discard(notify)
+            if not self._waiting.get(request_id, True):
+                del self._waiting[request_id]
 
-    def _withdraw(self, request_id: str, future: "Future[None]") -> None:
+    def _finish(self, request_ids: Iterable[str], error: Exception | None = None) -> None:
         with self._lock:
-            if future in (futures := self._waiting.get(request_id, [])):
-                futures.remove(future)
-                if not futures:
-                    del self._waiting[request_id]
+            for request_id in request_ids:
+                for notify in self._waiting.pop(request_id, ()):
+                    notify(request_id, error)
 
-    def _arrived(self, name: str) -> None:
-        self._backoff.heard_event(time.monotonic())
-        for request_id in self._spool.ids([name]):
-            with self._lock:
-                self._present.add(request_id)
-            self._finish(request_id)
-
-    def _finish(self, request_id: str, error: BaseException | None = None) -> None:
-        with self._lock:
-            futures = self._waiting.pop(request_id, [])
-        for future in futures:
-            with suppress(InvalidStateError):  # the caller gave up
-                future.set_exception(error) if error else future.set_result(None)
-
-    def _run(self) -> None:
-        events = on_arrival(self._spool.results, self._arrived)
-        listing, check_at = Listing(self._spool.results), 0.0
-        while not self._retire():
-            try:
-                with naming_a_deleted_spool(self._spool):
-                    if self._waiting and (names := listing.poll()) is not None:
-                        self._deliver(names)
-                    if self._waiting and time.monotonic() > check_at:
-                        self._check_on(self._awaited())
-                        check_at = time.monotonic() + _CHECK_EVERY_S
-            except OSError as error:
-                log.warning("cannot read the spool; still waiting: %s", error)
-                time.sleep(_CHECK_EVERY_S)
-            except Exception as error:
-                for request_id in self._awaited():
-                    self._finish(request_id, error)
-            delay = self._backoff.delay(time.monotonic())
-            self._nudge.wait(delay if self._waiting else _CHECK_EVERY_S)
-            self._nudge.clear()
-        events.stop()
+    def _run(self, wakeups: Wakeups) -> None:
+        listing, check_at, listed_at = Listing(self._spool.results), 0.0, 0.0
+        with closing(wakeups):
+            while not self._retire():
+                now = time.monotonic()
+                delay = poll_delay(now - self._active_at, now - self._event_at, _POLL_S)
+                hears = hears_events(now - self._event_at)  # then `expect` does not wake this
+                if arrived := wakeups.sleep(delay if self._waiting or hears else _CHECK_EVERY_S):
+                    self._event_at = now = time.monotonic()
+                    self._seen(arrived, whole=False)
+                    if now - listed_at < delay:
+                        continue
+                try:
+                    with spool_errors(self._spool):
+                        listed_at = time.monotonic()
+                        if (self._waiting or arrived) and (names := listing.poll()) is not None:
+                            self._seen(names, whole=True)
+                        if self._waiting and time.monotonic() > check_at:
+                            self._check_on(self._awaited())
+                            check_at = time.monotonic() + _CHECK_EVERY_S
+                except OSError as error:
+                    log.warning("cannot read the spool; still waiting: %s", error)
+                    time.sleep(_CHECK_EVERY_S)
+                except Exception as error:
+                    self._finish(self._awaited(), error)
 
     def _awaited(self) -> list[str]:
         with self._lock:
@@ -117,35 +105,37 @@ class ResultWatcher:
 
     def _retire(self) -> bool:
         with self._lock:
-            if self._waiting or time.monotonic() - self._backoff.active_at < _LINGER_S:
+            if self._waiting or time.monotonic() - self._active_at < _LINGER_S:
                 return False
-            self._thread = None
+            self._wakeups = None
             self._present.clear()
             return True
 
-    def _deliver(self, names: list[str]) -> None:
-        present = set(self._spool.ids(names))
+    def _seen(self, names: list[str], *, whole: bool) -> None:
+        """`whole` says that these are all the names in results/."""
+        ids = set(self._spool.ids(names))
         with self._lock:
-            ready = present & self._waiting.keys()
-            self._present = present
-        for request_id in ready:
-            self._finish(request_id)
+            if whole:
+                self._present.clear()
+            self._present |= ids
+            ready = ids & self._waiting.keys()
+        self._finish(ready)
 
     def _check_on(self, waiting: list[str]) -> None:
         """Fail the calls that would otherwise wait for ever."""
         workers = self._workers()
         if self.availability.gives_up(workers):
             claims.deliver(self._spool, claims.undelivered(self._spool))
-            self._deliver(self._spool.results.names())
+            self._seen(self._spool.results.names(), whole=True)
             for request_id in waiting:
-                self._finish(request_id, no_worker(self._spool, workers, request_id))
+                self._finish([request_id], no_worker(self._spool, workers, request_id))
         elif waiting and time.monotonic() >= self._search_at:
             self._look_for(waiting[0])
             checks = len(claims.holders(self._spool)) // _HOLDERS_A_CHECK
             self._search_at = time.monotonic() + checks * _CHECK_EVERY_S
 
     def _workers(self) -> list[Worker]:
-        """As far as the first that is known to serve just now: so all of them, if none does."""
+        """Reads workers until it finds one that serves just now. If none does, that is all."""
 
         def candidates() -> Iterator[str]:
             yield from self._last_serving
@@ -160,9 +150,9 @@ class ResultWatcher:
         return workers
 
     def _look_for(self, request_id: str) -> None:
-        """Somebody else may have collected it, or deleted it. Each takes its turn to be sought."""
+        """Fail a request that somebody else has collected or deleted. Requests take turns."""
         if claims.find(self._spool, request_id) is None:
-            self._finish(request_id, unknown_request(self._spool, request_id))
+            self._finish([request_id], unknown_request(self._spool, request_id))
         with self._lock:
             if request_id in self._waiting:
                 self._waiting[request_id] = self._waiting.pop(request_id)

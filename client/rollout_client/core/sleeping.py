@@ -2,10 +2,9 @@
 
 import time
 
-from rollout_client.core.availability import check_spool
 from rollout_client.core.deadline import Deadline
 from rollout_spool.errors import CollectTimeoutError, WorkerError
-from rollout_spool.fs.layout import Spool
+from rollout_spool.fs.layout import Spool, check_spool, spool_errors
 from rollout_spool.queue.roster import Roster, Worker
 
 
@@ -19,8 +18,9 @@ def switch(spool: Spool, worker_id: str | None, *, asleep: bool, timeout: float 
     chosen = {w.worker_id for w in alive() if worker_id in (None, w.worker_id)}
     if not chosen:
         raise WorkerError(f"{spool.root} has no live worker{f' {worker_id}' if worker_id else ''}")
-    for name in chosen:
-        spool.put(spool.sleep, name, b"") if asleep else spool.sleep.remove(name)
+    with spool_errors(spool):
+        for name in chosen:
+            spool.put(spool.sleep, name, b"") if asleep else spool.sleep.remove(name)
     while True:
         workers = [worker for worker in alive() if worker.worker_id in chosen]
         waiting = [w for w in workers if w.serving and _is_asleep(w) != asleep]

@@ -3,15 +3,18 @@
 import logging
 import threading
 import time
+from collections import defaultdict
+from contextlib import suppress
+from copy import copy
 
 import msgspec
 
 from rollout_client.core import validate_result
-from rollout_client.core.availability import naming_a_deleted_spool
+from rollout_client.core.availability import naming_old_workers
 from rollout_client.core.partial import partial
 from rollout_spool.checkpoints import weights
 from rollout_spool.errors import RequestError, ResultError, RolloutError
-from rollout_spool.fs.layout import Spool
+from rollout_spool.fs.layout import Spool, spool_errors
 from rollout_spool.prompts import images
 from rollout_spool.queue import claims, tickets
 from rollout_spool.queue.tickets import RequestSummary
@@ -23,17 +26,35 @@ log = logging.getLogger(__name__)
 
 _UNREADABLE_S = 0.01  # between tries at a record that NFS lists but will not yet open
 
-# This process's requests that have no ticket, until their records are checked. The ids are random.
-_summaries: dict[str, RequestSummary] = {}
+_SUMMARIES_BEFORE_A_SWEEP = 1024
 
 
-def remember(summary: RequestSummary) -> None:
-    _summaries[summary.request_id] = summary
+class Summaries:
+    """What this process asked of one spool in requests that have no ticket, to check the records.
+
+    Another process may collect them, so those that have left the spool are swept out.
+    """
+
+    def __init__(self) -> None:
+        self.by_id: dict[str, RequestSummary] = {}
+        self._sweep_at = _SUMMARIES_BEFORE_A_SWEEP
+
+    def add(self, spool: Spool, summary: RequestSummary) -> None:
+        self.by_id[summary.request_id] = summary
+        if len(self.by_id) >= self._sweep_at:
+            with suppress(OSError):  # the request is queued, so its id must reach the caller
+                for request_id in claims.absent(spool, set(self.by_id)):
+                    self.by_id.pop(request_id, None)
+            self._sweep_at = max(_SUMMARIES_BEFORE_A_SWEEP, 2 * len(self.by_id))
+
+
+summaries: dict[str, Summaries] = defaultdict(Summaries)  # by the spool's real path
 
 
 def unknown_request(spool: Spool, request_id: str) -> RequestError:
     return RequestError(
-        f"{spool.root} has no request {request_id}: it was never submitted, or has been collected",
+        f"{spool.root} has no request {request_id}: it was never submitted, or has been collected "
+        "or deleted. `discard` frees its id",
         "unknown_request",
         request_id=request_id,
     )
@@ -41,17 +62,22 @@ def unknown_request(spool: Spool, request_id: str) -> RequestError:
 
 def discard(spool: Spool, request_id: str) -> bool:
     """End a request if need be, and remove its records. False means that there was none."""
-    try:
-        batch = Submission(spool, request_id)
-    except RequestError as error:
-        if error.code != "unknown_request":
-            raise
-        return False
-    if batch.is_foreign():
-        return False
-    batch.cancel()
-    batch.remove()
-    return True
+    with spool_errors(spool):
+        try:
+            submission = Submission(spool, request_id)
+        except tickets.DamagedError:  # parts that only it knew of are left to gc
+            tickets.discard(spool, request_id)
+            discard(spool, request_id)
+            return True
+        except RequestError as error:
+            if error.code != "unknown_request":
+                raise
+            return False
+        if not submission.is_in_spool():
+            return False
+        submission.cancel()
+        submission.remove()
+        return True
 
 
 class Submission:
@@ -60,15 +86,17 @@ class Submission:
     def __init__(self, spool: Spool, request_id: str) -> None:
         self.request_id = check_id(request_id)
         self._spool = spool
-        self._parts: dict[str, RequestSummary | None] = {request_id: _summaries.get(request_id)}
+        self._summaries = summaries[spool.real_root].by_id
+        self._parts = {request_id: self._summaries.get(request_id)}
         self._ticket = None
         self._records: dict[str, bytes] = {}
         self._results: dict[str, Result] = {}
         self._errors: dict[str, RolloutError] = {}
+        self._abandoned: Exception | None = None
         self._removal = threading.Lock()
         self._removed = self._kept = False
         if self._parts[request_id] is None:
-            with naming_a_deleted_spool(spool):
+            with spool_errors(spool):
                 if ticket := tickets.read(spool, request_id):
                     tickets.enqueue_staged(spool, ticket)
                     self._ticket, self._parts = ticket, {p.request_id: p for p in ticket.parts}
@@ -83,15 +111,23 @@ class Submission:
     @property
     def ended(self) -> bool:
         """Whether `result` can be called. One failed part ends a batch."""
-        return bool(self._errors) or len(self._results) == len(self._parts)
+        return bool(self._errors or self._abandoned) or len(self._results) == len(self._parts)
 
-    def is_foreign(self) -> bool:
-        """Whether all that bears this id is a user's own file in results/."""
-        if self._ticket or self._parts[self.request_id]:
+    def is_in_spool(self) -> bool:
+        """False if it has been collected, or if only a user's file in results/ has its id."""
+        if self._ticket:
+            return True
+        if (place := claims.find(self._spool, self.request_id)) is None:
+            self._summaries.pop(self.request_id, None)
             return False
-        place = claims.find(self._spool, self.request_id)
-        in_results = place is not None and place.folder == self._spool.results
-        return in_results and not authorship.is_result(self._spool, self.request_id)
+        unknown = place.folder == self._spool.results and not self._parts[self.request_id]
+        return not unknown or authorship.is_result(self._spool, self.request_id)
+
+    def abandon(self, cause: Exception) -> None:
+        """Stop waiting for it, and leave it in the spool. `result` raises the cause."""
+        self._abandoned = copy(cause)
+        if isinstance(self._abandoned, RolloutError):
+            self._abandoned.request_id = self.request_id
 
     def read(self, part_id: str) -> bytes | None:
         return self._spool.results.read(self._spool.file_name(part_id))
@@ -107,11 +143,13 @@ class Submission:
             error.request_id = self.request_id
             self._errors[part_id] = error
         if not isinstance(self._errors.get(part_id), ResultError):
-            _summaries.pop(part_id, None)
+            self._summaries.pop(part_id, None)
 
     def result(self, max_staleness: int | None) -> Result:
         if self._errors:
             raise self._fail()
+        if self._abandoned:
+            raise self._abandoned
         result = self._join([self._results[part_id] for part_id in self._parts])
         if max_staleness is not None:
             validate_result.check_staleness(result, result.weights_dir or "", max_staleness)
@@ -119,7 +157,7 @@ class Submission:
 
     def partial(self) -> Result:
         """The records of the parts that have ended, joined with what is saved of the others."""
-        with naming_a_deleted_spool(self._spool):
+        with spool_errors(self._spool):
             parts = [self._partial_of(part_id) for part_id in self._parts]
         if self._errors:
             raise self._first_error()
@@ -146,7 +184,8 @@ class Submission:
         return result
 
     def _first_error(self) -> RolloutError:
-        return min(self._errors.values(), key=lambda error: error.code == "cancelled")
+        first = min(self._errors.values(), key=lambda error: error.code == "cancelled")
+        return naming_old_workers(self._spool, first)
 
     def _fail(self) -> RolloutError:
         """Cancel the other parts, and find the error that came first."""
@@ -161,7 +200,7 @@ class Submission:
 
     def cancel(self) -> bool:
         """False means that every part had ended."""
-        with naming_a_deleted_spool(self._spool):
+        with spool_errors(self._spool):
             unanswered = [part_id for part_id in self._parts if part_id not in self._records]
             return claims.cancel_parts(self._spool, unanswered)
 
@@ -170,7 +209,7 @@ class Submission:
             tickets.discard(self._spool, self.request_id)
         for part_id in self._parts:
             claims.remove_result(self._spool, part_id)
-            _summaries.pop(part_id, None)
+            self._summaries.pop(part_id, None)
 
     def remove_collected(self) -> None:
         """`remove`, for a result that its caller is to get even if that fails."""

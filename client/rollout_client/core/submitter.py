@@ -9,11 +9,10 @@ from msgspec.structs import replace
 
 from rollout_client.core import build_request, submission
 from rollout_client.core.attachments import Attachments
-from rollout_client.core.availability import naming_a_deleted_spool
 from rollout_client.core.draft import Draft
 from rollout_client.publishing.publisher import Published
 from rollout_spool.errors import WeightsError
-from rollout_spool.fs.layout import Spool
+from rollout_spool.fs.layout import Spool, spool_errors
 from rollout_spool.queue import claims, tickets
 from rollout_spool.queue.tickets import RequestSummary
 from rollout_spool.records.request import Request, check_id
@@ -27,12 +26,12 @@ class Submitter:
     def submit(
         self, fields: dict[str, Any], given_id: str | None, *, split: bool, search: bool = True
     ) -> str:
-        """`search` is for `tickets.issue`."""
+        """Without `search`, an earlier request with this id is known only by its ticket."""
         request_id = build_request.new_request_id() if given_id is None else check_id(given_id)
         if isinstance(known := fields["weights_dir"], Published) and not fields.get("weights_id"):
             fields["weights_id"] = known.weights_id
         attachments = Attachments(self._spool)
-        with naming_a_deleted_spool(self._spool):
+        with spool_errors(self._spool):
             whole = build_request.draft(self._spool, attachments.attach(fields))
             if given_id is not None:
                 outline = self._as_first_submitted(whole.outline, request_id)
@@ -43,11 +42,11 @@ class Submitter:
             if given_id is None and len(parts) == 1:
                 summary, data = _file(request_id, whole)
                 self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
-                submission.remember(summary)
+                submission.summaries[self._spool.real_root].add(self._spool, summary)
             else:
                 files = [partial(_file, *part) for part in parts.items()]
-                search = search and given_id is not None
-                tickets.issue(self._spool, request_id, whole.digest(), files, search=search)
+                unsplit = whole.encode if search and given_id is not None else None
+                tickets.issue(self._spool, request_id, whole.digest(), files, unsplit=unsplit)
             self._protect_weights(whole.outline, request_id)
             attachments.renew_if_slow()
         return request_id

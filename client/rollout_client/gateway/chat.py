@@ -22,7 +22,7 @@ from rollout_client.gateway.images import check_sizes, on_image_thread, take_ima
 from rollout_client.gateway.sessions import Answer
 from rollout_client.openai.bodies import ChatBody, NamedTool
 from rollout_client.openai.errors import unsupported
-from rollout_client.openai.messages import call_ids, from_wire, replays
+from rollout_client.openai.messages import call_ids, for_template, from_wire, replays
 from rollout_client.openai.replies import chat_choice, header, reply_message, usage
 from rollout_client.openai.template import template_arguments, tool_names
 from rollout_spool.prompts import processing
@@ -119,7 +119,7 @@ def _prompt(
 
     def from_the_start(messages: list[Message]) -> Prompt:
         urls = parent.prompt.all_images() + new_images if parent else new_images
-        token_ids = processing.encode_chat(processor, _for(tokenizer, messages), urls, template)
+        token_ids = processing.encode_chat(processor, for_template(messages), urls, template)
         return Prompt(None, array("i", token_ids), messages, template, images=urls)
 
     if parent is None:
@@ -130,7 +130,7 @@ def _prompt(
         message = message | {"tool_calls": [ours | theirs for ours, theirs in pairs]}
     reply = Reply(message, parent.sampled, parent.turn.finish_reason != "length")
     try:
-        before, after = _for(tokenizer, history), _for(tokenizer, new)
+        before, after = for_template(history), for_template(new)
         added = bridge(processor, before, reply, after, template, new_images)
     except MovedMessageError:
         return from_the_start([*history, message, *new])
@@ -140,13 +140,6 @@ def _prompt(
         if decode(tokenizer, fork.added, True) != decode(tokenizer, prompt.token_ids(), True):
             return fork
     return prompt
-
-
-def _for(tokenizer: Any, messages: list[Message]) -> list[Message]:
-    """OpenAI's `developer` is `system` to a template that has no such role."""
-    if "developer" in str(tokenizer.chat_template):
-        return messages
-    return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
 
 
 def _chunks(response: dict[str, Any], with_usage: bool) -> Iterator[dict[str, Any]]:

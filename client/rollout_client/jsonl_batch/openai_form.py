@@ -16,7 +16,7 @@ from rollout_client.jsonl_batch.row import BadRowError, Columns, Row, for_text, 
 from rollout_client.openai import bodies, replies
 from rollout_client.openai.bodies import TO_THE_CONTEXTS_END, ChatBody, CompletionBody
 from rollout_client.openai.errors import HttpError, unsupported
-from rollout_client.openai.messages import from_wire
+from rollout_client.openai.messages import for_template, from_wire
 from rollout_client.openai.replies import cut_at_stop, header, scored_tokens, text_logprobs, usage
 from rollout_client.openai.template import template_arguments
 from rollout_spool.checkpoints.weights import Weights
@@ -85,9 +85,8 @@ class OpenAIForm:
         messages = [from_wire(message) for message in body.messages]
         for part in images.parts(messages):  # the client would take other text for a path
             images.check_source(images.source_of(part))
-        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         limit = {"max_tokens": TO_THE_CONTEXTS_END}
-        return messages, limit | options | {"top_logprobs": body.top_logprobs}
+        return for_template(messages), limit | options | {"top_logprobs": body.top_logprobs}
 
     def _response(self, body: _Body, tokenizer: Any, result: Result, index: int) -> Columns:
         samples, prompt = result.completions[index], result.prompt_token_ids[index]

@@ -5,18 +5,15 @@ output, in a request that the next run finds, or not yet asked for.
 """
 
 import math
-import queue
 import re
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any
 
 from rollout_client.client import RolloutClient
-from rollout_client.core.result_watcher import ResultWatcher
 from rollout_client.core.submission import Submission, discard
 from rollout_client.core.submitter import Submitter
+from rollout_client.core.waiter import Waiter
 from rollout_client.jsonl_batch import chunks, state
 from rollout_client.jsonl_batch.chunks import Chunk
 from rollout_client.jsonl_batch.planner import BadRow, Planner
@@ -25,8 +22,8 @@ from rollout_client.jsonl_batch.state import State
 from rollout_spool.checkpoints import weights
 from rollout_spool.errors import EngineError, RequestError, RolloutError, WorkerError
 from rollout_spool.fs.layout import Spool
-from rollout_spool.queue.heartbeat import BACKGROUND_PRIORITY
 from rollout_spool.queue.roster import Roster
+from rollout_spool.records.request import BACKGROUND_PRIORITY
 from rollout_spool.records.result import Result
 
 GREETING = [{"role": "user", "content": "Hi"}]
@@ -36,7 +33,6 @@ _MOST_CHARACTERS = 2**27  # of the rows that are under way
 _STEPS_IN_A_TURN = 256
 _LOOK_EVERY_S = 1.0
 _WORKERS_A_LOOK = 16  # a larger fleet is read less often
-_UNREADABLE_S = 0.01  # between tries at a record that NFS lists but will not yet open
 _PLACE_IN_REQUEST = re.compile(r"\bprompt \d+")
 
 
@@ -49,7 +45,12 @@ class Run:
     """`options` are the command's own, which every row starts from."""
 
     def __init__(
-        self, client: RolloutClient, planner: Planner, known: State, options: dict[str, Any]
+        self,
+        client: RolloutClient,
+        waiter: Waiter,
+        planner: Planner,
+        known: State,
+        options: dict[str, Any],
     ) -> None:
         self._client = client
         self._spool = Spool(client.spool, create=False)
@@ -60,10 +61,10 @@ class Run:
         self._options = options
         self._control_id = chunks.request_id(known.batch_id, 0, 0)
         self._options_work = False
-        self._watcher = ResultWatcher(self._spool, client.worker_wait_s)
+        self._waiter = waiter
         self._roster = Roster(self._spool)
-        self._arrivals: queue.SimpleQueue[tuple[Chunk, Future[None]]] = queue.SimpleQueue()
-        self._written: list[Chunk] = []
+        self._under_way: dict[str, Chunk] = {}  # by request id
+        self._written: list[Submission] = []
         self._sequences = self._characters = 0  # under way
         self._window, self._look_at = 0, -math.inf
 
@@ -85,7 +86,7 @@ class Run:
             self._take_arrivals(wait=self._sequences > 0 and not (reading and self._has_room()))
             self._output.sync()
             while self._written:
-                self._remove(self._written.pop())
+                self._written.pop().remove()
             report()
         discard_requests(self._spool, self._state.batch_id)
 
@@ -113,45 +114,31 @@ class Run:
         self._expect(chunk)
 
     def _expect(self, chunk: Chunk) -> None:
+        try:  # this queues an inherited request, if its submitter died half way
+            self._waiter.add(Submission(self._spool, self._id(chunk)))
+        except RequestError as error:
+            self._failed(chunk, error)
+            return
+        self._under_way[self._id(chunk)] = chunk
         self._sequences += chunk.sequences
         self._characters += chunk.characters
-        if chunk.inherited:
-            try:  # this queues it, if its submitter died half way
-                Submission(self._spool, self._id(chunk))
-            except RequestError as error:
-                gone: Future[None] = Future()
-                gone.set_exception(error)
-                self._arrivals.put((chunk, gone))
-                return
-        arrival = self._watcher.expect(self._id(chunk))
-        arrival.add_done_callback(lambda done: self._arrivals.put((chunk, done)))
 
     def _take_arrivals(self, *, wait: bool) -> None:
-        for turn in range(max(1, self._arrivals.qsize())):
-            try:
-                chunk, arrival = self._arrivals.get(wait and not turn, _LOOK_EVERY_S / 2)
-            except queue.Empty:
+        for turn in range(_STEPS_IN_A_TURN):
+            if not (ended := self._waiter.poll(_LOOK_EVERY_S / 2 if wait and not turn else 0)):
                 return
+            chunk = self._under_way.pop(ended.request_id)
             self._sequences -= chunk.sequences
             self._characters -= chunk.characters
             try:
-                arrival.result()
-                result = self._read(chunk)
+                result = ended.result(None)
             except WorkerError:
                 raise
             except RolloutError as error:
                 self._failed(chunk, error)
             else:
-                self._answered(chunk, result) if result else self._expect(chunk)
-
-    def _read(self, chunk: Chunk) -> Result | None:
-        batch = Submission(self._spool, request_id := self._id(chunk))
-        if (record := batch.read(request_id)) is None:
-            self._watcher.forget(request_id)
-            time.sleep(_UNREADABLE_S)
-            return None
-        batch.check(request_id, record)
-        return batch.result(None)
+                self._answered(chunk, result)
+                self._written.append(ended)
 
     def _answered(self, chunk: Chunk, result: Result) -> None:
         known = self._state
@@ -163,7 +150,6 @@ class Run:
             raise weights.changed_error(known.weights_dir, known.weights_id, str(result.weights_id))
         for index, row in enumerate(chunk.rows):
             self._output.add(row.line.number, row.answered(result, index))
-        self._written.append(chunk)
 
     def _failed(self, chunk: Chunk, error: RolloutError) -> None:
         self._discard(chunk)
@@ -211,13 +197,6 @@ class Run:
 
     def _discard(self, chunk: Chunk) -> None:
         discard(self._spool, self._id(chunk))
-        self._watcher.forget(self._id(chunk))
-
-    def _remove(self, answered: Chunk) -> None:
-        """`_discard` would first seek it among every worker's claims."""
-        with suppress(RequestError):  # `gc` was quicker
-            Submission(self._spool, self._id(answered)).remove()
-        self._watcher.forget(self._id(answered))
 
     def _id(self, chunk: Chunk) -> str:
         return chunk.request_id(self._state.batch_id)

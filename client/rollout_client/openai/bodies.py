@@ -79,7 +79,6 @@ class SamplingBody(Body, kw_only=True):
                 raise unsupported("response_format", "of type json_schema needs `json_schema`")
             schema = form.json_schema.schema if form.json_schema else {"type": "object"}
             options["json_schema"] = schema
-        _refuse_links(options.get("json_schema"))
         return {name: value for name, value in options.items() if value is not None}
 
 
@@ -199,18 +198,3 @@ def read(data: bytes, kind: type[B]) -> B:
         return msgspec.convert(fields, kind, str_keys=True)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise HttpError(400, "invalid_request", f"cannot read the body: {error}"[:500]) from None
-
-
-def _refuse_links(schema: Any) -> None:
-    """A grammar library might follow a schema's reference to a file or a URL."""
-    pending = [schema]
-    while pending:
-        if isinstance(value := pending.pop(), list):
-            pending += value
-        elif isinstance(value, dict):
-            for key in ("$ref", "$dynamicRef", "$recursiveRef"):
-                if isinstance(link := value.get(key), str) and not link.startswith("#"):
-                    raise unsupported(
-                        "response_format", "may refer only to parts of its own schema"
-                    )
-            pending += value.values()

@@ -39,6 +39,12 @@ def _call(given: Any) -> dict[str, Any]:
     raise RequestError("`tool_calls` must be a list, and each needs a `function` with a `name`")
 
 
+def for_template(messages: list[Message]) -> list[Message]:
+    """OpenAI's `developer` is `system` to a template that has no such role."""
+    either = {"role": "system", "preferred_role": "developer"}
+    return [m | either if m["role"] == "developer" else m for m in messages]
+
+
 def to_wire(message: Message) -> dict[str, Any]:
     calls = [
         call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}

@@ -1,12 +1,14 @@
-"""Tells a wait that finds no worker whether a pool has one on its way."""
+"""Tells a wait that finds no worker whether a pool or this host has one on its way."""
 
 import logging
 import math
 import os
+import re
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -17,7 +19,7 @@ from rollout_client.pools.identity import Identity
 from rollout_client.pools.pool import Pool
 from rollout_spool.errors import RolloutError
 from rollout_spool.fs.layout import Spool
-from rollout_spool.queue.roster import Roster
+from rollout_spool.queue.roster import Roster, Worker
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ _ASK_EVERY_S = 10.0
 _FIRST_HEARTBEAT_S = 120.0
 _NEW_OUTAGE_S = 30.0  # nobody asks while a worker serves, so a pause this long means that one did
 _ANSWER_S = 60.0
+_WORKER_COMMAND = re.compile(r"(.*/)?rollout[-_]worker")
 
 
 class PendingWorkers:
@@ -34,6 +37,10 @@ class PendingWorkers:
         self._reason: str | None = None
         self._asked_at = -math.inf
         self._running_since: dict[tuple[str, str], float] = {}
+
+    def coming(self, workers: list[Worker]) -> str | None:
+        """How a worker is on its way, given those that have been heard from."""
+        return self.reason() or launched_worker(self._spool.root, workers)
 
     def reason(self) -> str | None:
         """What a pool's next worker waits for, or None if no worker is known to be coming.
@@ -115,3 +122,31 @@ def _ask_from_another_process(spool: str, name: str) -> list[PoolJob]:
                 raise RolloutError(pool["error"])
             return msgspec.convert(pool["jobs"], list[PoolJob])
     return []
+
+
+def launched_worker(root: str, workers: list[Worker]) -> str | None:
+    """A young process of this host that runs a worker on `root`, which has not been heard from.
+
+    It may be the shell, `ssh` or `srun` that is to start the worker.
+    """
+    import psutil
+
+    heard = {worker.status.pid for worker in workers if worker.status}
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if time.time() - process.create_time() > _FIRST_HEARTBEAT_S:
+                continue
+            spools = (os.path.join(process.cwd(), s) for s in _spools_in(process.cmdline()))
+            if os.path.realpath(root) in map(os.path.realpath, spools):
+                family = {member.pid for member in [process, *process.children(recursive=True)]}
+                if family.isdisjoint(heard | {os.getpid()}):
+                    return f"process {process.pid} is starting rollout-worker"
+    return None
+
+
+def _spools_in(command: list[str]) -> Iterator[str]:
+    for words in command, " ".join(command).split():  # a shell gets its command as one word
+        if any(map(_WORKER_COMMAND.fullmatch, words)):
+            for word, following in zip(words, [*words[1:], ""], strict=True):
+                if word.partition("=")[0] == "--spool":
+                    yield os.path.expanduser(word.partition("=")[2] or following)

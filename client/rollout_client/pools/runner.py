@@ -19,7 +19,7 @@ import psutil
 
 from rollout_client.core.deadline import Deadline
 from rollout_client.pools.restarts import MAX_RESTARTS, RestartPolicy, WorkerFailure, write_failure
-from rollout_client.pools.spawn import worker_environment
+from rollout_client.pools.spawn import start_supervisor
 from rollout_spool.errors import SetupError, printable
 from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.settings import new_worker_id
@@ -69,14 +69,7 @@ class WorkerKeeper:
     def _run_worker(self, worker_id: str, time_left_s: float) -> int:
         flags = [f"--spool={self._given.spool}", f"--worker-id={worker_id}", *self._flags]
         flags += [f"--time-limit-s={time_left_s}"] if time_left_s < math.inf else []
-        # The worker inherits this thread's mask, in which Ray blocks SIGINT.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
-        worker = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rollout_worker", f"--parent-pid={os.getpid()}", *flags],
-            env=worker_environment(os.environ, {}),
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,  # Ray kills an actor's process group, with no time to hand back
-        )
+        worker = start_supervisor(flags, {})
         self._wait_until(lambda: worker.poll() is not None)
         worker.terminate()
         while worker.poll() is None and STOP not in self.orders:

@@ -10,11 +10,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
-from rollout_client.core.availability import check_spool
 from rollout_spool.errors import CollectTimeoutError, WorkerError
-from rollout_spool.fs.layout import Spool
+from rollout_spool.fs.layout import Spool, check_spool
 from rollout_spool.launch.flags import write_flags
 from rollout_spool.launch.settings import WorkerSettings, new_worker_id, parse_settings
 from rollout_spool.queue.heartbeat import WorkerStatus, read_status
@@ -37,25 +36,34 @@ def worker_environment(
     return {name: str(value) for name, value in {**env, **overrides}.items() if value is not None}
 
 
+def start_supervisor(
+    flags: list[str], env: Mapping[str, str | None], output: IO[bytes] | None = None
+) -> "subprocess.Popen[bytes]":
+    """A worker that ends with this process."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "rollout_worker", f"--parent-pid={os.getpid()}", *flags],
+        env=worker_environment(os.environ, env),
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        # Ctrl-C is the trainer's to handle, and Ray kills an actor's process group without warning.
+        start_new_session=True,
+    )
+
+
 class WorkerProcess:
     """A worker started by `spawn_worker`. Leaving its `with` block stops it."""
 
-    def __init__(self, spool: Spool, settings: WorkerSettings, env: dict[str, str]) -> None:
+    def __init__(
+        self, spool: Spool, settings: WorkerSettings, env: Mapping[str, str | None]
+    ) -> None:
         self._spool = spool
         self._owner = os.getpid()
         self.worker_id = new_worker_id()
         self.log_path = Path(spool.logs.path, spool.log_name(self.worker_id))
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  (for errors before its log opens)
-        identity = [f"--worker-id={self.worker_id}", f"--parent-pid={self._owner}"]
-        command = [sys.executable, "-P", "-m", "rollout_worker", f"--spool={spool.root}"]
-        self._process = subprocess.Popen(
-            command + identity + write_flags(settings),
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=self._stderr,
-            stderr=self._stderr,
-            start_new_session=True,  # Ctrl-C is the trainer's to handle
-        )
+        flags = [f"--spool={spool.root}", f"--worker-id={self.worker_id}", *write_flags(settings)]
+        self._process = start_supervisor(flags, env, self._stderr)
         self.pid = self._process.pid
 
     def __enter__(self) -> Self:
@@ -142,7 +150,7 @@ def spawn_worker(
         "idle_exit_s": idle_exit_s,
     }
     checked = parse_settings(settings)
-    worker = WorkerProcess(Spool(spool), checked, worker_environment(os.environ, env or {}))
+    worker = WorkerProcess(Spool(spool), checked, env or {})
     try:
         if wait:
             worker.wait_ready()

@@ -12,7 +12,7 @@ from rollout_spool.checkpoints import weights
 from rollout_spool.checkpoints.manifest import Base, Manifest, read_manifest, version_name
 from rollout_spool.errors import SetupError, WeightsError
 from rollout_spool.fs.files import Folder
-from rollout_spool.fs.layout import Spool
+from rollout_spool.fs.layout import Spool, spool_errors
 from rollout_spool.records.request import check_id
 from rollout_spool.upkeep import retention
 
@@ -123,7 +123,8 @@ class Publisher:
 
         def finish() -> None:
             try:
-                manifest = ranks.share(write) if ranks else write()
+                with spool_errors(self._spool):
+                    manifest = ranks.share(write) if ranks else write()
                 folder = self._spool.checkpoints / run / version_name(manifest.version)
                 outcome.set_result(Published(folder.path, manifest))
             except BaseException as error:

@@ -9,7 +9,7 @@ from rollout_client.agents.episode import Episode
 from rollout_spool.records.result import Result
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tensors:
     """Arrays of [row, token]. Each sample is its prompt and then its completion.
 
@@ -18,13 +18,18 @@ class Tensors:
     """
 
     input_ids: Any
-    attention_mask: Any  # None if packed: with a mask, transformers would attend across samples
+    attention_mask: Any = None  # unless packed: with one, transformers attends across samples
     completion_mask: Any
     logprobs: Any
     prompt_index: Any  # [sample]: which prompt, or which episode
     position_ids: Any = None  # if packed
     cu_seqlens: Any = None  # if packed: where each sample starts, and where the last ends
     routed_experts: Any = None  # [row, token, layer, k]; -1 for a token that no model has read
+
+    def __post_init__(self) -> None:
+        """Leave only arrays in `vars`, so that a caller can move them all to a device."""
+        for name in [name for name, value in vars(self).items() if value is None]:
+            del vars(self)[name]
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ def to_tensors(
         import torch
 
         arrays = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    return Tensors(**{"attention_mask": None} | arrays)
+    return Tensors(**arrays)
 
 
 def _samples(rollouts: Result | Sequence[Episode]) -> Iterator[_Sample]:

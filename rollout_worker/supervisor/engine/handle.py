@@ -2,21 +2,20 @@
 
 import logging
 import os
-import queue
+import selectors
 import signal
 import subprocess
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from typing import BinaryIO
 
 import msgspec
 
 from rollout_spool.launch.environment import SCRATCH_VARIABLE, engine_environment, engine_python
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_worker import ipc
+from rollout_worker.supervisor.engine.pipes import Pipes
 
 log = logging.getLogger("engine")
 
@@ -30,14 +29,14 @@ _SWEEPER = "trap '' TERM INT HUP; read _; rm -rf -- \"$1\""
 class EngineLauncher:
     """Works out once how to start an engine, so that a bad setting is reported at once."""
 
-    def __init__(self, settings: WorkerSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: WorkerSettings, selector: selectors.BaseSelector) -> None:
+        self.settings, self.selector = settings, selector
         self.python = engine_python(settings)
         self.env = engine_environment(settings, self.python, os.environ)
         self.code_digest = ipc.code_digest()
 
-    def launch(self, emit: Callable[["EngineHandle", ipc.Event], None]) -> "EngineHandle":
-        return EngineHandle(self, emit)
+    def launch(self) -> "EngineHandle":
+        return EngineHandle(self)
 
     def make_scratch(self) -> tuple[str, dict[str, str]]:
         """A private temporary folder, and the environment that uses it."""
@@ -60,13 +59,7 @@ class EngineLauncher:
 
 
 class EngineHandle:
-    """`emit` gets each event on another thread. The last is always `Died`."""
-
-    def __init__(
-        self, launcher: EngineLauncher, emit: Callable[["EngineHandle", ipc.Event], None]
-    ) -> None:
-        self._emit = emit
-        self._commands: queue.SimpleQueue[ipc.Command | None] = queue.SimpleQueue()
+    def __init__(self, launcher: EngineLauncher) -> None:
         self._output: deque[str] = deque(maxlen=40)
         scratch, env = launcher.make_scratch()
         self._guard = subprocess.Popen(
@@ -81,7 +74,7 @@ class EngineHandle:
             process_group=0,
         )
         (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
-        commands, events = os.fdopen(our_out, "wb"), os.fdopen(our_in, "rb")
+        self._pipes = Pipes(launcher.selector, our_in, our_out)
         arguments = [str(their_in), str(their_out), launcher.code_digest]
         try:
             self._process = subprocess.Popen(
@@ -94,18 +87,35 @@ class EngineHandle:
                 process_group=self._guard.pid,
             )
         except OSError:
+            self._pipes.close()
             self._end_group()
             raise
         finally:
             os.close(their_in)
             os.close(their_out)
         self.pid = self._process.pid
-        self._logger = self._thread(self._log_output)
-        self._thread(self._write, commands, launcher.settings)
-        self._thread(self._watch, self._thread(self._read, events))
+        # On a thread, so that the engine never waits for the supervisor in order to print.
+        self._logger = threading.Thread(target=self._log_output, daemon=True)
+        self._logger.start()
+        self._pipes.write(msgspec.json.encode(launcher.settings) + b"\n")
 
     def send(self, command: ipc.Command) -> None:
-        self._commands.put(command)
+        self._pipes.write(ipc.frame(command))
+
+    def receive(self) -> list[ipc.Event]:
+        """What the engine has said since the last call. Once it has ended, the last is `Died`."""
+        if self._pipes.at_end:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.1)
+        if (status := self._process.poll()) is None:
+            return self._pipes.events()
+        self._pipes.read()
+        self._logger.join(0.5)  # a forked child of the engine may be holding the pipe open
+        how = f"exited with status {status}"
+        if status < 0:
+            how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        failure = ipc.Failure("engine_crashed", f"the engine {how}", self.output_tail())
+        return [*self._pipes.events(), ipc.Died(failure)]
 
     def dump_stacks(self) -> None:
         self._process.send_signal(signal.SIGUSR1)
@@ -115,10 +125,11 @@ class EngineHandle:
 
     def stop(self, patience_s: float = 0.0) -> None:
         """Let the engine close for `patience_s`, then kill whatever is left of its group."""
-        self._commands.put(None)
+        self._pipes.close_commands()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(patience_s)
         self._end_group()
+        self._pipes.close()
         with suppress(subprocess.TimeoutExpired):  # one stuck in a driver cannot be waited out
             self._process.wait(30)
 
@@ -129,24 +140,6 @@ class EngineHandle:
             self._guard.communicate()
             self._sweeper.wait()
 
-    @staticmethod
-    def _thread(target: Callable[..., None], *args: object) -> threading.Thread:
-        thread = threading.Thread(target=target, args=args, daemon=True)
-        thread.start()
-        return thread
-
-    def _write(self, pipe: BinaryIO, settings: WorkerSettings) -> None:
-        with suppress(BrokenPipeError), pipe:
-            pipe.write(msgspec.json.encode(settings) + b"\n")
-            pipe.flush()
-            while (command := self._commands.get()) is not None:
-                ipc.send(pipe, command)
-
-    def _read(self, pipe: BinaryIO) -> None:
-        with pipe:
-            for event in ipc.receive(pipe, ipc.Event):
-                self._emit(self, event)
-
     def _log_output(self) -> None:
         output = self._process.stdout
         assert output
@@ -154,13 +147,3 @@ class EngineHandle:
             while line := output.readline(10_000):
                 self._output.append(line.decode(errors="replace").rstrip())
                 log.info("%s", self._output[-1])
-
-    def _watch(self, reader: threading.Thread) -> None:
-        status = self._process.wait()
-        for thread in (reader, self._logger):
-            thread.join(0.5)  # a forked child of the engine may be holding the pipe open
-        how = f"exited with status {status}"
-        if status < 0:
-            how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-        failure = ipc.Failure("engine_crashed", f"the engine {how}", self.output_tail())
-        self._emit(self, ipc.Died(failure))

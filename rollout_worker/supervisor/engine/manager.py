@@ -1,7 +1,7 @@
 """Keeps one engine process going: starts it, knows what it holds, and replaces it."""
 
 import logging
-import queue
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -29,11 +29,6 @@ class Phase(Enum):
 
 
 @dataclass(frozen=True)
-class StartFailed:
-    failure: ipc.Failure
-
-
-@dataclass(frozen=True)
 class WeightsLoaded:
     weights: Weights
     seconds: float
@@ -51,18 +46,8 @@ class LoadFailed:
     slot_lost: bool = False  # it is empty now, and its sequences are gone
 
 
-@dataclass(frozen=True)
-class Restarted:
-    """On purpose. The sequences that the engine held are gone."""
-
-
-@dataclass(frozen=True)
-class Crashed:
-    failure: ipc.Failure
-
-
-_OfJobs = ipc.Accepted | ipc.Rejected | ipc.Stopped | ipc.Stepped
-EngineEvent = StartFailed | WeightsLoaded | LoadFailed | Restarted | Crashed | _OfJobs
+# The manager adds to what the engine says of a load, since the engine does not repeat the command.
+EngineEvent = WeightsLoaded | LoadFailed | ipc.Event
 
 
 class EngineManager:
@@ -73,7 +58,7 @@ class EngineManager:
         self._clock = clock
         self._wake = wake
         self._launcher = launcher
-        self._messages: queue.SimpleQueue[tuple[EngineHandle, ipc.Event]] = queue.SimpleQueue()
+        self._unheard: deque[ipc.Event] = deque()
         self._process: EngineHandle | None = None
         self._start_at = self._heard_at = clock()
         self._dumped_at: float | None = None
@@ -92,7 +77,7 @@ class EngineManager:
 
     @property
     def weights(self) -> Weights | None:
-        """Those that it used last, if it holds several."""
+        """The loaded weights. If the engine holds several, those that it used last."""
         return self.slots.latest.weights if self.slots.latest else None
 
     @property
@@ -108,7 +93,8 @@ class EngineManager:
         self._loading = ipc.Load(weights, slot)
         if self.tainted and self._process:
             reason = "the last weights gave logprobs that were not finite"
-            self._emit(self._process, ipc.NeedsRestart(reason))
+            self._unheard.append(ipc.NeedsRestart(reason))
+            self._wake()
         else:
             log.info("loading %s (%s)", weights.location, weights.weights_id)
             self.send(self._loading)
@@ -133,19 +119,21 @@ class EngineManager:
             self._process.stop(patience_s)
         self.phase, self.tainted, self.slots = Phase.DOWN, False, Slots()
         self._process = self._loading = self._dumped_at = None
+        self._unheard.clear()
         self._wake()
 
     def poll(self, *, working: bool) -> Iterator[EngineEvent]:
         """What has happened. Each event comes after the change of phase that it stands for."""
         if self.phase is Phase.DOWN and self._clock() >= self._start_at:
             yield from self._start()
-        for _ in range(self._messages.qsize()):
-            process, message = self._messages.get()
-            if process is self._process:
-                if self.phase is not Phase.LOADING or not isinstance(message, ipc.Stepped):
-                    self._heard_at, self._dumped_at = self._clock(), None
-                if event := self._apply(message):
-                    yield event
+        if self._process:
+            self._unheard += self._process.receive()
+        while self._unheard:  # `stop` empties it
+            message = self._unheard.popleft()
+            if self.phase is not Phase.LOADING or not isinstance(message, ipc.Stepped):
+                self._heard_at, self._dumped_at = self._clock(), None
+            if event := self._apply(message):
+                yield event
         if self.phase is Phase.ASLEEP or (self.phase is Phase.READY and not working):
             self._heard_at = self._clock()
         elif self._process and (stall := self._stall(self._process)):
@@ -159,14 +147,9 @@ class EngineManager:
         self.starts += 1
         log.info("starting the engine with %s", self._launcher.python)
         try:
-            self._process = self._launcher.launch(self._emit)
+            self._process = self._launcher.launch()
         except OSError as error:
             yield self._died(ipc.Failure("engine_error", describe(error), None))
-
-    def _emit(self, process: EngineHandle, message: ipc.Event) -> None:
-        self._messages.put((process, message))
-        if not isinstance(message, ipc.Accepted):  # that can wait for the samples, or the next poll
-            self._wake()
 
     def _apply(self, message: ipc.Event) -> EngineEvent | None:
         match message:
@@ -196,7 +179,7 @@ class EngineManager:
             case ipc.NeedsRestart():
                 log.info("restarting the engine, since %s", message.reason)
                 self.stop(patience_s=2)
-                return Restarted()
+                return message
             case ipc.Died():
                 return self._died(message.failure)
             case _:
@@ -218,9 +201,9 @@ class EngineManager:
 
     def _died(self, failure: ipc.Failure) -> EngineEvent:
         log.error("%s", failure.message)
-        event: EngineEvent = Crashed(failure)
+        event: EngineEvent = ipc.Died(failure)
         if self.phase is Phase.STARTING:
-            self.start_failure, event = failure, StartFailed(failure)
+            self.start_failure = failure
         elif self.phase is Phase.LOADING and self._loading:
             load, was_swap = self._loading, self.weights is not None
             event = LoadFailed(load.weights, failure, True, was_swap, load.slot)

@@ -1,4 +1,4 @@
-"""How much of the queue to take, and which running work to give away. Decisions only: no I/O.
+"""Which running work to give away. Decisions only: no I/O.
 
 Every sequence in an engine advances at one pace, and that pace slows as the batch grows. So a
 fleet ends soonest when a token takes equally long on every worker, whatever their speeds.
@@ -11,12 +11,8 @@ from dataclasses import dataclass
 
 from rollout_worker import ipc
 
-Curve = tuple[
-    tuple[float, float], ...
-]  # (sequences held, seconds for each to draw a token), sorted
-
-# How long a request is left to peers that hold less than this worker. They may be stuck.
-SHARE_WAIT_S = 1.0
+# Pairs of the sequences held and the seconds for each to draw a token, in order.
+Curve = tuple[tuple[float, float], ...]
 
 _MARGIN = 0.9  # a move must cut a job's time to this share, so that noise does not move it back
 _LEAST_GAIN_S = 0.1
@@ -81,19 +77,6 @@ def token_seconds(curve: Curve, sequences: float) -> float:
     at = bisect.bisect(curve, (sequences,))
     (low, faster), (high, slower) = curve[at - 1 : at + 1]
     return faster + (slower - faster) * (sequences - low) / (high - low)
-
-
-def is_under_share(held: int, waiting: int, peers: list[Peer], fleet_size: float) -> bool:
-    """Whether it holds less than each would if all were dealt evenly.
-
-    `peers` are a sample of the `fleet_size` workers that could take what is waiting.
-    """
-    mean = (held + sum(peer.sequences for peer in peers)) / (len(peers) + 1)
-    return held < mean + waiting / fleet_size
-
-
-def is_much_busier(held: int, peers: list[Peer]) -> bool:
-    return bool(peers) and held > 2 * statistics.fmean(peer.sequences for peer in peers) + 16
 
 
 def plan_moves(jobs: list[Movable], held: int, curve: Curve, peers: list[Peer]) -> dict[int, str]:

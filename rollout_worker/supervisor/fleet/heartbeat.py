@@ -14,6 +14,8 @@ from rollout_spool.queue.heartbeat import STATE_FILE, WorkerStatus
 log = logging.getLogger(__name__)
 
 _SOONEST_S = 0.05
+_STEADY_S = 0.25  # between writes, once changes have kept coming for longer than a burst
+_BURST_S = 1.0
 
 
 class Heartbeat:
@@ -29,6 +31,7 @@ class Heartbeat:
         self._spool = spool
         self._folder = spool.workers / status.worker_id
         self._interval = min(1.0, status.lease_s / 5)
+        self._steady_s = min(_STEADY_S, self._interval / 2)
         self._written: WorkerStatus | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
@@ -52,9 +55,12 @@ class Heartbeat:
         self._beat()
 
     def _run(self) -> None:
-        while not self._stopping.wait(_SOONEST_S):
-            self._changed.wait(self._interval / 2 - _SOONEST_S)
+        pause_s, free_at = _SOONEST_S, 0.0
+        while not self._stopping.wait(pause_s):
+            self._changed.wait(self._interval / 2 - pause_s)
             self._changed.clear()
+            free_at = max(free_at, (now := time.monotonic()) - _BURST_S) + self._steady_s
+            pause_s = max(_SOONEST_S, free_at - now)
             if time.monotonic() - self._reported_at < self._stuck_s:
                 self._beat()
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 
 from rollout_spool.fs.layout import Spool
 from rollout_spool.fs.watch import Listing
@@ -43,7 +43,7 @@ class Fleet:
         self._statuses: list[WorkerStatus] = []
         self._sampled_at = -math.inf
         self._awake_until: dict[str, float] = {}
-        self._may_load: dict[frozenset[str], tuple[bool, float]] = {}  # and until when that stands
+        self._answers: dict[Hashable, tuple[bool, float]] = {}  # and until when each stands
         self._last_able: list[str] = []
         self._progress_stamp: float | None = None
         self.sampled_share = 1.0  # of all the peers
@@ -79,19 +79,24 @@ class Fleet:
         return True
 
     def peer_may_load(self, names: Collection[str]) -> bool:
-        """Whether some peer has not yet failed on the weights that go by these names.
+        """Whether some peer has not yet failed on the weights that go by these names."""
+        key = frozenset(names)
+        return self._some_peer(("loads", key), lambda status: key.isdisjoint(status.unloadable))
 
-        One such peer is enough. To find that there is none takes a look at all, so that answer
-        stands for longer in a large fleet.
-        """
+    def peer_knows(self, fields: frozenset[str]) -> bool:
+        """Whether some peer's release has these request fields."""
+        return self._some_peer(("knows", fields), lambda peer: fields <= set(peer.request_fields))
+
+    def _some_peer(self, question: Hashable, test: Callable[[WorkerStatus], bool]) -> bool:
+        """To find that none passes takes a look at all, so that stands longer in a large fleet."""
 
         def able(peer: Worker) -> bool:
             status = peer.status if peer.alive else None
-            return status is not None and _is_awake(status) and key.isdisjoint(status.unloadable)
+            return status is not None and _is_awake(status) and test(status)
 
-        key, now = frozenset(names), self._clock()
-        self._may_load = {k: answer for k, answer in self._may_load.items() if answer[1] > now}
-        if key not in self._may_load:
+        now = self._clock()
+        self._answers = {q: answer for q, answer in self._answers.items() if answer[1] > now}
+        if question not in self._answers:
             try:
                 ids = self._peers.ids()
                 first = [name for name in self._last_able if name in ids]
@@ -100,8 +105,8 @@ class Fleet:
                 return True
             self._last_able = [name for name, peer in seen.items() if peer and able(peer)]
             stands_s = _ANSWER_STANDS_S * max(1.0, len(seen) / _SAMPLE)
-            self._may_load[key] = bool(self._last_able), now + stands_s
-        return self._may_load[key][0]
+            self._answers[question] = bool(self._last_able), now + stands_s
+        return self._answers[question][0]
 
     def _some_statuses(self) -> list[WorkerStatus]:
         if self._clock() - self._sampled_at >= _FRESH_S:

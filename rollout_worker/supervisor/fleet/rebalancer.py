@@ -27,10 +27,6 @@ _OFFERS_AT_LEAST_EVERY_S = 8.0
 _PRELOADS_ALLOWED = 2  # of the same weights: the first may only restart the engine
 
 
-def as_peer(status: WorkerStatus) -> Peer:
-    return Peer(status.worker_id, status.sequences_left, status.room, status.token_seconds)
-
-
 class Rebalancer:
     def __init__(
         self,
@@ -81,7 +77,7 @@ class Rebalancer:
             self._preload()
 
     def _give_to_idle(self, blocked: list[Job]) -> None:
-        """They wait here, as for a slow load, while a peer that has their weights does nothing."""
+        """Move jobs that wait here, as for a slow load, to idle peers that have their weights."""
         for status in self._equals():
             fit = [
                 job
@@ -100,7 +96,7 @@ class Rebalancer:
         assert self._engine.loaded
         key, weights_id = running[0].weights_key, self._engine.loaded.weights_id
         peers = [
-            as_peer(status)
+            Peer(status.worker_id, status.sequences_left, status.room, status.token_seconds)
             for status in self._equals()
             if status.weights_id == weights_id
             and (status.state == "idle" or (status.state == "busy" and status.weights_key == key))

@@ -1,19 +1,17 @@
-"""Which waiting request to claim next. Decisions only: no I/O and no clock."""
+"""The table of waiting requests, as far as this worker knows them. It decides nothing."""
 
-import heapq
-from collections import Counter, deque
-from collections.abc import Callable
+import math
+from bisect import bisect_left, insort
+from collections import Counter
 from dataclasses import dataclass, field
+from typing import Literal
 
-# How long requests for the loaded weights may keep overtaking an older one for other weights.
-PATIENCE_S = 10.0
-# How long a session's turn is left to the worker that served its last.
-SESSION_WAIT_S = 1.0
+Session = Literal["none", "ours", "theirs"]  # "theirs": a live peer served its last turn
 
 
 @dataclass(frozen=True, order=True, slots=True)
-class Waiting:
-    """What is known of a request in the queue. The least is first in line."""
+class Place:
+    """Where a request that has been read stands in the queue. The least is first."""
 
     rank: int  # minus its priority
     written_at: float  # by the file server's clock
@@ -21,99 +19,66 @@ class Waiting:
     weights_key: str = field(compare=False)  # equal for requests that can share a batch
     sequences: int = field(compare=False)
     seen_at: float = field(compare=False)  # by the worker's clock
-    owner: str | None = field(default=None, compare=False)  # the live worker that has its session
+    session: Session = field(default="none", compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """One file in requests/."""
+
+    read_at: float = math.inf  # when to read it, or read it again
+    place: Place | None = None  # None while it cannot be claimed
+    whole: bool = False  # its head is known not to tell enough, so all of it must be read
+    trouble: object = None  # what the last read found wrong, if that may pass
+    trouble_since: float = 0.0
 
     @property
-    def open_at(self) -> float:
-        """From when any worker may take it."""
-        return self.seen_at + (SESSION_WAIT_S if self.owner else 0)
+    def unread(self) -> bool:
+        return self.place is None and self.trouble is None
 
 
 class Backlog:
-    def __init__(self, worker_id: str) -> None:
-        self._worker_id = worker_id
-        self.entries: dict[str, Waiting] = {}
-        self._open: dict[str, Waiting] = {}
-        self._heaps: dict[
-            str, list[Waiting]
-        ] = {}  # of the open ones by weights key, cleaned lazily
-        self._sequences: Counter[str] = Counter()  # likewise
-        self._reserved: deque[Waiting] = deque()  # for other workers, oldest first
-        self._our_sessions: dict[str, Waiting] = {}
-        self._turn_key: str | None = None
-        self._turn_began_at = 0.0
+    def __init__(self) -> None:
+        self.rows: dict[str, Waiting] = {}
+        # Indexes, so that no decision costs more in a long queue.
+        self._reads: dict[bool, list[tuple[float, str]]] = {True: [], False: []}  # by `unread`
+        self._lines: dict[tuple[str, Session], list[Place]] = {}
+        self._sequences: Counter[tuple[str, Session]] = Counter()
 
-    def add(self, entry: Waiting) -> None:
-        self.discard(entry.request_id)
-        self.entries[entry.request_id] = entry
-        if entry.owner == self._worker_id:
-            self._our_sessions[entry.request_id] = entry
-        if entry.owner in (None, self._worker_id):
-            self._open_up(entry)
-        else:
-            self._reserved.append(entry)
+    def put(self, request_id: str, row: Waiting) -> None:
+        self.pop(request_id)
+        self.rows[request_id] = row
+        if row.read_at < math.inf:
+            insort(self._reads[row.unread], (row.read_at, request_id))
+        if place := row.place:
+            insort(self._lines.setdefault(line := (place.weights_key, place.session), []), place)
+            self._sequences[line] += place.sequences
 
-    def discard(self, request_id: str) -> None:
-        self.entries.pop(request_id, None)
-        self._our_sessions.pop(request_id, None)
-        if entry := self._open.pop(request_id, None):
-            self._sequences[entry.weights_key] -= entry.sequences
+    def pop(self, request_id: str) -> Waiting | None:
+        row = self.rows.pop(request_id, None)
+        if row and row.read_at < math.inf:
+            reads = self._reads[row.unread]
+            del reads[bisect_left(reads, (row.read_at, request_id))]
+        if row and (place := row.place):
+            places = self._lines[line := (place.weights_key, place.session)]
+            del places[bisect_left(places, place)]
+            self._sequences[line] -= place.sequences
+            if not places:
+                del self._lines[line], self._sequences[line]
+        return row
 
-    def sequences(self, weights_key: str) -> int:
-        """How many wait for these weights, and are open to this worker."""
-        return self._sequences[weights_key]
+    def next_read(self, *, unread_only: bool = False) -> tuple[float, str] | None:
+        """When the next read is due, and of which request."""
+        firsts = self._reads[True][:1] + ([] if unread_only else self._reads[False][:1])
+        return min(firsts, default=None)
 
-    def begin_turn(self, weights_key: str, now: float) -> None:
-        """Weights are loaded. They get their time, however long the load took.
+    def heads(self) -> list[Place]:
+        """The first in line, for each weights key and each kind of session."""
+        return [places[0] for places in self._lines.values()]
 
-        A run's next version is no new turn, or its followers would never make way.
-        """
-        if weights_key != self._turn_key:
-            self._turn_key, self._turn_began_at = weights_key, now
-
-    def pick(
-        self,
-        weights_key: str | None,
-        *,
-        busy: bool,
-        takes: Callable[[str], bool],
-        now: float,
-        shares: Callable[[str], bool] = lambda _: False,
-    ) -> Waiting | None:
-        """The request to claim, for a worker that has room and works on `weights_key`.
-
-        A busy worker takes nothing for other weights, so that a free one can, unless it
-        `shares` its batch with them.
-        """
-        while self._reserved and self._reserved[0].open_at <= now:
-            if self.entries.get((entry := self._reserved.popleft()).request_id) is entry:
-                self._open_up(entry)
-        heads = {key: head for key in list(self._heaps) if (head := self._head(key)) and takes(key)}
-        if not heads:
-            return None
-        first = min(heads.values())
-        fit = (head for key, head in heads.items() if key == weights_key or shares(key))
-        ours = min(fit, default=None)
-        overdue = now - max(first.seen_at, self._turn_began_at) > PATIENCE_S
-        if ours and (ours is first or (ours.rank == first.rank and not overdue)):
-            return ours
-        return None if busy else first
-
-    def session_turn(self, beside: Waiting) -> Waiting | None:
-        """A turn of one of our own sessions that is as fit to be claimed as `beside`."""
-        turns = self._our_sessions.values()
-        fit = (e for e in turns if (e.weights_key, e.rank) == (beside.weights_key, beside.rank))
-        return next(fit, None)
-
-    def _open_up(self, entry: Waiting) -> None:
-        self._open[entry.request_id] = entry
-        self._sequences[entry.weights_key] += entry.sequences
-        heapq.heappush(self._heaps.setdefault(entry.weights_key, []), entry)
-
-    def _head(self, key: str) -> Waiting | None:
-        heap = self._heaps[key]
-        while heap and self._open.get(heap[0].request_id) is not heap[0]:
-            heapq.heappop(heap)
-        if not heap:
-            del self._heaps[key], self._sequences[key]
-        return heap[0] if heap else None
+    def waiting_for(self, weights_key: str) -> tuple[float, float]:
+        """How many requests and sequences, taking the unread to be like the others."""
+        lines: list[tuple[str, Session]] = [(weights_key, "none"), (weights_key, "ours")]
+        scale = len(self.rows) / max(1, sum(map(len, self._lines.values())))
+        requests = sum(len(self._lines.get(line, ())) for line in lines)
+        return scale * requests, scale * sum(self._sequences[line] for line in lines)

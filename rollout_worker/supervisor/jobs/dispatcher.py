@@ -15,13 +15,10 @@ from rollout_worker import ipc
 from rollout_worker.faults import Fault
 from rollout_worker.supervisor.clock import backoff_s
 from rollout_worker.supervisor.engine.manager import (
-    Crashed,
     EngineEvent,
     EngineManager,
     LoadFailed,
     Phase,
-    Restarted,
-    StartFailed,
     WeightsLoaded,
 )
 from rollout_worker.supervisor.jobs import scheduler
@@ -38,6 +35,7 @@ PASSING_TRIES = 6  # with the back-off between them, about 14 s
 LOSSES_BEFORE_RUNNING_ALONE = 3
 LOSSES_ALONE_ALLOWED = 5
 WIDEN_AFTER_S = 30.0
+DRAWING_PER_SWAP = 2.0  # after a swap in flight, the engine draws for this many times as long
 _CHANGES_ALLOWED = 3
 
 
@@ -60,7 +58,7 @@ class Dispatcher:
         self._attempt_ids = itertools.count()
         self._in_engine: dict[int, Job] = {}  # by attempt id
         self._load_failures: Counter[str] = Counter()  # by weights id
-        self._load_at = 0.0
+        self._load_at = self._swap_at = 0.0
         self._suspects: set[Job] = set()
         self.jobs: list[Job] = []  # in the order they were claimed
 
@@ -87,9 +85,9 @@ class Dispatcher:
             job.max_concurrent_jobs = 1
             self._suspects.add(job)
 
-    def set_weights(self, job: Job, found: Weights) -> None:
-        """Those that it names or, for a follower, the newest of their run."""
-        job.weights = found
+    def set_weights(self, job: Job, found: Weights, named: Weights | None = None) -> None:
+        """Give a job the weights that it names or, for a follower, the newest of their run."""
+        job.weights, job.named_version = found, named.version if named else job.named_version
         if job.state is JobState.FINDING_WEIGHTS:
             self._enter(job, JobState.READY)
 
@@ -137,7 +135,9 @@ class Dispatcher:
             return
         if any(job.state is JobState.READY for job in self.jobs):
             self._widen_batch()
-        plan = scheduler.plan(self.jobs, engine.slots)
+        plan = scheduler.plan(self.jobs, engine.slots, may_swap=self._clock() >= self._swap_at)
+        for job in plan.overtaken:
+            job.was_overtaken = True
         for job, slot in plan.start.items():
             self._start(job, slot)
         for job in self._in_engine.values():
@@ -165,17 +165,17 @@ class Dispatcher:
                     self.fail(job, event.failure.error())
             case ipc.Stopped() if job := self._in_engine.get(event.attempt_id):
                 self._release(job)
-            case Restarted():
+            case ipc.NeedsRestart():
                 self._interrupt()
-            case Crashed():
+            case ipc.Died() if self._engine.start_failure:
+                self.abandon()
+            case ipc.Died():
                 self._crashed(event.failure)
             case LoadFailed():
                 self._load_failed(event)
-            case StartFailed():
-                self.abandon()
 
     def weights_failed(self, jobs: list[Job], failure: ipc.Failure, *, in_engine: bool) -> None:
-        """Their weights could not be found or loaded, and trying again here will not help."""
+        """These jobs' weights cannot be found or loaded, and trying again here will not help."""
         if failure.fault is Fault.WORKER:
             self._own_trouble(jobs, failure)
             return
@@ -201,8 +201,9 @@ class Dispatcher:
         del self._load_failures[event.weights.weights_id]
         for job in self._in_engine.values():
             job.swap_seconds += event.paused_seconds
+            self._swap_at = self._clock() + DRAWING_PER_SWAP * event.paused_seconds
         for job in self._waiting_for(event.weights, event.slot):
-            job.load_seconds = event.seconds
+            job.load_seconds, job.was_overtaken = event.seconds, False
             self._backoff.loaded(job.weights_key)
 
     def _widen_batch(self) -> None:
@@ -320,14 +321,17 @@ class Dispatcher:
         jobs = self._waiting_for(event.weights, event.slot)
         mismatch = failure.code == "witness_mismatch"
         in_engine = event.engine_lost and (mismatch or failure.code not in WeightsError.codes)
-        if failure.fault is Fault.WORKER:
-            tries = 1
-        elif failure.fault is Fault.PASSING:
-            tries = PASSING_TRIES
-        elif failure.code == "engine_crashed":
-            tries = CRASHES_ALLOWED
-        else:  # a swap may fail where a fresh engine would not
-            tries = 2 if in_engine and (mismatch or event.was_swap) else 1
+        tries = next(
+            count
+            for applies, count in (
+                (failure.fault is Fault.WORKER, 1),  # it backs off by itself
+                (failure.fault is Fault.PASSING, PASSING_TRIES),
+                (failure.code == "engine_crashed", CRASHES_ALLOWED),
+                (in_engine and (mismatch or event.was_swap), 2),  # a fresh engine may do better
+                (True, 1),
+            )
+            if applies
+        )
         self._load_failures[weights_id] += 1
         if (failures := self._load_failures[weights_id]) < tries:
             self._load_at = self._clock() + backoff_s(failures) * (failure.fault is Fault.PASSING)

@@ -18,7 +18,7 @@ from rollout_spool.queue import progress
 from rollout_spool.queue.claims import RequestFile
 from rollout_spool.records import array_record
 from rollout_spool.records.array_record import PACKED_COLUMNS, PackedResult
-from rollout_spool.records.request import Request
+from rollout_spool.records.request import BACKGROUND_PRIORITY, Request
 from rollout_spool.records.result import Extras, Provenance, Result, result_columns
 from rollout_spool.records.samples import Piece, Samples
 from rollout_worker import ipc
@@ -45,7 +45,7 @@ def _has_images(request: Request) -> bool:
 
 
 def _prompt_images(request: Request) -> list[list[str]]:
-    """Of a request that an engine has accepted."""
+    """The images of each prompt, for a request that an engine has accepted."""
     count = len(request.prompts) if _has_images(request) else 0
     return [request.image_sources(index) for index in range(count)]
 
@@ -59,7 +59,7 @@ class JobState(Enum):
 
 @dataclass(eq=False)
 class Job:
-    """Only the dispatcher changes one."""
+    """Only the dispatcher changes a job."""
 
     file: RequestFile
     request: Request
@@ -75,6 +75,7 @@ class Job:
     state: JobState = JobState.FINDING_WEIGHTS
     since: float = 0.0  # when it entered that state
     weights: Weights | None = None
+    named_version: int | None = None  # a follower may start on this version, or any later
     weights_changes: int = 0
     attempt_id: int = -1  # names its latest start to the engine
     slot: int = 0  # of its weights, while it is in the engine
@@ -83,6 +84,7 @@ class Job:
     movable: bool = True  # False while its progress cannot be saved
     next_worker: str | None = None  # where it goes once it has stopped, if not to the queue
     max_concurrent_jobs: float = math.inf  # itself included, while it runs
+    was_overtaken: bool = False  # other jobs have started while it waited for its weights' load
     crashes_alone: int = 0
     advanced: bool = False  # whether its latest start has brought any tokens
     load_seconds: float | None = None  # set if weights were loaded for it
@@ -94,10 +96,9 @@ class Job:
 
     def __post_init__(self) -> None:
         self.origin, self.samples = self.saved.origin, self.saved.samples
-        self.prompt_token_ids, self.earlier_workers = (
-            self.saved.prompt_token_ids,
-            self.saved.workers,
-        )
+        self.prompt_token_ids = self.saved.prompt_token_ids
+        self.earlier_workers = self.saved.workers
+        self.is_background = self.request.priority == BACKGROUND_PRIORITY
         self._packs = array_record.is_wanted(self.request)
         self._columns = result_columns(self.request)
 
@@ -206,7 +207,7 @@ class Job:
     def result(
         self, loaded: ipc.Loaded, version: int | None, source: Provenance, now: float
     ) -> Result:
-        """Its columns hold each sample as encoded JSON, or its tensors do."""
+        """The job's result, whose samples are already encoded: as JSON, or as tensors."""
         assert self.origin and self.prompt_token_ids
         tools = self.request.tools
         template = self.request.chat_template_kwargs | ({"tools": tools} if tools else {})

@@ -4,8 +4,11 @@ A record that cannot be written yet, as on a full disk, is held until it can.
 """
 
 import logging
+import math
+import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
@@ -23,6 +26,7 @@ from rollout_worker.supervisor.jobs.job import Job
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
+_SLOW_S = 1.0
 
 
 def _tag(file: RequestFile) -> dict[str, str]:
@@ -30,7 +34,7 @@ def _tag(file: RequestFile) -> dict[str, str]:
 
 
 def _in_pieces(result: Result) -> Iterator[bytes]:
-    """Its JSON, from samples that a job has encoded. To join many would hold up the heartbeat."""
+    """A result's JSON, in pieces. To join many samples would hold up the heartbeat."""
     fields = {name: getattr(result, name) for name in Result.__struct_fields__}
     columns = {name: fields.pop(name) for name in COLUMNS if fields[name] is not None}
     yield msgspec.json.encode(fields).removesuffix(b"}")
@@ -54,25 +58,34 @@ def _encode(result: Result) -> list[bytes]:
 
 
 class ResultWriter:
-    def __init__(self, spool: Spool, clock: Callable[[], float]) -> None:
+    """Records are synced off the loop, as many together as have gathered meanwhile."""
+
+    def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._clock = clock
-        self._pending: deque[tuple[RequestFile, list[bytes]]] = deque()
-        self._retry_at: float | None = None
+        self._lock, self._news = threading.Lock(), threading.Event()
+        self._pending: dict[str, tuple[RequestFile, list[bytes]]] = {}  # by the file's name
+        self._writing_since, self._failing = math.inf, False
+        self._fatal: Exception | None = None
         self.served = self.errors = 0
         self.recent_errors: deque[RecentError] = deque(maxlen=5)
 
-    @property
-    def files(self) -> list[RequestFile]:
-        return [file for file, _ in self._pending]
+    def unwritten(self) -> set[str]:
+        """The names of the request files whose records are not yet delivered."""
+        with self._lock:
+            return set(self._pending)
+
+    def is_writing(self, file: RequestFile | None = None) -> bool:
+        """Whether the record of this request, or of any, is not yet delivered."""
+        return file.name in self._pending if file else bool(self._pending)
 
     @property
     def is_stuck(self) -> bool:
-        return self._retry_at is not None
+        """The disk is full or slow, and more work would only pile up in memory."""
+        return self._failing or time.monotonic() - self._writing_since > _SLOW_S
 
     def answer(self, file: RequestFile, result: Result) -> None:
         self.served += 1
-        self._pending.append((file, _encode(result)))
+        self._add(file, _encode(result))
 
     def fail(self, file: RequestFile, digest: str | None, error: RolloutError) -> None:
         log.warning(
@@ -87,7 +100,7 @@ class ResultWriter:
         record = error_record(file.request_id, digest, error)
         summary = (record.error or "")[:300]
         self.recent_errors.append(RecentError(file.request_id, error.code, summary))
-        self._pending.append((file, [msgspec.json.encode(record)]))
+        self._add(file, [msgspec.json.encode(record)])
 
     def save(self, job: Job) -> bool:
         """Returns whether all that the job has drawn is now on disk."""
@@ -106,7 +119,7 @@ class ResultWriter:
             job.writer.mark_alone()
 
     def hand_back(self, file: RequestFile, worker_id: str | None) -> None:
-        """To the queue, or to that worker. A claim that will not move is taken up again."""
+        """Move a claim to the queue, or to that worker. If that fails, it is taken up again."""
         try:
             if worker_id:
                 claims.hand_over(self._spool, file, worker_id)
@@ -117,41 +130,55 @@ class ResultWriter:
             log.error("cannot hand back request %r: %s", file.request_id, error, extra=_tag(file))
 
     def forget(self, job: Job) -> None:
-        """Its claim is gone. If it has ended, a save that came too late must not stay behind."""
+        """The job's claim is gone. If it has ended, a save that came too late must not stay."""
         if job.starts:
             claims.clear_late_progress(self._spool, job.file.request_id)
 
-    def flush(self) -> bool:
-        """Returns whether any record was written."""
-        if self._retry_at is not None and self._clock() < self._retry_at:
-            return False
-        settled = self._settle_pending()
-        try:
-            claims.deliver(self._spool, settled)
-        except OSError as error:  # they are answered for good, and any worker will deliver them
-            log.error("cannot deliver a record yet: %s", error)
-        return bool(settled)
+    def flush(self) -> None:
+        """Start to write the records that have been added."""
+        if self._fatal:
+            raise self._fatal
+        if self._pending and not self._failing:
+            self._news.set()
 
-    def _settle_pending(self) -> list[str]:
-        settled: list[str] = []
-        while self._pending:
-            file, record = self._pending.popleft()
+    def _add(self, file: RequestFile, record: list[bytes]) -> None:
+        with self._lock:
+            self._pending[file.name] = file, record
+
+    def run(self) -> None:
+        """On a thread of its own. What ends it ends the worker, at the next `flush`."""
+        try:
+            while True:
+                self._news.wait(_RETRY_S if self._failing else None)
+                self._news.clear()
+                self._writing_since = time.monotonic()
+                self.write_pending()
+                self._writing_since = math.inf
+        except Exception as error:
+            self._fatal = error
+
+    def write_pending(self) -> None:
+        with self._lock:
+            pending = list(self._pending.values())
+        done, stems, failing = [], [], False
+        for file, record in pending:
             try:
                 stem = claims.settle(self._spool, file, *record)
-            except OSError as error:
-                if self._retry_at is None:
-                    log.error(
-                        "cannot answer request %r yet: %s", file.request_id, error, extra=_tag(file)
-                    )
-                self._pending.append((file, record))  # last, so that smaller ones get their turn
-                self._retry_at = self._clock() + _RETRY_S
-                return settled
-            if stem:
-                settled.append(stem)
-                log.info("answered request %r", file.request_id, extra=_tag(file))
-            else:
-                log.info(
-                    "request %r is no longer ours to answer", file.request_id, extra=_tag(file)
-                )
-        self._retry_at = None
-        return settled
+            except OSError as error:  # a smaller record may still fit
+                if not (failing or self._failing):
+                    name = file.request_id
+                    log.error("cannot answer request %r yet: %s", name, error, extra=_tag(file))
+                failing = True
+                continue
+            done.append(file.name)
+            stems += [stem] if stem else []
+            outcome = "answered request %r" if stem else "request %r is no longer ours to answer"
+            log.info(outcome, file.request_id, extra=_tag(file))
+        try:
+            claims.deliver(self._spool, stems)
+        except OSError as error:  # they are answered for good, and any worker will deliver them
+            log.error("cannot deliver a record yet: %s", error)
+        with self._lock:
+            for name in done:
+                del self._pending[name]
+        self._failing = failing

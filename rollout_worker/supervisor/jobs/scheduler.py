@@ -1,4 +1,11 @@
-"""What the engine should do next with the claimed requests. Decisions only: no I/O."""
+"""What the engine should do next with the claimed requests. Decisions only: no I/O.
+
+1. Jobs start in the order they were claimed.
+2. Before a load, every job that can run on the loaded weights starts. But a job that waits for a
+   load is overtaken only once, so the jobs that come later wait for it.
+3. A follower joins the running followers of its run at any time, since it holds up no swap.
+4. A request that named its weights never sees others, so no swap happens under it.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -14,66 +21,68 @@ class Plan:
     start: dict[Job, int] = field(default_factory=dict)  # each with its slot
     load_for: Job | None = None
     load_into: int | None = None  # a slot; None replaces all that the engine holds
+    overtaken: set[Job] = field(default_factory=set)
 
 
-def plan(jobs: list[Job], slots: Slots) -> Plan:
-    """Jobs start in the order they were claimed, so none is overtaken for ever."""
+def plan(jobs: list[Job], slots: Slots, *, may_swap: bool = True) -> Plan:
+    """Without `may_swap`, running followers stay on the version that they have."""
     running = [job for job in jobs if job.in_engine]
     users: _Users = {}
     for job in running:
         users.setdefault(job.slot, []).append(job)
-    next_steps = Plan()
-    closed = _move_followers(next_steps, running, users, slots)
-    if closed is None:
-        return next_steps
+    steps, swaps, blocked = Plan(), _swaps_wanted(users, slots), None
     count, limit = len(running), min((job.max_concurrent_jobs for job in running), default=math.inf)
-    for job in jobs:
-        if job.state is not JobState.READY:
-            continue
-        assert job.weights
+    for job in (job for job in jobs if job.state is JobState.READY):
         count, limit = count + 1, min(limit, job.max_concurrent_jobs)
         if count > limit:
             break
-        fit = [
-            slot
-            for slot, held in slots.held.items()
-            if slot not in closed and job.can_use(held.weights)
-        ]
-        # Jobs that will want different weights later get a slot each, while there are enough.
-        alike = [slot for slot in fit if slot not in users or _move_together(job, users[slot][0])]
-        free = None if alike else slots.free_for(job.weights, busy=users)
-        if free is not None or not fit:
-            if not next_steps.load_for and (free is not None or not users):
-                next_steps.load_for, next_steps.load_into = job, free
-            break
-        slot = next_steps.start[job] = (alike or fit)[0]
-        users.setdefault(slot, []).append(job)
-    return next_steps
+        if (slot := _slot_for(job, users, slots)) is None:
+            blocked = blocked or job
+            continue
+        ahead = {blocked} if blocked else set()
+        for behind, into in swaps:
+            if into in (None, slot) and not (behind.slot == slot and _move_together(job, behind)):
+                ahead.add(behind)
+        if not any(other.was_overtaken for other in ahead):
+            steps.overtaken |= ahead
+            steps.start[job] = slot
+            users.setdefault(slot, []).append(job)
+    for behind, into in swaps if may_swap else ():
+        under = users[into] if into is not None else [j for some in users.values() for j in some]
+        if all(job.request.follow and job.can_use(behind.weights) for job in under):
+            steps.load_for, steps.load_into = behind, into
+            return steps
+    if blocked and blocked.weights and all(into is not None for _, into in swaps):
+        free = slots.free_for(blocked.weights, busy=users)
+        if free is not None or not users:
+            steps.load_for, steps.load_into = blocked, free
+    return steps
 
 
-def _move_followers(
-    next_steps: Plan, running: list[Job], users: _Users, slots: Slots
-) -> set[int] | None:
-    """Plan a load for followers that have newer weights. Returns where no job may start.
-
-    A request that named its weights must never see others, so until such requests have finished,
-    their slot stays as it is and takes no new job. None says this of the whole engine.
-    """
-    closed, whole_engine = set(), False
+def _swaps_wanted(users: _Users, slots: Slots) -> list[tuple[Job, int | None]]:
+    """For each slot whose followers have newer weights, one of them, and where those would go."""
+    swaps = []
     for slot, sharing in users.items():
         held = slots.held[slot].weights
-        if (behind := next((job for job in sharing if not job.can_use(held)), None)) is None:
-            continue
-        assert behind.weights
-        in_slot = slots.fits(behind.weights) and slot in slots.of_the_kind(behind.weights)
-        closed.add(slot)
-        whole_engine |= not in_slot
-        if not next_steps.load_for and all(
-            job.request.follow and job.can_use(behind.weights)
-            for job in (sharing if in_slot else running)
-        ):
-            next_steps.load_for, next_steps.load_into = behind, slot if in_slot else None
-    return None if whole_engine else closed
+        behind = next((job for job in sharing if not job.can_use(held)), None)
+        if behind and behind.weights:
+            in_slot = slots.fits(behind.weights) and slot in slots.of_the_kind(behind.weights)
+            swaps.append((behind, slot if in_slot else None))
+    return swaps
+
+
+def _slot_for(job: Job, users: _Users, slots: Slots) -> int | None:
+    """Where it can start now. None means that it needs a load."""
+    assert job.weights
+    for slot, sharing in users.items() if job.request.follow else ():
+        version, named = slots.held[slot].weights.version, job.named_version
+        if _move_together(job, sharing[0]) and version and named and version >= named:
+            return slot
+    fit = [slot for slot, held in slots.held.items() if job.can_use(held.weights)]
+    # Jobs that will want different weights later get a slot each, while there are enough.
+    if alike := [slot for slot in fit if slot not in users or _move_together(job, users[slot][0])]:
+        return alike[0]
+    return fit[0] if fit and slots.free_for(job.weights, busy=users) is None else None
 
 
 def _move_together(one: Job, other: Job) -> bool:

@@ -78,7 +78,8 @@ class WeightWatcher:
                         self._work.fail(job, RequestError(message))
                     else:
                         newest = self._identify(manifest.newest(job.location)) if follow else found
-                        self._found([job], newest)
+                        self._failing.pop(job, None)
+                        self._work.set_weights(job, newest, named=found)
                 except WeightsError as error:
                     self._failed([job], error)
 

@@ -1,11 +1,12 @@
 """Where everything lives in a spool, and which format it is in."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import msgspec
 
-from rollout_spool.errors import SetupError
+from rollout_spool.errors import DiskError, RolloutError, SetupError
 from rollout_spool.fs.files import Folder, nonce, refresh_path
 
 FORMAT_VERSION = 1
@@ -28,6 +29,7 @@ class Spool:
             refresh_path(self.root)
             if create:
                 os.makedirs(self.root, 0o775, exist_ok=True)
+            self.real_root = os.path.realpath(self.root)
             self.top = Folder(self.root, os.stat(self.root).st_mode & 0o2775)
             self.tmp = self.top / "tmp"
             self.tickets = self.top / "tickets"
@@ -128,3 +130,20 @@ class Spool:
                 log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
                 tail += log.read()
         return "\n".join(tail.decode(errors="replace").splitlines()[-lines:])
+
+
+def check_spool(spool: Spool) -> None:
+    if "results" not in spool.top.names():
+        raise SetupError(f"the spool {spool.root} has been deleted", "bad_spool")
+
+
+@contextmanager
+def spool_errors(spool: Spool) -> Iterator[None]:
+    """Turns a failure of the filesystem into a `RolloutError` that names its cause."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, RolloutError) or error.errno is None:  # the latter is our own timeout
+            raise
+        check_spool(spool)
+        raise DiskError.of(error, spool.root) from error

@@ -1,53 +1,32 @@
 """Noticing new files: a poll that suffices, and file events that hurry it."""
 
 import logging
-import math
-import os
-import sys
-import threading
+import selectors
+import socket
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from rollout_spool.fs.files import Folder
 
 log = logging.getLogger(__name__)
 
-_SOON_S = 0.02
+_BESIDE_EVENTS_S = 0.02
 _TICK_S = 0.03  # longer than a timestamp tick
 _COARSE_TICK_S = 2.0  # likewise, on a filesystem that counts whole seconds
 
 
-@dataclass
-class PollBackoff:
+def poll_delay(quiet_s: float, since_event_s: float, longest_s: float) -> float:
     """How long to wait between polls: little after activity, more after quiet."""
+    if hears_events(since_event_s):
+        return min(_BESIDE_EVENTS_S, longest_s)
+    return min(max(quiet_s / 10, 0.002), longest_s)
 
-    longest_s: float
-    active_at: float = 0.0
-    standing_by: bool = False  # others listen for file events, and will say if there is work
-    _event_at: float = -math.inf
-    _hurried_at: float = -math.inf
 
-    def heard_event(self, now: float) -> None:
-        self._event_at = now
-
-    def hears_events(self, now: float) -> bool:
-        """Whether the other side seems to be on this host, where it announces itself."""
-        return now - self._event_at < 1
-
-    def stand_by(self) -> None:
-        self.standing_by, self._event_at = True, -math.inf
-
-    def hurry(self, now: float) -> None:
-        """The next poll is to come soon, but not those after it."""
-        self._hurried_at = now
-
-    def delay(self, now: float) -> float:
-        if self.hears_events(now) or now - self._hurried_at < _SOON_S:
-            return min(_SOON_S, self.longest_s)
-        if self.standing_by:
-            return self.longest_s
-        return min(max((now - self.active_at) / 10, 0.002), self.longest_s)
+def hears_events(since_event_s: float) -> bool:
+    """Whether the other side seems to be on this host, where file events announce its files."""
+    return since_event_s < 1
 
 
 class Listing:
@@ -85,79 +64,54 @@ class Listing:
         return settled_s <= _TICK_S or now - self._listed_at >= max(every_s, 100 * self._cost_s)
 
 
-@dataclass(frozen=True)
-class FileEvents:
-    """The controls of a watch. Only on Linux does a pause hold events back."""
+class Wakeups:
+    """Lets one thread sleep until a file arrives, a pipe is ready, or another thread wakes it.
 
-    stop: Callable[[], object] = lambda: None
-    pause: Callable[[], object] = lambda: None
-    resume: Callable[[], object] = lambda: None
-
-
-def on_arrival(
-    folder: Folder, wake: Callable[[str], None], *, bell: Folder | None = None
-) -> FileEvents:
-    """Call `wake` with each name that this host puts in `folder`.
-
-    On Linux it is also called, pause or not, when this host touches `bell`.
+    File events come only from this host, and only on Linux. If they fail, polling finds the files.
     """
-    try:
-        if sys.platform == "linux":
-            return _by_inotify(folder.path, wake, bell.path if bell else None)
-        return _by_observer(folder.path, wake)
-    except OSError as error:
-        log.info("no file events for %s (%s); polling alone", folder.path, error)
-        return FileEvents()
 
+    def __init__(self, folder: Folder) -> None:
+        self.selector = selectors.DefaultSelector()  # register a pipe with what to call for it
+        self._folder = folder
+        self._arrived: list[str] = []
+        self._wakes, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self.selector.register(self._wakes, selectors.EVENT_READ, lambda: self._wakes.recv(4096))
+        self._events: Any = None
+        with self._or_polling_alone():
+            from inotify_simple import INotify, flags
 
-def _by_observer(path: str, wake: Callable[[str], None]) -> FileEvents:
-    from watchdog.events import FileSystemEvent, FileSystemEventHandler
-    from watchdog.observers import Observer
+            self._events = INotify()
+            self.selector.register(self._events, selectors.EVENT_READ, self._read_events)
+            self._events.add_watch(folder.path, flags.CREATE | flags.MOVED_TO | flags.CLOSE_WRITE)
 
-    class Waker(FileSystemEventHandler):
-        def dispatch(self, event: FileSystemEvent) -> None:
-            if not event.is_directory:
-                wake(os.path.basename(os.fsdecode(event.dest_path or event.src_path)))
+    def wake(self) -> None:
+        """From any thread, or a signal handler."""
+        with suppress(OSError):  # plenty are pending already, or the sleeper has left
+            self._waker.send(b".")
 
-    observer = Observer()
-    observer.schedule(Waker(), path)
-    observer.start()
-    return FileEvents(observer.stop)
+    def sleep(self, seconds: float) -> list[str]:
+        """Returns the names that this host has put in the folder."""
+        for key, _ in self.selector.select(seconds):
+            key.data()
+        arrived, self._arrived = self._arrived, []
+        return arrived
 
+    def close(self) -> None:
+        for each in filter(None, (self.selector, self._events, self._waker, self._wakes)):
+            each.close()
 
-def _by_inotify(path: str, wake: Callable[[str], None], bell: str | None) -> FileEvents:
-    """With watchdog's bindings, but not its observer.
+    def _read_events(self) -> None:
+        with self._or_polling_alone():
+            self._arrived += [event.name for event in self._events.read(timeout=0)]
 
-    That passes each event through four threads, and when a file moves out, as each claimed request
-    does, holds back all events for half a second to see where it went.
-    """
-    from watchdog.observers import inotify_c as inotify
-
-    flags, fd = inotify.InotifyConstants, inotify.InotifyFD._create_inotify_fd()
-
-    def ask_for(mask: int) -> inotify.WatchDescriptor:
-        if bell:  # each time, since the folder may have been made anew
-            inotify.inotify_add_watch(fd, os.fsencode(bell), flags.IN_ATTRIB)
-        return inotify.inotify_add_watch(fd, os.fsencode(path), mask)
-
-    arrivals = flags.IN_CREATE | flags.IN_MOVED_TO | flags.IN_CLOSE_WRITE
-    if (watch := ask_for(arrivals)) < 0:
-        os.close(fd)
-        raise OSError("inotify refuses to watch it")
-
-    def listen() -> None:
-        while True:
-            for source, kind, _, name in inotify.InotifyFD._parse_event_buffer(os.read(fd, 2**16)):
-                if not kind & flags.IN_IGNORED:
-                    wake(os.fsdecode(name))
-                elif source == watch:  # it has ended
-                    return
-
-    def stop() -> None:
-        inotify.inotify_rm_watch(fd, watch)
-        thread.join()
-        os.close(fd)
-
-    thread = threading.Thread(target=listen, name="rollout-events", daemon=True)
-    thread.start()
-    return FileEvents(stop, lambda: ask_for(flags.IN_DELETE_SELF), lambda: ask_for(arrivals))
+    @contextmanager
+    def _or_polling_alone(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.info("no file events for %s (%s); polling alone", self._folder.path, error)
+            if self._events:
+                self.selector.unregister(self._events)
+                self._events.close()
+                self._events = None

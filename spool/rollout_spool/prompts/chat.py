@@ -34,6 +34,7 @@ def render(
     refuse_media(messages, with_images)
     if with_images:
         messages = images.placeholders(messages)
+    messages = [_in_preferred_role(tokenizer, message) for message in messages]
     arguments = {"add_generation_prompt": not template.get("continue_final_message"), **template}
 
     def apply(chat: Sequence[Message]) -> str:
@@ -56,6 +57,14 @@ def render(
             ):
                 raise _dropped(message)
     return text
+
+
+def _in_preferred_role(tokenizer: Any, message: Message) -> Message:
+    """A message may name a `preferred_role`, which it takes if the template knows that role."""
+    if not isinstance(role := message.get("preferred_role"), str):
+        return message
+    rest = {key: value for key, value in message.items() if key != "preferred_role"}
+    return rest | {"role": role} if role in str(tokenizer.chat_template) else rest
 
 
 def refuse_media(messages: Sequence[Message], with_images: bool) -> None:

@@ -186,6 +186,15 @@ def find(spool: Spool, request_id: str, *, sure: bool = True) -> RequestFile | N
     return None
 
 
+def absent(spool: Spool, request_ids: set[str]) -> set[str]:
+    """Those that `find` would not find, in the same two rounds for them all."""
+    for _ in range(2):
+        request_ids = request_ids - {place.request_id for place in open_requests(spool)}
+        request_ids -= set(map(_id_of, undelivered(spool)))
+        request_ids -= set(spool.ids(spool.results.names()))
+    return request_ids
+
+
 def is_open(spool: Spool, place: RequestFile | None) -> bool:
     """Whether `find` found a request that has not ended."""
     return place is not None and place.folder not in (spool.settling, spool.results)

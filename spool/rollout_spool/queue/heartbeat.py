@@ -10,9 +10,14 @@ from typing import Any, Literal
 import msgspec
 
 from rollout_spool.fs.layout import Spool
+from rollout_spool.records.request import Request
 
 STATE_FILE = "state.json"
-BACKGROUND_PRIORITY = -1000  # a worker hands such requests back as soon as it has any other
+# The request fields that the first release, which does not list its own, has never heard of.
+_AFTER_THE_FIRST_RELEASE = (
+    *("arrays", "frequency_penalty", "images", "keep_kv", "logit_bias", "presence_penalty"),
+    *("return_routed_experts", "session"),
+)
 State = Literal["starting", "loading", "idle", "busy", "sleeping", "draining", "stopped", "failed"]
 
 
@@ -35,6 +40,7 @@ class WorkerStatus(msgspec.Struct, kw_only=True, frozen=True):
     engine: str | None = None
     engine_reason: str | None = None
     engine_pid: int | None = None
+    request_fields: tuple[str, ...] = ()  # all that its release knows
     unsupported: dict[str, str] = {}  # request options that its engine refuses, and why
     weights_dir: str | None = None
     weights_id: str | None = None
@@ -46,9 +52,7 @@ class WorkerStatus(msgspec.Struct, kw_only=True, frozen=True):
     background: bool = False  # whether all that it holds has BACKGROUND_PRIORITY
     max_model_len: int | None = None
     logprobs: str | None = None  # its setting
-    offered: str | None = (
-        None  # an idle peer that loads these weights may be given some of its work
-    )
+    offered: str | None = None  # weights with which an idle peer may be given some of its work
     token_seconds: tuple[tuple[float, float], ...] = ()  # (sequences held, seconds for a token)
     steps: int = 0
     tokens: int = 0
@@ -59,6 +63,13 @@ class WorkerStatus(msgspec.Struct, kw_only=True, frozen=True):
     tokens_per_s: float = 0.0  # over the last half minute
     recent_errors: tuple[RecentError, ...] = ()
     provenance: dict[str, Any] = {}  # versions, GPUs and settings; nothing from the environment
+
+    @property
+    def lacks(self) -> tuple[str, ...]:
+        """The request fields that this release knows, and the worker's does not."""
+        if self.request_fields:
+            return tuple(f for f in Request.__struct_fields__ if f not in self.request_fields)
+        return _AFTER_THE_FIRST_RELEASE if self.engine and self.logprobs is None else ()
 
 
 def read_status(spool: Spool, worker_id: str) -> WorkerStatus | None:

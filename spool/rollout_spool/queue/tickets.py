@@ -51,6 +51,10 @@ class RequestSummary(msgspec.Struct, kw_only=True):
         )
 
 
+class DamagedError(SetupError):
+    """A ticket cannot be read."""
+
+
 class Ticket(msgspec.Struct):
     digest: str  # of the whole request, before any split
     parts: list[RequestSummary]
@@ -65,14 +69,14 @@ def issue(
     whole: str,
     parts: Sequence[EncodePart],
     *,
-    search: bool = True,
+    unsplit: Callable[[], bytes] | None = None,
 ) -> None:
     """Queue `parts`, unless a request with this id and the digest `whole` is here already.
 
-    Without `search`, which lists every worker's claims, an earlier request is recognised only by
-    its ticket. A fresh random id needs no search.
+    With `unsplit`, which gives the request as one file, an earlier one is recognised even if it has
+    no ticket. That search lists every worker's claims, and a fresh random id needs none.
     """
-    ticket = _earlier(spool, request_id, whole, parts) if search else None
+    ticket = _earlier(spool, request_id, whole, unsplit) if unsplit else None
     while ticket is None:
         ticket = Ticket(whole, _stage(spool, parts))
         if not spool.put_new(
@@ -91,11 +95,11 @@ def issue(
 
 
 def _earlier(
-    spool: Spool, request_id: str, whole: str, parts: Sequence[EncodePart]
+    spool: Spool, request_id: str, whole: str, unsplit: Callable[[], bytes]
 ) -> Ticket | None:
     ticket = read(spool, request_id)
     if ticket is None and (existing := _digest_without_ticket(spool, request_id)):
-        same_file = len(parts) == 1 and parts[0]()[0].digest == existing
+        same_file = digest(unsplit()) == existing
         return read(spool, request_id) or Ticket(whole if same_file else existing, [])
     return ticket
 
@@ -123,7 +127,8 @@ def read(spool: Spool, request_id: str) -> Ticket | None:
     try:
         return msgspec.json.decode(data, type=Ticket)
     except msgspec.DecodeError as error:
-        raise SetupError(f"{spool.tickets.path}/{name} is damaged: {error}", "bad_spool") from None
+        message = f"{spool.tickets.path}/{name} is damaged: {error}; `discard` frees its id"
+        raise DamagedError(message, "bad_spool") from None
 
 
 def still_staged(spool: Spool, ticket: Ticket) -> list[RequestSummary]:

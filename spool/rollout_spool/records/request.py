@@ -17,6 +17,7 @@ from rollout_spool.records import strict_json
 MAX_BYTES = 64 * 2**20
 MAX_SEQUENCES = 65_536
 MAX_TOP_LOGPROBS = 128
+BACKGROUND_PRIORITY = -1000  # a worker hands such requests back as soon as it has any other
 MIN_TEMPERATURE = 0.01  # vLLM would silently raise a smaller one to this
 
 _MAX_ITEMS = {"prompts": MAX_SEQUENCES}
@@ -51,6 +52,12 @@ _DRAWING_ONLY = (
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 _Length = Annotated[int, Meta(ge=1, lt=2**31)]
 Prompt = str | list[TokenId | dict[str, Any]]
+
+
+class UnknownFieldsError(RequestError):
+    """They may be mistakes, or options of a later release."""
+
+    fields: frozenset[str] = frozenset()
 
 
 class Sampling(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
@@ -281,6 +288,7 @@ def validate(fields: Any, *, one_file: bool = True) -> Request:
         _check_prompt(index, prompt)
     if contradiction := next(_contradictions(request), None):
         raise RequestError(contradiction)
+    _check_links(request.json_schema)
     if request.images or request.has_chat:
         for index in range(len(request.prompts)):
             request.image_sources(index)
@@ -294,7 +302,9 @@ def _normalize(fields: Any) -> dict[str, Any]:
     for name in fields:
         if name not in Request.__struct_fields__:
             hint = suggest(OTHER_APIS.get(name) or name, Request.__struct_fields__)
-            raise RequestError(f"unknown field {name[:80]!r}; {hint}")
+            error = UnknownFieldsError(f"unknown field {name[:80]!r}; {hint}")
+            error.fields = frozenset(fields).difference(Request.__struct_fields__)
+            raise error
     match fields.get("prompts"):
         case str():
             raise RequestError('`prompts` is a list; give one text as ["Hello"]')
@@ -344,6 +354,20 @@ def _check_prompt(index: int, prompt: Prompt) -> None:
         raise RequestError(
             f"prompt {index} must be all token ids, or all chat messages that have a `role`"
         )
+
+
+def _check_links(schema: Any) -> None:
+    """A grammar library might follow a schema's reference to a file or a URL."""
+    pending = [schema]
+    while pending:
+        if isinstance(value := pending.pop(), list):
+            pending += value
+        elif isinstance(value, dict):
+            for key in ("$ref", "$dynamicRef", "$recursiveRef"):
+                if isinstance(link := value.get(key), str) and not link.startswith("#"):
+                    message = f"`json_schema` may refer only to its own parts, not {link[:80]!r}"
+                    raise RequestError(message, "unsupported")
+            pending += value.values()
 
 
 def _contradictions(r: Request) -> Iterator[str]:

@@ -27,7 +27,7 @@ _OVERLAP_BYTES = 80
 def store(spool: Spool, data: bytes, *, check: bool = True) -> str:
     """Returns the source that names this file. With `check`, a new one must decode."""
     source = images.STORED + images.key_of(data)
-    if not renew(spool, source, len(data)):
+    if not renew(spool, source, data):
         if check:
             images.decode(data)
         try:
@@ -41,12 +41,12 @@ def store(spool: Spool, data: bytes, *, check: bool = True) -> str:
     return source
 
 
-def renew(spool: Spool, source: str, size: int | None = None) -> bool:
+def renew(spool: Spool, source: str, content: bytes | None = None) -> bool:
     """Have sweeps spare a stored image for now. False means that it must be written again."""
     name = images.file_name(source)
     with suppress(OSError), spool.images.reader(name) as file:
         os.utime(file.fileno())
-        if size in (None, os.fstat(file.fileno()).st_size):
+        if content is None or file.read() == content:
             return bool(spool.images.has(name))  # else it was renamed before the stamp arrived
     return False
 

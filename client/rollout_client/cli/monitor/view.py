@@ -98,6 +98,9 @@ def errors(snapshot: Snapshot) -> list[Text]:
             continue
         if status.state == "failed":
             ranked.append((0, "worker_failed", worker.worker_id, status.cause or ""))
+        if status.lacks and not worker.ended:
+            why = f"is of an earlier release, and fails requests with {', '.join(status.lacks)}"
+            ranked.append((0, "old_worker", worker.worker_id, why))
         for rank, error in enumerate(reversed(status.recent_errors), 1):
             ranked.append((rank, error.code, error.request_id, error.message))
     ranked.sort(key=lambda entry: entry[0])
