@@ -25,6 +25,7 @@ from extras.benchmarks import (
     nfs_scale,
     one_layer,
     overhead,
+    releases,
     report,
     sizes,
     witness,
@@ -35,6 +36,7 @@ GROUPS = {
     group.__name__: group
     for group in (
         *(overhead.latency, large_results.large_results, overhead.backlog, overhead.soak),
+        *(releases.small_requests, releases.eight_workers),
         *(sizes.whole_step, sizes.large_request, sizes.large_queue, sizes.many_workers),
         *(mirror.mirror, jsonl_batch.jsonl_batch, gateway.gateway),
         *(fleet.balance, fleet.sessions, fleet.preemption, fleet.progress_cost),

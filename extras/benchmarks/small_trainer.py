@@ -1,0 +1,32 @@
+"""A trainer of small requests, for whichever release is on the path.
+
+    python small_trainer.py FOLDER WORKERS
+
+For each line "WINDOW COUNT" it keeps that many requests under way, and prints its seconds.
+"""
+
+import sys
+import time
+from collections import deque
+from contextlib import ExitStack
+
+from rollout_client import RolloutClient, spawn_worker
+from tests import scripted
+
+folder, workers = sys.argv[1], int(sys.argv[2])
+client = RolloutClient(f"{folder}/spool")
+weights = client.publish(scripted.save(f"{folder}/weights", 1.2345678806304932))
+with ExitStack() as stack:
+    for _ in range(workers):
+        env = {"PYTHONPATH": ":".join(sys.path[:3])}
+        stack.enter_context(spawn_worker(client.spool, engine=scripted.NAME, env=env))
+    for line in sys.stdin:
+        (window, count), began = map(int, line.split()), time.perf_counter()
+        ids: deque[str] = deque()
+        for _ in range(count):
+            ids.append(client.submit(["hi"], weights_dir=weights, max_tokens=16))
+            if len(ids) == window:
+                client.collect(ids.popleft())
+        while ids:
+            client.collect(ids.popleft())
+        print(time.perf_counter() - began, flush=True)
