@@ -5,6 +5,7 @@ from rollout_client.client import RolloutClient
 from rollout_client.pools import Pool
 from rollout_client.pools.spawn import WorkerProcess, spawn_worker
 from rollout_client.publishing.publisher import Published
+from rollout_client.training.stream import Group, Stream
 from rollout_client.training.tensors import mismatch, to_tensors
 from rollout_spool.errors import (
     CancelledError,
@@ -24,6 +25,7 @@ __all__ = [
     "CollectTimeoutError",
     "EngineError",
     "Episode",
+    "Group",
     "Pool",
     "Published",
     "RequestError",
@@ -32,6 +34,7 @@ __all__ = [
     "RolloutClient",
     "RolloutError",
     "SetupError",
+    "Stream",
     "WeightsError",
     "WorkerError",
     "WorkerProcess",

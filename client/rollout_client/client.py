@@ -1,7 +1,7 @@
 """`RolloutClient`: publish weights, submit requests, and collect checked results."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from typing import Any, Unpack
@@ -16,6 +16,7 @@ from rollout_client.core.submitter import Submitter
 from rollout_client.core.waiter import Waiter
 from rollout_client.pools.pending import PendingWorkers
 from rollout_client.publishing.publisher import Published, Publisher, PublishOptions
+from rollout_client.training.stream import Group, Stream
 from rollout_spool.errors import RequestError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import trainers
@@ -136,7 +137,7 @@ class RolloutClient:
         """Wait for a request, check its result, and remove a good one unless `keep`.
 
         With `max_staleness`, a result raises if any token is from weights more than that many
-        versions behind the newest of their run.
+        steps behind their run, or was abandoned. In a run without steps it counts versions.
         """
         [result] = self.as_completed(
             [request_id], timeout=timeout, keep=keep, max_staleness=max_staleness
@@ -177,6 +178,31 @@ class RolloutClient:
                     with suppress(TimeoutError):
                         deadline.run(ended.remove_collected)
                 yield result
+
+    def stream(
+        self,
+        prompts: Iterable[Any],
+        *,
+        name: str,
+        groups_per_step: int,
+        max_staleness: int,
+        max_tokens: int | Sequence[int],
+        run: str = "policy",
+        state: dict[str, Any] | None = None,
+        keep_if: Callable[[Group], object] | None = None,
+        **options: Unpack[Options],
+    ) -> Stream:
+        """A context that keeps the workers busy with one group of samples for each prompt.
+
+        `take()` gives a step's groups, none of whose tokens is over `max_staleness` steps old.
+        With `state` from `state_dict()`, it goes on from there and uses each prompt exactly once.
+        """
+        settings: dict[str, Any] = {"name": name, "run": run}
+        settings |= {"groups_per_step": groups_per_step, "max_staleness": max_staleness}
+        fields = dict(options, max_tokens=max_tokens)
+        return Stream(
+            self._spool, self._publisher, self._waiter, prompts, settings, fields, state, keep_if
+        )
 
     def partial(self, request_id: str) -> Result:
         """What workers have saved so far. It waits for nothing, and ends nothing.

@@ -34,7 +34,7 @@ class Batch:
         self._running: dict[int, _Running] = {}  # by sequence id
         self._by_attempt: dict[int, set[int]] = defaultdict(set)
         self._work = ipc.Work()
-        self._weights: dict[int, tuple[int | None, str]] = {}  # each slot's version and id
+        self._weights: dict[int, tuple[int | None, str, int | None]] = {}  # version, id and step
 
     def __bool__(self) -> bool:
         return bool(self._running)
@@ -107,12 +107,14 @@ class Batch:
         tails = self._engine.unfinished(known) if known else []
         return [self._output(self._running[tail.id], tail) for tail in tails if tail.token_ids]
 
-    def name_weights(self, slot: int, weights_id: str, version: int | None) -> None:
+    def name_weights(
+        self, slot: int, weights_id: str, version: int | None, step: int | None
+    ) -> None:
         """Call before they are loaded. It ends the spans of the slot's old weights."""
         for sequence_id, count in self._engine.progress().items() if self._running else ():
             if (running := self._running[sequence_id]).sequence.slot == slot:
                 self._end_span(running, count)
-        self._weights[slot] = version, weights_id
+        self._weights[slot] = version, weights_id, step
 
     def take_work(self) -> ipc.Work:
         """What the engine has done since the last call."""
@@ -128,10 +130,10 @@ class Batch:
 
     def _end_span(self, running: _Running, end: int) -> None:
         if running.spans is not None and end > running.in_spans:
-            version, weights_id = self._weights[running.sequence.slot]
+            version, weights_id, step = self._weights[running.sequence.slot]
             assert version is not None
             start, running.in_spans, offset = running.in_spans, end, running.sequence.resumed
-            running.spans.append(Span(offset + start, offset + end, version, weights_id))
+            running.spans.append(Span(offset + start, offset + end, version, weights_id, step))
 
     def _output(self, running: _Running, tail: Sample) -> ipc.Output:
         start = running.sequence.resumed + running.sent

@@ -139,7 +139,7 @@ class EngineRunner:
     def _swap(self, new: Prepared, slot: int | None) -> float:
         """Returns for how long the engine stood still."""
         began_at = time.monotonic()
-        self._batch.name_weights(slot or 0, new.weights_id, new.version)
+        self._batch.name_weights(slot or 0, new.weights_id, new.version, new.step)
         if slot is None:
             same_base = self._loaded is not None and self._loaded.base_id == new.base_id
             try:

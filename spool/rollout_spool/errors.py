@@ -78,7 +78,7 @@ class CollectTimeoutError(RolloutError, TimeoutError):
 class SetupError(RolloutError):
     """The spool, a setting or the installation is unusable."""
 
-    codes = ("bad_setting", "bad_spool", "setup_failed")
+    codes = ("bad_setting", "bad_spool", "setup_failed", "superseded")
 
 
 class DiskError(SetupError, OSError):

@@ -11,6 +11,7 @@ import pytest
 from rollout_client import RolloutClient, WeightsError
 from rollout_spool.checkpoints import pins
 from rollout_spool.checkpoints.manifest import versions_in
+from rollout_spool.fs import leases
 from rollout_spool.upkeep import retention
 from rollout_spool.upkeep.cleanup import sweep
 from tests import scripted
@@ -176,14 +177,14 @@ def test_a_pin_on_an_adapter_spares_its_base(site):
 
 
 def test_the_pin_of_a_dead_process_lapses_and_a_live_one_is_renewed(site, monkeypatch):
-    monkeypatch.setattr(pins, "_EVERY_S", 0.02)
+    monkeypatch.setattr(leases, "_EVERY_S", 0.02)
     code = "import os, sys, rollout_client as r\n"
     code += "with r.RolloutClient(sys.argv[1]).pin(sys.argv[2]): os._exit(0)"
     subprocess.run([sys.executable, "-c", code, site.root, publish(site, 1)], check=True)
     with site.client.pin(publish(site, 2)):
         publish(site, 3, keep=1)
         assert present(site) == [1, 2, 3]
-        age(site, pins.LEASE_S + 5)
+        age(site, leases.LEASE_S + 5)
         until(lambda: pins.held(site.spool.checkpoints / "policy", site.spool.now()))
         publish(site, 4, keep=1)
     assert versions(site) == [2, 4]

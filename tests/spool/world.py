@@ -11,6 +11,7 @@ from contextlib import suppress
 import msgspec
 
 from rollout_client import CancelledError, RolloutClient
+from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import claims, tickets
 from rollout_spool.queue.tickets import RequestSummary
@@ -69,7 +70,7 @@ class World:
                     results.hand_back(file, move_to)
                 else:
                     source = Provenance(worker_id=worker_id, host="", version="")
-                    results.answer(file, job.result(_LOADED, None, source, 0))
+                    results.answer(file, job.result(_LOADED, Weights("/w", "w"), source, 0))
                     results.write_pending()
 
     def move(self, worker_id):

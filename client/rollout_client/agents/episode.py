@@ -32,11 +32,14 @@ class Turn:
     weights_version: int | None  # the oldest that it came from, if the weights were published
     weight_spans: list[Span] | None = None  # with `follow`; they count from `start`
     sampling: dict[str, Any] | None = None  # from the gateway: the options that the caller set
+    step: int | None = None  # the oldest that it came from, if the weights were published with one
+    abandoned: bool = False  # whether a rollback had abandoned any of its weights
 
     @staticmethod
     def of(result: Result, prompt: int, sample: int) -> "Turn":
         start = len(result.prompt_token_ids[prompt])
         spans = result.weight_spans[prompt][sample] if result.weight_spans else None
+        sources = result.spans(prompt, sample)
         return Turn(
             start=start,
             end=start + len(result.completions[prompt][sample]),
@@ -44,6 +47,8 @@ class Turn:
             weights_id=spans[0].weights_id if spans else result.weights_id,
             weights_version=spans[0].weights_version if spans else result.weights_version,
             weight_spans=spans,
+            step=sources[0].step if sources else None,
+            abandoned=any(span.abandoned for span in sources),
         )
 
 

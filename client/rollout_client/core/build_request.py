@@ -96,7 +96,7 @@ def _encoded(rows: list[Any], set_aside: dict[int, Raw]) -> list[Raw]:
     return [set_aside.get(index) or Raw(encode_value(row)) for index, row in enumerate(rows)]
 
 
-def _outline(spool: Spool, fields: dict[str, Any]) -> Request:
+def validated(fields: dict[str, Any]) -> Request:
     try:
         plain = msgspec.to_builtins(fields | {"prompts": None}, enc_hook=_plain)
         plain["prompts"] = msgspec.to_builtins(  # bytes are refused below, not sent as base64
@@ -105,7 +105,11 @@ def _outline(spool: Spool, fields: dict[str, Any]) -> Request:
         json.dumps(_free_form(plain), allow_nan=False)  # NaN would arrive as null
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the request cannot be written as JSON: {error}") from None
-    drafted = request.validate(plain, one_file=False)
+    return request.validate(plain, one_file=False)
+
+
+def _outline(spool: Spool, fields: dict[str, Any]) -> Request:
+    drafted = validated(fields)
     location = weights.locate(os.path.expanduser(drafted.weights_dir), os.getcwd())
     stamp = drafted.weights_id
     if stamp is None and os.path.isabs(location):

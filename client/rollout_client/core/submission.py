@@ -9,10 +9,11 @@ from copy import copy
 
 import msgspec
 
-from rollout_client.core import validate_result
+from rollout_client.core import staleness, validate_result
 from rollout_client.core.availability import naming_old_workers
 from rollout_client.core.partial import partial
-from rollout_spool.checkpoints import weights
+from rollout_spool.checkpoints import manifest, weights
+from rollout_spool.checkpoints.history import History
 from rollout_spool.errors import RequestError, ResultError, RolloutError
 from rollout_spool.fs.layout import Spool, spool_errors
 from rollout_spool.prompts import images
@@ -43,7 +44,7 @@ class Summaries:
         self.by_id[summary.request_id] = summary
         if len(self.by_id) >= self._sweep_at:
             with suppress(OSError):  # the request is queued, so its id must reach the caller
-                for request_id in claims.absent(spool, set(self.by_id)):
+                for request_id in set(self.by_id) - claims.all_ids(spool):
                     self.by_id.pop(request_id, None)
             self._sweep_at = max(_SUMMARIES_BEFORE_A_SWEEP, 2 * len(self.by_id))
 
@@ -58,6 +59,12 @@ def unknown_request(spool: Spool, request_id: str) -> RequestError:
         "unknown_request",
         request_id=request_id,
     )
+
+
+def forget(spool: Spool, part_id: str) -> None:
+    """Remove the record of a request that has ended, and has no ticket left."""
+    claims.remove_result(spool, part_id)
+    summaries[spool.real_root].by_id.pop(part_id, None)
 
 
 def discard(spool: Spool, request_id: str) -> bool:
@@ -83,19 +90,21 @@ def discard(spool: Spool, request_id: str) -> bool:
 class Submission:
     """Nothing here waits for a worker. Every call but `check` may block on the filesystem."""
 
-    def __init__(self, spool: Spool, request_id: str) -> None:
+    def __init__(self, spool: Spool, request_id: str, *, listed: bool = False) -> None:
+        """`listed` is for a stream's request, which has no ticket and needs no search."""
         self.request_id = check_id(request_id)
-        self._spool = spool
+        self._spool, self._listed = spool, listed
         self._summaries = summaries[spool.real_root].by_id
         self._parts = {request_id: self._summaries.get(request_id)}
         self._ticket = None
+        self.history: History | None = None  # of its run, as `result` found it
         self._records: dict[str, bytes] = {}
         self._results: dict[str, Result] = {}
         self._errors: dict[str, RolloutError] = {}
         self._abandoned: Exception | None = None
         self._removal = threading.Lock()
         self._removed = self._kept = False
-        if self._parts[request_id] is None:
+        if self._parts[request_id] is None and not listed:
             with spool_errors(spool):
                 if ticket := tickets.read(spool, request_id):
                     tickets.enqueue_staged(spool, ticket)
@@ -151,9 +160,17 @@ class Submission:
         if self._abandoned:
             raise self._abandoned
         result = self._join([self._results[part_id] for part_id in self._parts])
+        self.history = self._place_on_line(result, always=max_staleness is not None)
         if max_staleness is not None:
-            validate_result.check_staleness(result, result.weights_dir or "", max_staleness)
+            staleness.check(result, self.history, max_staleness)
         return result
+
+    def results_so_far(self) -> list[Result]:
+        """The sound results of the parts that have ended."""
+        for part_id in self._parts:
+            if (record := self.read(part_id)) is not None:
+                self.check(part_id, record)
+        return list(self._results.values())
 
     def partial(self) -> Result:
         """The records of the parts that have ended, joined with what is saved of the others."""
@@ -161,7 +178,20 @@ class Submission:
             parts = [self._partial_of(part_id) for part_id in self._parts]
         if self._errors:
             raise self._first_error()
-        return self._join([part for part in parts if part is not None])
+        self._place_on_line(result := self._join([part for part in parts if part is not None]))
+        return result
+
+    def _place_on_line(self, result: Result, *, always: bool = False) -> History | None:
+        """A result that names no step costs no look at its run, unless its request named one."""
+        stepped = self._listed or any(s and s.step is not None for s in self._parts.values())
+        if not (always or stepped or result.oldest_step is not None):
+            return None
+        if result.oldest_version is None:
+            return None
+        head = manifest.head_of(manifest.run_of(result.weights_dir or ""))
+        if head and head.history:
+            staleness.place_on_line(result, head.history)
+        return head.history if head else None
 
     def _partial_of(self, part_id: str) -> Result | None:
         while (saved := partial(self._spool, part_id)) is None:
@@ -208,8 +238,7 @@ class Submission:
         if self._ticket:  # first: left alone, it would stand for a request that no longer exists
             tickets.discard(self._spool, self.request_id)
         for part_id in self._parts:
-            claims.remove_result(self._spool, part_id)
-            self._summaries.pop(part_id, None)
+            forget(self._spool, part_id)
 
     def remove_collected(self) -> None:
         """`remove`, for a result that its caller is to get even if that fails."""

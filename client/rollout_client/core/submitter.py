@@ -11,10 +11,11 @@ from rollout_client.core import build_request, submission
 from rollout_client.core.attachments import Attachments
 from rollout_client.core.draft import Draft
 from rollout_client.publishing.publisher import Published
+from rollout_spool.checkpoints import manifest
 from rollout_spool.errors import WeightsError
 from rollout_spool.fs.layout import Spool, spool_errors
 from rollout_spool.queue import claims, tickets
-from rollout_spool.queue.tickets import RequestSummary
+from rollout_spool.queue.tickets import RequestSummary, Ticket
 from rollout_spool.records.request import Request, check_id
 from rollout_spool.upkeep import retention
 
@@ -24,12 +25,23 @@ class Submitter:
         self._spool = spool
 
     def submit(
-        self, fields: dict[str, Any], given_id: str | None, *, split: bool, search: bool = True
+        self,
+        fields: dict[str, Any],
+        given_id: str | None,
+        *,
+        split: bool,
+        search: bool = True,
+        fresh_id: str | None = None,
     ) -> str:
-        """Without `search`, an earlier request with this id is known only by its ticket."""
-        request_id = build_request.new_request_id() if given_id is None else check_id(given_id)
+        """Without `search`, an earlier request with this id is known only by its ticket.
+
+        A `fresh_id` is one that nobody has used. Like one made here, it needs no ticket.
+        """
+        request_id = fresh_id or build_request.new_request_id() if given_id is None else given_id
+        check_id(request_id)
+        step = None
         if isinstance(known := fields["weights_dir"], Published) and not fields.get("weights_id"):
-            fields["weights_id"] = known.weights_id
+            fields["weights_id"], step = known.weights_id, known.step
         attachments = Attachments(self._spool)
         with spool_errors(self._spool):
             whole = build_request.draft(self._spool, attachments.attach(fields))
@@ -40,11 +52,11 @@ class Submitter:
             count = build_request.count_parts(whole.outline, self._count_workers) if spread else 1
             parts = build_request.split(whole, request_id, count, spread=spread)
             if given_id is None and len(parts) == 1:
-                summary, data = _file(request_id, whole)
+                summary, data = _file(request_id, whole, step)
                 self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
                 submission.summaries[self._spool.real_root].add(self._spool, summary)
             else:
-                files = [partial(_file, *part) for part in parts.items()]
+                files = [partial(_file, *part, step) for part in parts.items()]
                 unsplit = whole.encode if search and given_id is not None else None
                 tickets.issue(self._spool, request_id, whole.digest(), files, unsplit=unsplit)
             self._protect_weights(whole.outline, request_id)
@@ -52,14 +64,36 @@ class Submitter:
         return request_id
 
     def _as_first_submitted(self, request: Request, request_id: str) -> Request:
-        """A restarted trainer publishes the same weights again, as another version."""
+        """A restarted trainer publishes the same weights again, as another version.
+
+        What the id stands for is adopted, unless a rollback has abandoned its weights.
+        """
         if request.weights_id is None or not (ticket := tickets.read(self._spool, request_id)):
             return request
         first = ticket.parts[0]
+        if self._was_abandoned(ticket, request_id):
+            submission.discard(self._spool, request_id)
+            return request
         same_run = os.path.dirname(first.weights_dir) == os.path.dirname(request.weights_dir)
         if first.weights_id == request.weights_id and (same_run or not request.follow):
             return replace(request, weights_dir=first.weights_dir)
         return request
+
+    def _was_abandoned(self, ticket: Ticket, request_id: str) -> bool:
+        """Workers themselves draw again what a running follower has from abandoned weights."""
+        first = ticket.parts[0]
+        location = os.path.join(self._spool.root, first.weights_dir)
+        version = retention.version_at(self._spool, location)
+        head = manifest.head_of(manifest.run_of(location)) if version else None
+        if not (version and head and (history := head.history)):
+            return False
+        if history.abandons(first.weights_id, first.step, version.number):
+            return True
+        records = (
+            submission.Submission(self._spool, request_id).results_so_far() if first.follow else []
+        )
+        spans = (span for result in records for span in result.sources())
+        return any(history.abandons(s.weights_id, s.step, s.weights_version) for s in spans)
 
     def _count_workers(self) -> int:
         """One listing, however many they are. The dead are in it until their lease has passed."""
@@ -79,6 +113,6 @@ class Submitter:
                 raise WeightsError(message, "weights_not_found", request_id=request_id)
 
 
-def _file(part_id: str, part: Draft) -> tuple[RequestSummary, bytes]:
+def _file(part_id: str, part: Draft, step: int | None) -> tuple[RequestSummary, bytes]:
     data = part.encode()
-    return RequestSummary.of(part_id, part.outline, data), data
+    return RequestSummary.of(part_id, part.outline, data, step), data

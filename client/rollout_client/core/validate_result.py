@@ -6,9 +6,7 @@ from itertools import accumulate, chain
 
 import msgspec
 
-from rollout_spool.checkpoints.manifest import run_of, versions_in
-from rollout_spool.errors import RequestError, ResultError, WeightsError, error_for
-from rollout_spool.fs.files import list_names
+from rollout_spool.errors import ResultError, WeightsError, error_for
 from rollout_spool.queue.tickets import RequestSummary
 from rollout_spool.records import array_record
 from rollout_spool.records.result import COLUMNS, Result
@@ -140,16 +138,3 @@ def merge(request_id: str, parts: list[Result]) -> Result:
         ),
         **joined,
     )
-
-
-def check_staleness(result: Result, location: str, max_staleness: int) -> None:
-    if (oldest := result.oldest_version) is None:
-        raise RequestError(f"`max_staleness` needs published weights, and {location} is not")
-    newest = max([oldest, *versions_in(list_names(run_of(location)))])
-    if newest - oldest > max_staleness:
-        raise ResultError(
-            f"request {result.request_id} has tokens from version {oldest}, which is "
-            f"{newest - oldest} behind version {newest}; max_staleness is {max_staleness}",
-            "stale_result",
-            request_id=result.request_id,
-        )

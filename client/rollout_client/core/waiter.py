@@ -32,6 +32,9 @@ class Waiter:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for submission in set(self._awaited.values()):
             self.drop(submission)
 

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from rollout_client.publishing.ownership import check_still_ours
 from rollout_spool.checkpoints import weights
 from rollout_spool.checkpoints.manifest import Base, Manifest, read_manifest, version_name
 from rollout_spool.errors import SetupError, WeightsError
@@ -25,10 +26,12 @@ if TYPE_CHECKING:  # these need numpy or torch, so they are imported on first us
 log = logging.getLogger(__name__)
 
 _DELETE_WAIT_S = 2.0
+_DENSE_BEFORE_A_WARNING = 2
 
 
 class PublishOptions(TypedDict, total=False):
     run: str
+    step: int | None
     dtype: Any
     delta: bool
     full_every: int
@@ -40,9 +43,12 @@ class PublishOptions(TypedDict, total=False):
 class Published(os.PathLike[str]):
     """A version in the spool. Pass it as `weights_dir`."""
 
+    step: int | None = None  # also for one that an earlier release pickled
+
     def __init__(self, path: str, manifest: Manifest) -> None:
         self.path = path
         self.version = manifest.version
+        self.step = manifest.step
         self.weights_id = manifest.weights_id
         self.kind = manifest.kind
         stored = [manifest.delta.file] if manifest.delta else manifest.files.values()
@@ -66,6 +72,9 @@ class _Run:
     snapshot: "WeightsCopy | None" = None
     last: Manifest | None = None  # of the version that the snapshot holds
     deltas: int = 0  # since the last full checkpoint
+    too_dense: int = 0  # how many deltas in a row have come out as full checkpoints
+    newest: Manifest | None = None  # that this client wrote
+    latest: "tuple[int | None, Future[Published]] | None" = None  # its last call's step and outcome
 
 
 def _delete_in_background(folders: list[Folder]) -> None:
@@ -87,6 +96,7 @@ class Publisher:
         *,
         background: bool,
         run: str = "policy",
+        step: int | None = None,
         dtype: Any = None,
         delta: bool = False,
         full_every: int = 50,
@@ -96,6 +106,9 @@ class Publisher:
     ) -> "Future[Published]":
         if full_every < 1 or (keep is not None and keep < 1):
             raise SetupError("`full_every` and `keep` must be at least 1")
+        if step is not None and not (hasattr(step, "__index__") and 0 <= step < 2**53):
+            raise SetupError(f"`step` must be a whole number from 0 on, not {step!r}")
+        step = None if step is None else int(step)
         state, outcome = self._runs[check_id(run)], Future[Published]()
         source, ranks = self._source(model, tokenizer, dtype, witness)
         new: Future[NewVersion] = Future()
@@ -103,9 +116,8 @@ class Publisher:
         try:
             if ranks is None or ranks.writes:
                 try:
-                    new.set_result(
-                        self._new_version(source, state, base, delta, full_every, background)
-                    )
+                    drafted = self._new_version(source, state, base, delta, full_every, background)
+                    new.set_result(replace(drafted, step=step))
                 except Exception as error:  # every rank gets it, as the outcome
                     new.set_exception(error)
             if ranks and (background or not ranks.writes):
@@ -134,11 +146,16 @@ class Publisher:
             finally:
                 state.lock.release()
 
+        state.latest = step, outcome
         if background:
             threading.Thread(target=finish, name="rollout-publish").start()
         else:
             finish()
         return outcome
+
+    def latest(self, run: str) -> "tuple[int | None, Future[Published]] | None":
+        """The step and the outcome of this client's last call for a run, which may be under way."""
+        return self._runs[run].latest
 
     def _source(
         self, model: Any, tokenizer: Any, dtype: Any, witness: bool
@@ -188,6 +205,13 @@ class Publisher:
         patches = snapshot.take(source.files, compare=compare)
         source.check_unchanged()
         source.check_unchanged = lambda: None
+        if compare:
+            state.too_dense = state.too_dense + 1 if patches is None else 0
+            if state.too_dense == _DENSE_BEFORE_A_WARNING:
+                log.warning(
+                    "deltas keep coming out as full checkpoints, since too many bytes change. In "
+                    "float32 nearly all do; publish with dtype='bfloat16', or drop `delta`"
+                )
         change = (last, patches) if last and patches is not None else None
         return replace(new, files=snapshot.streams(), change=change)
 
@@ -209,13 +233,19 @@ class Publisher:
     ) -> Manifest:
         from rollout_client.publishing.writer import write_version
 
+        def before_commit(head: Manifest | None) -> None:
+            source.check_unchanged()
+            check_still_ours(run, state.newest, head, strict=new.step is not None)
+
         folder = self._spool.checkpoints / run
         if new.change and not self._still_there(run, new.change[0]):
             new = replace(new, change=None)
-        manifest = write_version(folder, new, source.check_unchanged)
+        manifest = state.newest = write_version(folder, new, before_commit)
         # A pruner may have looked just before this version came to need its base.
         if new.change and not self._still_there(run, new.change[0]):
-            manifest = write_version(folder, replace(new, change=None), source.check_unchanged)
+            manifest = state.newest = write_version(
+                folder, replace(new, change=None), before_commit
+            )
         if manifest.base:
             location = weights.locate(manifest.base.weights_dir, self._spool.root)
             version = retention.version_at(self._spool, location)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 import msgspec
 
+from rollout_client.publishing.ownership import this_process
 from rollout_client.publishing.source import Stream
 from rollout_spool.checkpoints import hashing
+from rollout_spool.checkpoints.history import Point, extended
 from rollout_spool.checkpoints.manifest import (
     DELTA_FILE,
     MANIFEST_FILE,
@@ -19,9 +21,11 @@ from rollout_spool.checkpoints.manifest import (
     Manifest,
     Witness,
     content_id,
+    head_of,
     version_name,
     versions_in,
 )
+from rollout_spool.errors import WeightsError
 from rollout_spool.fs.files import Folder, nonce
 
 
@@ -31,10 +35,14 @@ class NewVersion:
     base: Base | None
     witness: Witness | None
     deltas_follow: bool
+    step: int | None = None
     change: tuple[Manifest, list[bytes]] | None = None  # store these patches to that version alone
 
 
-def write_version(run: Folder, new: NewVersion, before_commit: Callable[[], None]) -> Manifest:
+def write_version(
+    run: Folder, new: NewVersion, before_commit: Callable[[Manifest | None], None]
+) -> Manifest:
+    """`before_commit` gets the version that this one is about to follow, and may raise."""
     run.make()
     partial = run / f"partial.{nonce()}"
     partial.make()
@@ -49,11 +57,17 @@ def write_version(run: Folder, new: NewVersion, before_commit: Callable[[], None
             delta = Delta(previous.version, previous.weights_id, stored, blocks)
         else:
             files = {name: _write(partial, name, stream) for name, stream in new.files.items()}
-        before_commit()
+        weights_id = content_id(files, new.base)
         while True:
+            # The number is chosen first. If another trainer gets in between, the commit fails.
+            version = max(versions_in(run.names()), default=0) + 1
+            before_commit(head := _head(run, needed=new.step is not None))
+            point = None if new.step is None else Point(new.step, weights_id, version)
             manifest = Manifest(
-                version=max(versions_in(run.names()), default=0) + 1,
-                weights_id=content_id(files, new.base),
+                version=version,
+                weights_id=weights_id,
+                history=extended(head.history if head else None, point) if point else None,
+                publisher=this_process(),
                 files=files,
                 delta=delta,
                 deltas_follow=new.deltas_follow,
@@ -65,6 +79,16 @@ def write_version(run: Folder, new: NewVersion, before_commit: Callable[[], None
     finally:
         with suppress(OSError):  # then a later prune clears it
             run.remove_tree(partial.parts[-1])
+
+
+def _head(run: Folder, *, needed: bool) -> Manifest | None:
+    try:
+        return head_of(run.path)
+    except WeightsError as error:
+        if needed:
+            error.message += "; remove that version, and the run goes on from the one before"
+            raise
+        return None
 
 
 def _hashes(stream: Stream) -> tuple[FileEntry, str]:

@@ -1,12 +1,12 @@
 """Rollouts as tensors, and how far the sampler is from the trainer."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
-from rollout_client.agents.episode import Episode
-from rollout_spool.records.result import Result
+from rollout_client.agents.episode import Episode, Turn
+from rollout_spool.records.result import Result, Span
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +21,11 @@ class Tensors:
     attention_mask: Any = None  # unless packed: with one, transformers attends across samples
     completion_mask: Any
     logprobs: Any
-    prompt_index: Any  # [sample]: which prompt, or which episode
+    prompt_index: Any  # [sample]: which prompt, counted through all the results, or which episode
     position_ids: Any = None  # if packed
     cu_seqlens: Any = None  # if packed: where each sample starts, and where the last ends
     routed_experts: Any = None  # [row, token, layer, k]; -1 for a token that no model has read
+    steps: Any = None  # of the weights that drew each token; -1 if none did, or they were abandoned
 
     def __post_init__(self) -> None:
         """Leave only arrays in `vars`, so that a caller can move them all to a device."""
@@ -50,10 +51,11 @@ class _Sample(NamedTuple):
     mask: Sequence[int] | int  # for the rest, as are the logprobs
     logprobs: Sequence[float]
     routed_experts: Any
+    steps: list[tuple[int, int, int]]  # the start and end within the rest, and the step
 
 
 def to_tensors(
-    rollouts: Result | Sequence[Episode],
+    rollouts: Result | Sequence[Result] | Sequence[Episode],
     pad_token_id: int = 0,
     framework: Literal["torch", "numpy"] = "torch",
     *,
@@ -65,7 +67,7 @@ def to_tensors(
         raise ValueError(f"framework is {framework!r}; choose torch or numpy")
     samples = list(_samples(rollouts))
     lengths = [len(sample.prompt) + len(sample.rest) for sample in samples]
-    bounds = np.array([0, *accumulate(lengths)], np.int32)
+    bounds = np.array([0, *itertools.accumulate(lengths)], np.int32)
     shape = (1, sum(lengths)) if packed else (len(samples), max(lengths, default=0))
     arrays: dict[str, Any] = {
         "input_ids": np.full(shape, pad_token_id, np.int64),
@@ -78,6 +80,8 @@ def to_tensors(
         if len(routed) < len(samples):
             raise ValueError("only some of these samples have routed experts")
         arrays["routed_experts"] = np.full((*shape, *routed[0].shape[1:]), -1, np.int16)
+    if any(sample.steps for sample in samples):
+        arrays["steps"] = np.full(shape, -1, np.int64)
     for number, (sample, length) in enumerate(zip(samples, lengths, strict=True)):
         row, start = (0, int(bounds[number])) if packed else (number, 0)
         middle, end = start + len(sample.prompt), start + length
@@ -85,6 +89,8 @@ def to_tensors(
         arrays["input_ids"][row, middle:end] = sample.rest
         arrays["completion_mask"][row, middle:end] = sample.mask
         arrays["logprobs"][row, middle:end] = sample.logprobs
+        for first, last, step in sample.steps:
+            arrays["steps"][row, middle + first : middle + last] = step
         if packed:
             arrays["position_ids"][row, start:end] = np.arange(length)
         else:
@@ -100,15 +106,39 @@ def to_tensors(
     return Tensors(**arrays)
 
 
-def _samples(rollouts: Result | Sequence[Episode]) -> Iterator[_Sample]:
-    if not isinstance(rollouts, Result):
-        for index, each in enumerate(rollouts):
-            yield _Sample(index, (), each.token_ids, each.mask, each.logprobs, each.routed_experts)
-        return
-    for index, prompt in enumerate(rollouts.prompt_token_ids):
-        for number, completion in enumerate(rollouts.completions[index]):
-            experts = rollouts.routed_experts and rollouts.routed_experts[index][number]
-            yield _Sample(index, prompt, completion, 1, rollouts.logprobs[index][number], experts)
+def _samples(rollouts: Result | Sequence[Result] | Sequence[Episode]) -> Iterator[_Sample]:
+    indexes = itertools.count()
+    for each in [rollouts] if isinstance(rollouts, Result) else rollouts:
+        if not isinstance(each, Result):
+            steps = [step for turn in each.turns for step in _turn_steps(turn)]
+            yield _Sample(
+                next(indexes),
+                (),
+                each.token_ids,
+                each.mask,
+                each.logprobs,
+                each.routed_experts,
+                steps,
+            )
+            continue
+        for (row, prompt), index in zip(enumerate(each.prompt_token_ids), indexes, strict=False):
+            for number, completion in enumerate(each.completions[row]):
+                experts = each.routed_experts and each.routed_experts[row][number]
+                logprobs, steps = each.logprobs[row][number], _steps(each.spans(row, number), 0)
+                yield _Sample(index, prompt, completion, 1, logprobs, experts, steps)
+
+
+def _steps(spans: list[Span], offset: int) -> list[tuple[int, int, int]]:
+    return [
+        (offset + span.start, offset + span.end, -1 if span.abandoned else span.step)
+        for span in spans
+        if span.step is not None
+    ]
+
+
+def _turn_steps(turn: Turn) -> list[tuple[int, int, int]]:
+    whole = Span(0, turn.end - turn.start, 0, "", turn.step, turn.abandoned)
+    return _steps(turn.weight_spans or [whole], turn.start)
 
 
 def mismatch(sampler_logprobs: Any, trainer_logprobs: Any, mask: Any, cap: float = 2.0) -> Mismatch:

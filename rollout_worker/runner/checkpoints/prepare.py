@@ -29,6 +29,7 @@ class Prepared:
     weights_id: str
     base_id: str  # the same, unless these are an adapter
     version: int | None
+    step: int | None
     witness: Witness | None
     check_unchanged: Callable[[], None]  # call once the engine has read the files
 
@@ -95,7 +96,13 @@ class Preparer:
         top = adapter or base
         witness = top.manifest.witness if top.manifest else None
         return Prepared(
-            model, top.weights_id, base.weights_id, wanted.version, witness, base.check_unchanged
+            model,
+            top.weights_id,
+            base.weights_id,
+            wanted.version,
+            wanted.step,
+            witness,
+            base.check_unchanged,
         )
 
     def _files(self, wanted: Weights) -> _Files:

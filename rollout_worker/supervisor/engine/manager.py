@@ -84,6 +84,10 @@ class EngineManager:
     def loaded(self) -> ipc.Loaded | None:
         return self.slots.latest.loaded if self.slots.latest else None
 
+    @property
+    def loading(self) -> list[Weights]:
+        return [self._loading.weights] if self._loading and self.phase is Phase.LOADING else []
+
     def send(self, command: ipc.Command) -> None:
         if self._process:
             self._process.send(command)

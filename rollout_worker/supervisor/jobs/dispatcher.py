@@ -8,6 +8,7 @@ from collections.abc import Callable
 import msgspec
 
 from rollout_spool.checkpoints import weights
+from rollout_spool.checkpoints.history import History
 from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import EngineError, RolloutError, WeightsError
 from rollout_spool.records.result import Provenance
@@ -90,6 +91,16 @@ class Dispatcher:
         job.weights, job.named_version = found, named.version if named else job.named_version
         if job.state is JobState.FINDING_WEIGHTS:
             self._enter(job, JobState.READY)
+
+    def roll_back(self, job: Job, history: History) -> None:
+        """Take a follower off weights that its run has abandoned, and drop what they drew."""
+        job.named_version = None  # so it joins no running batch, which may be on such weights
+        if job.state is JobState.RUNNING:
+            self._engine.send(ipc.Abort(job.attempt_id))
+            del self._in_engine[job.attempt_id]
+            self._enter(job, JobState.READY)
+        if not job.in_engine:  # else it is on its way to another worker, which will do this
+            job.discard_abandoned(history)
 
     def fail(self, job: Job, error: RolloutError) -> None:
         self.drop(job)
@@ -277,7 +288,7 @@ class Dispatcher:
             swap_seconds=job.swap_seconds,
         )
         self.drop(job)
-        self._results.answer(job.file, job.result(held.loaded, used.version, source, self._clock()))
+        self._results.answer(job.file, job.result(held.loaded, used, source, self._clock()))
         engine.served()
         self._backoff.served()
 

@@ -6,11 +6,13 @@ import secrets
 import struct
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import chain
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
+from rollout_spool.checkpoints.history import History
 from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import EngineError
 from rollout_spool.prompts import images
@@ -152,6 +154,20 @@ class Job:
         folder = self.images_folder if _has_images(asked) else None
         return ipc.Add(attempt_id, msgspec.json.encode(asked), seeds, drawn, folder, self.slot)
 
+    def discard_abandoned(self, history: History) -> None:
+        """Forget each sample that has a token from weights that a rollback has abandoned.
+
+        It starts again with the same seed, so a long sample is no likelier to end early for it.
+        """
+        pieces = chain(self.samples.finished.values(), *self.samples.unfinished.values())
+        spans = ((piece.index, span) for piece in pieces for span in piece.spans or ())
+        if lost := {
+            i for i, s in spans if history.abandons(s.weights_id, s.step, s.weights_version)
+        }:
+            self.unsaved = [piece for piece in self.unsaved if piece.index not in lost]
+        for index in lost:
+            self.samples.discard(index)
+
     def accept(self, event: ipc.Accepted) -> None:
         sent: list[Any] = self.prompt_token_ids or self.request.prompts
         pairs = zip(event.prompt_token_ids, sent, strict=True)
@@ -204,9 +220,7 @@ class Job:
             f"for {where}"
         )
 
-    def result(
-        self, loaded: ipc.Loaded, version: int | None, source: Provenance, now: float
-    ) -> Result:
+    def result(self, loaded: ipc.Loaded, used: Weights, source: Provenance, now: float) -> Result:
         """The job's result, whose samples are already encoded: as JSON, or as tensors."""
         assert self.origin and self.prompt_token_ids
         tools = self.request.tools
@@ -225,7 +239,8 @@ class Job:
             request_digest=self.digest,
             weights_dir=self.request.weights_dir,
             weights_id=loaded.weights_id,
-            weights_version=version,
+            weights_version=used.version,
+            step=used.step,
             witness_gap=loaded.witness_gap,
             seed=self.origin.seed,
             logprob_convention=self.origin.logprob_convention,

@@ -2,11 +2,13 @@
 
 import logging
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
 from rollout_spool.checkpoints import manifest, weights
+from rollout_spool.checkpoints.history import History
 from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import RequestError, WeightsError
 from rollout_spool.fs.layout import Spool
@@ -22,6 +24,7 @@ NFS_LAG_S = 2.0  # how long weights may be absent, or other than stamped, after 
 PASSING_S = 15.0  # how long an error such as EIO is given to pass
 _LEAST_PATIENCE_S = 0.3
 _RETRY_S = 0.1
+_RUNS_REMEMBERED = 64
 _FOLLOW_EVERY_S = 0.05
 _PREFETCH_EVERY_S = 0.5
 
@@ -37,25 +40,24 @@ class WeightWatcher:
         self._failing: dict[Job, tuple[float, float]] = {}  # when to look again, and to give up
         self._followed_at = self._prefetched_at = -math.inf
         self._prefetched: str | None = None
+        self._heads: dict[str, tuple[object, Weights, History | None]] = {}  # by weights key
 
     def look(self) -> None:
         now, jobs = self._clock(), self._work.jobs
         if self._failing:
             self._failing = {job: self._failing[job] for job in jobs if job in self._failing}
         self._find([job for job in jobs if job.state is JobState.FINDING_WEIGHTS])
-        loaded = self._engine.weights
-        if loaded is None or self._engine.phase is not Phase.READY:
+        if self._engine.phase is not Phase.READY:
             return
+        loaded = self._engine.weights
         if now - self._followed_at >= _FOLLOW_EVERY_S:
             self._followed_at, runs = now, defaultdict(list)
             for job in jobs:
                 if job.request.follow and job.weights:
                     runs[job.weights_key].append(job)
             for followers in runs.values():
-                if any(job.in_engine for job in followers):
-                    self._prefetched_at = now
-                    self._follow(followers)
-        if loaded.version is not None and now - self._prefetched_at >= _PREFETCH_EVERY_S:
+                self._follow(followers)
+        if loaded and loaded.version and now - self._prefetched_at >= _PREFETCH_EVERY_S:
             self._prefetched_at = now
             self._prefetch(loaded)
 
@@ -77,22 +79,59 @@ class WeightWatcher:
                         message = f"`follow` needs published weights, and {job.location} is not"
                         self._work.fail(job, RequestError(message))
                     else:
-                        newest = self._identify(manifest.newest(job.location)) if follow else found
-                        self._failing.pop(job, None)
-                        self._work.set_weights(job, newest, named=found)
+                        self._start_with(job, found)
                 except WeightsError as error:
                     self._failed([job], error)
 
+    def _start_with(self, job: Job, named: Weights) -> None:
+        newest, history = self._newest(job) if job.request.follow else (named, None)
+        if history:
+            job.discard_abandoned(history)
+        self._failing.pop(job, None)
+        # It may join followers that are behind, unless the run has dropped their version.
+        run = os.path.dirname(newest.location)
+        loaded = [slot.weights for slot in self._engine.slots.held.values()] + self._engine.loading
+        earlier = (w for w in loaded if w != newest and os.path.dirname(w.location) == run)
+        may_join = job.request.follow and all(self._is_on_line(w, history) for w in earlier)
+        self._work.set_weights(job, newest, named=named if may_join else None)
+
     def _follow(self, followers: list[Job]) -> None:
         try:
-            newest = manifest.newest(followers[0].location)
-            known = followers[0].weights
-            same = known and all(
-                job.weights and job.weights.location == newest for job in followers
-            )
-            self._found(followers, known if known and same else self._identify(newest))
+            newest, history = self._newest(followers[0])
         except WeightsError as error:  # meanwhile they go on with the version that they have
             self._failed(followers, error)
+            return
+        # Followers that wait for a load keep its version, or quick publishing would starve them.
+        if moving := any(job.in_engine for job in followers):
+            self._prefetched_at = self._clock()
+        for job in followers:
+            self._failing.pop(job, None)
+            if (was := job.weights) is newest or was is None:
+                continue
+            if history and history.abandons(was.weights_id, was.step, was.version):
+                self._work.roll_back(job, history)
+                self._work.set_weights(job, newest)
+            elif moving:
+                self._work.set_weights(job, newest)
+
+    def _newest(self, follower: Job) -> tuple[Weights, History | None]:
+        """The head of its run. A version can be deleted, and its number used for other weights."""
+        location = manifest.newest(follower.location)
+        stamp = location, manifest.stamp(location)
+        if (known := self._heads.get(follower.weights_key)) is None or known[0] != stamp:
+            found, described = self._identify(location), manifest.read_manifest(location)
+            known = stamp, found, described.history if described else None
+            if len(self._heads) > _RUNS_REMEMBERED:
+                self._heads.clear()
+            self._heads[follower.weights_key] = known
+        return known[1:]
+
+    def _is_on_line(self, earlier: Weights, history: History | None) -> bool:
+        if history:
+            return history.step_of(earlier.weights_id, earlier.step) is not None
+        with suppress(WeightsError):
+            return self._identify(earlier.location) == earlier
+        return False
 
     def _prefetch(self, loaded: Weights) -> None:
         with suppress(WeightsError):  # a request for them will be told
@@ -105,11 +144,6 @@ class WeightWatcher:
 
     def _identify(self, location: str) -> Weights:
         return weights.identify(location, self._spool.root)
-
-    def _found(self, jobs: list[Job], found: Weights) -> None:
-        for job in jobs:
-            self._failing.pop(job, None)
-            self._work.set_weights(job, found)
 
     def _failed(self, jobs: list[Job], error: WeightsError) -> None:
         now, overdue = self._clock(), []

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from rollout_spool.checkpoints.history import History
 from rollout_spool.errors import WeightsError
 from rollout_spool.fs.files import is_gone, list_names, open_for_reading, refresh_path
 
@@ -70,6 +71,12 @@ class Manifest(msgspec.Struct, kw_only=True, frozen=True):
     deltas_follow: bool = False  # a worker should keep a copy that it can patch
     base: Base | None = None
     witness: Witness | None = None
+    history: History | None = None  # if it was published with a step
+    publisher: str | None = None  # tells one trainer's process from another
+
+    @property
+    def step(self) -> int | None:
+        return self.history.step if self.history else None
 
     @property
     def kind(self) -> Literal["full", "delta", "adapter"]:
@@ -107,6 +114,16 @@ def read_manifest(folder: str) -> Manifest | None:
     return manifest if in_place else None
 
 
+def stamp(folder: str) -> object:
+    """Changes when another version takes the place of this one. Far cheaper than reading it."""
+    try:
+        with open_for_reading(os.path.join(folder, MANIFEST_FILE)) as file:
+            info = os.fstat(file.fileno())
+    except OSError:
+        return object()  # equal to no other, so whoever asks will read it and learn why
+    return info.st_ino, info.st_ctime_ns
+
+
 def run_of(folder: str) -> str:
     """The folder that holds a version and its siblings, even if `folder` is a link to it."""
     return os.path.dirname(os.path.realpath(folder))
@@ -132,3 +149,15 @@ def newest(folder: str) -> str:
     except OSError as error:
         raise WeightsError(f"cannot list the run of {folder}: {error}") from error
     return sibling(folder, versions[-1]) if versions else folder
+
+
+def head_of(run: str) -> Manifest | None:
+    """The manifest of a run's newest version. A user's own folder in the run has none."""
+    try:
+        versions = versions_in(list_names(run))
+    except OSError as error:
+        if is_gone(error):
+            return None
+        raise
+    found = (read_manifest(os.path.join(run, version_name(each))) for each in reversed(versions))
+    return next(filter(None, found), None)

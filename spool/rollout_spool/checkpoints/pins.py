@@ -1,44 +1,19 @@
-"""A pin asks pruners to spare a version: the empty folder <run>/pinned.<version>.<nonce>.
+"""A pin asks pruners to spare a version: the lease <run>/pinned.<version>.<nonce>."""
 
-Its owner keeps stamping it, so the pin of a process that died lapses.
-"""
-
-import os
 import re
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 
 from rollout_spool.checkpoints.manifest import version_name
 from rollout_spool.fs.files import Folder, ignoring_gone, nonce
+from rollout_spool.fs.leases import LEASE_S, renewing
 
-LEASE_S = 600.0  # several times the longest stall that NFS was seen to cause
-
-_EVERY_S = 10.0
 _NAME = re.compile(r"pinned\.(\d+)\.[0-9a-f]{16}")
 
 
-@contextmanager
-def holding(run: Folder, version: int) -> Iterator[None]:
+def holding(run: Folder, version: int) -> AbstractContextManager[None]:
     pin = run / f"pinned.{version_name(version)}.{nonce()}"
-    owner, released = os.getpid(), threading.Event()
-
-    def renew() -> None:
-        while not released.wait(_EVERY_S):
-            with suppress(OSError):
-                pin.make()
-                pin.touch()
-
-    pin.make()
-    thread = threading.Thread(target=renew, name="rollout-pin", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        if os.getpid() == owner:  # not a forked data loader that is unwinding
-            released.set()
-            thread.join()
-            pin.remove_if_empty()
+    return renewing(pin, release=pin.remove_if_empty)
 
 
 def held(run: Folder, now: float) -> set[int]:

@@ -61,6 +61,11 @@ class Spool:
         """Made with the first image. Until then the name may be a user's own link or file."""
         return self.top / "images"
 
+    @property
+    def streams(self) -> Folder:
+        """Made with the first stream."""
+        return self.top / "streams"
+
     def _check_format(self, marker: bytes) -> None:
         try:
             version = msgspec.json.decode(marker, type=_Marker).format_version

@@ -186,13 +186,17 @@ def find(spool: Spool, request_id: str, *, sure: bool = True) -> RequestFile | N
     return None
 
 
-def absent(spool: Spool, request_ids: set[str]) -> set[str]:
-    """Those that `find` would not find, in the same two rounds for them all."""
+def unfinished_ids(spool: Spool) -> set[str]:
+    """Those that have no record in results/ yet. It takes two rounds, as `find` does."""
+    ids: set[str] = set()
     for _ in range(2):
-        request_ids = request_ids - {place.request_id for place in open_requests(spool)}
-        request_ids -= set(map(_id_of, undelivered(spool)))
-        request_ids -= set(spool.ids(spool.results.names()))
-    return request_ids
+        ids.update(place.request_id for place in open_requests(spool))
+        ids.update(map(_id_of, undelivered(spool)))
+    return ids
+
+
+def all_ids(spool: Spool) -> set[str]:
+    return unfinished_ids(spool) | set(spool.ids(spool.results.names()))
 
 
 def is_open(spool: Spool, place: RequestFile | None) -> bool:

@@ -35,9 +35,12 @@ class RequestSummary(msgspec.Struct, kw_only=True):
     follow: bool = False
     may_skip: bool = False
     staged: str | None = None
+    step: int | None = None  # of the weights that it names
 
     @classmethod
-    def of(cls, request_id: str, request: Request, data: bytes) -> "RequestSummary":
+    def of(
+        cls, request_id: str, request: Request, data: bytes, step: int | None = None
+    ) -> "RequestSummary":
         return cls(
             request_id=request_id,
             digest=digest(data),
@@ -48,6 +51,7 @@ class RequestSummary(msgspec.Struct, kw_only=True):
             max_tokens=max(request.token_limits),
             follow=request.follow,
             may_skip=request.skip_long_prompts,
+            step=step,
         )
 
 

@@ -1,5 +1,6 @@
 """The record that ends a request: a result or an error. Readers ignore fields they don't know."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -48,13 +49,15 @@ class Extras(msgspec.Struct, kw_only=True):
     template_arguments: dict[str, Any] = {}  # the request's `chat_template_kwargs` and `tools`
 
 
-class Span(msgspec.Struct, frozen=True):
+class Span(msgspec.Struct, frozen=True, omit_defaults=True):
     """The tokens `start` to `end`, exclusive, of a sample came from these weights."""
 
     start: int
     end: int
     weights_version: int
     weights_id: str
+    step: int | None = None
+    abandoned: bool = False  # by a rollback; the client sets it
 
 
 class Provenance(msgspec.Struct, kw_only=True):
@@ -85,6 +88,8 @@ class Result(msgspec.Struct, kw_only=True):
     weights_dir: str | None = None
     weights_id: str | None = None
     weights_version: int | None = None
+    step: int | None = None  # of those weights, if they were published with one
+    abandoned: bool = False  # whether a rollback abandoned any token's weights; the client sets it
     witness_gap: float | None = None
     seed: int | None = None
     logprob_convention: str | None = None
@@ -115,6 +120,26 @@ class Result(msgspec.Struct, kw_only=True):
         """The oldest published version that any token came from."""
         firsts = (spans[0] for row in self.weight_spans or [] for spans in row if spans)
         return min((span.weights_version for span in firsts), default=self.weights_version)
+
+    @property
+    def oldest_step(self) -> int | None:
+        """The oldest step that any token came from."""
+        return min((span.step for span in self.sources() if span.step is not None), default=None)
+
+    def spans(self, prompt: int, sample: int) -> list[Span]:
+        """Where a sample's tokens came from, with or without `follow`. Empty if not published."""
+        if self.weight_spans is not None:
+            return self.weight_spans[prompt][sample]
+        if self.weights_version is None or self.weights_id is None:
+            return []
+        end = len(self.completions[prompt][sample])
+        return [Span(0, end, self.weights_version, self.weights_id, self.step, self.abandoned)]
+
+    def sources(self) -> Iterator[Span]:
+        """The `spans` of every sample."""
+        for prompt, row in enumerate(self.completions):
+            for sample in range(len(row)):
+                yield from self.spans(prompt, sample)
 
 
 def error_record(request_id: str, request_digest: str | None, error: RolloutError) -> Result:

@@ -10,14 +10,14 @@ import re
 import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
 from rollout_spool.errors import RolloutError, SetupError
 from rollout_spool.fs.files import Folder, ignoring_gone
 from rollout_spool.fs.layout import Spool
-from rollout_spool.queue import claims, progress, tickets
+from rollout_spool.queue import claims, progress, streams, tickets
 from rollout_spool.queue.roster import Roster
 from rollout_spool.upkeep import authorship, image_store, retention
 
@@ -66,7 +66,7 @@ def sweep(
     What cannot be removed is reported, and does not stop the sweep.
     """
     now, removals = spool.now(), list[Removal]()
-    kinds = _requests, _sessions, _refused, _workers, _trainers
+    kinds = _requests, _sessions, _refused, _workers, _trainers, _streams
     items = [item for kind in kinds for item in kind(spool)]
     with _reported(removals, "image", "of any request"):
         items += _images(spool, now)
@@ -140,7 +140,7 @@ def _requests(spool: Spool) -> Iterator[_Item]:
     results = {name: info for name, info in results.items() if authorship.is_result(spool, name)}
     saved = _stats(spool.progress)
     issued = _by_id(spool, _files(spool.tickets))
-    unfinished = _unfinished(spool)
+    unfinished = claims.unfinished_ids(spool)
     for request_id, info in issued.items():
         if not (parts := _parts(spool, request_id)):
             continue
@@ -152,11 +152,17 @@ def _requests(spool: Spool) -> Iterator[_Item]:
             yield _item(
                 "result" if answered else "ticket", request_id, [info, *answered.values()], remove
             )
+    alive_at = _stream_stamps(spool)
     for request_id, info in results.items():
         if request_id not in unfinished:
-            yield _item(
+            item = _item(
                 "result", request_id, [info], partial(_remove_result, spool, request_id, info)
             )
+            group = streams.parse(
+                request_id
+            )  # a stream's results age only once its trainer is gone
+            wanted_at = alive_at.get(group.stream, 0.0) if group else 0.0
+            yield replace(item, changed_at=max(item.changed_at, wanted_at))
     for name, info in temporary.items():
         if authorship.is_temp_file(name):
             yield _item("temp file", name, [info], partial(_remove_file, spool.tmp, name, info))
@@ -180,14 +186,18 @@ def _by_id(spool: Spool, files: _Stats) -> _Stats:
     return {request_id: files[spool.file_name(request_id)] for request_id in spool.ids([*files])}
 
 
-def _unfinished(spool: Spool) -> set[str]:
-    ids: set[str] = set()
-    for _ in range(2):  # as in `claims.find`: in the order in which files move, and once more
-        ids.update(spool.ids(spool.requests.names()))
-        for worker_id in claims.holders(spool):
-            ids.update(place.request_id for place in claims.held_by(spool, worker_id))
-        ids.update(stem.rpartition(".")[0] for stem in claims.undelivered(spool))
-    return ids
+def _stream_stamps(spool: Spool) -> dict[str, float]:
+    """When each stream's trainer was last alive."""
+    with suppress(OSError):  # there has been no stream, or the name is a user's own file
+        names = (name for name in spool.streams.subfolders() if streams.read(spool, name))
+        return {name: streams.folder(spool, name).stamp() for name in names}
+    return {}
+
+
+def _streams(spool: Spool) -> Iterator[_Item]:
+    for name, stamp in _stream_stamps(spool).items():
+        if set(files := _files(folder := streams.folder(spool, name))) == {streams.RECORD_FILE}:
+            yield _Item("stream", name, 0, stamp, partial(_remove_folder, folder, stamp, files))
 
 
 def _parts(spool: Spool, request_id: str) -> list[tickets.RequestSummary]:
