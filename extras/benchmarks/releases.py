@@ -47,11 +47,13 @@ def _trainer(
 
 
 def small_requests(setup: Setup) -> Iterator[Figure]:
-    work = {"workers": 1, "window": 64, "count": 500}
-    with _trainer(setup, FIRST, **work) as first, _trainer(setup, None, **work) as today:
-        raw = interleaved(4 * setup.repeats, first=first, today=today)
-    yield Figure("Small requests, 64 under way", "a second", [500 / s for s in raw["today"]])
-    yield ratio("Small requests, today / the first release", raw, "first", "today", at_least=1.2)
+    for name, window in ("64 under way", 64), ("all queued beforehand", 0):
+        work = {"workers": 1, "window": window, "count": 500}
+        with _trainer(setup, FIRST, **work) as first, _trainer(setup, None, **work) as today:
+            raw = interleaved(4 * setup.repeats, first=first, today=today)
+        name = f"Small requests, {name}"
+        yield Figure(name, "a second", [500 / seconds for seconds in raw["today"]])
+        yield ratio(f"{name}: today / the first release", raw, "first", "today", at_least=1.2)
 
 
 def eight_workers(setup: Setup) -> Iterator[Figure]:

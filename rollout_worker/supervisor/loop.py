@@ -142,6 +142,7 @@ class Supervisor:
         The policies are in `intake/policy.py` and `jobs/scheduler.py`, and hold in any order of
         these steps. This order only lets a new request reach the engine in one turn.
         """
+        self._results.wait_briefly()
         if arrived := self._wakeups.sleep(self._sleep_s):
             self._event_at = self._clock()
         self._hear_engine()
@@ -191,7 +192,6 @@ class Supervisor:
             self._work.handle(event)
         if self._results.is_writing():
             self._answered_at = self._clock()
-            self._results.flush()
         if (failure := self.engine.start_failure) and self.engine.info is None:
             raise WorkerError(f"the engine failed to start: {failure.message}", "worker_failed")
 

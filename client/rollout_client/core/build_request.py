@@ -167,14 +167,11 @@ def split(whole: Draft, request_id: str, count: int, *, spread: bool) -> dict[st
     Unless it is to be `spread` over workers, a request stays whole for as long as a file can hold
     it. The sequences of a part get the seeds that they would get in `whole`.
     """
-    outline, sizes = whole.outline, whole.row_sizes()
-    fits = outline.sequences <= request.MAX_SEQUENCES and whole.size() <= request.MAX_BYTES
-    if fits and not spread:
-        bounds = [0, len(sizes)]
-    else:
-        most_rows = request.MAX_SEQUENCES // outline.n_samples_per_prompt
-        bounds = [*_first_rows(sizes, count, most_rows), len(sizes)]
-    if len(bounds) == 2:
+    outline, rows = whole.outline, len(whole.prompts)
+    fits = outline.sequences <= request.MAX_SEQUENCES and whole.size <= request.MAX_BYTES
+    most_rows = request.MAX_SEQUENCES // outline.n_samples_per_prompt
+    firsts = [0] if fits and not spread else _first_rows(whole.row_sizes(), count, most_rows)
+    if len(bounds := [*firsts, rows]) == 2:
         return {request_id: _checked(whole)}
     seed = secrets.randbits(53) if outline.seed is None else outline.seed
     # Part ids are never reused, so what is left of an earlier batch cannot pass for this one.
@@ -202,7 +199,7 @@ def _first_rows(sizes: list[int], count: int, most_rows: int) -> Iterator[int]:
 
 def _checked(part: Draft) -> Draft:
     request.check_sequences(part.outline)
-    if (size := part.size()) > request.MAX_BYTES:
+    if (size := part.size) > request.MAX_BYTES:
         raise RequestError(
             f"prompt {part.outline.first_prompt} takes {size:,} bytes with its completions and "
             f"the options, over the limit of {request.MAX_BYTES:,} for one file"

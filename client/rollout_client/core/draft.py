@@ -6,6 +6,7 @@ those rows, so the whole never exists as one list or one string.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any
 
 import msgspec
@@ -67,10 +68,12 @@ class Draft:
             outline = replace(outline, tools=None, chat_template_kwargs={})
         return Draft(outline, self.prompts[rows], self.completions and self.completions[rows])
 
+    @property
     def size(self) -> int:
-        """Of its file, at most."""
-        leading = encode_value(request_head.leading_fields(self.outline))
-        return len(leading) + sum(map(len, self._pieces()))
+        """The bytes of its file, at most."""
+        size = sum(map(len, self._pieces))
+        large = size > request_head.HEAD_BYTES
+        return size + (len(encode_value(request_head.leading_fields(self.outline))) if large else 0)
 
     def check_structure(self) -> None:
         """The outline has as many strings and brackets as the file, and as deep."""
@@ -78,25 +81,25 @@ class Draft:
 
     def digest(self) -> str:
         """Of the request as one plain JSON object, whatever its size and however it is split."""
-        return request.digest(*self._pieces())
+        return request.digest(*self._pieces)
 
     def encode(self) -> bytes:
-        pieces = list(self._pieces())
-        if sum(map(len, pieces)) <= request_head.HEAD_BYTES:
-            return b"".join(pieces)
+        if self.size <= request_head.HEAD_BYTES:
+            return b"".join(self._pieces)
         fields = msgspec.json.decode(encode_value(self.outline), type=dict[str, Raw])
         rows = {"prompts": self.prompts, "completions": self.completions}
         rows = {name: value for name, value in rows.items() if value}
         return encode_value(request_head.leading_fields(self.outline) | fields | rows)
 
-    def _pieces(self) -> Iterator[bytes | Raw]:
+    @cached_property
+    def _pieces(self) -> list[bytes | Raw]:
         columns: list[Any] = [self.prompts, self.completions]
         gaps: Any = {"prompts": Raw(_GAP), "completions": self.completions and Raw(_GAP)}
         first, *rest = encode_value(replace(self.outline, **gaps)).split(_GAP)
-        yield first
+        pieces: list[bytes | Raw] = [first]
         for column, after in zip(columns, rest, strict=False):
-            yield from _list_pieces(column)
-            yield after
+            pieces += *_list_pieces(column), after
+        return pieces
 
 
 def _list_pieces(items: list[Any]) -> Iterator[bytes | Raw]:

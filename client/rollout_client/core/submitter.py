@@ -17,6 +17,7 @@ from rollout_spool.queue import claims, tickets
 from rollout_spool.queue.tickets import RequestSummary
 from rollout_spool.records.request import Request, check_id
 from rollout_spool.upkeep import retention
+from rollout_spool.upkeep.retention import Version
 
 
 class Submitter:
@@ -47,7 +48,7 @@ class Submitter:
                 files = [partial(_file, *part) for part in parts.items()]
                 unsplit = whole.encode if search and given_id is not None else None
                 tickets.issue(self._spool, request_id, whole.digest(), files, unsplit=unsplit)
-            self._protect_weights(whole.outline, request_id)
+            self._protect_weights(whole.outline, known, request_id)
             attachments.renew_if_slow()
         return request_id
 
@@ -65,12 +66,15 @@ class Submitter:
         """One listing, however many they are. The dead are in it until their lease has passed."""
         return len(claims.holders(self._spool))
 
-    def _protect_weights(self, request: Request, request_id: str) -> None:
+    def _protect_weights(self, request: Request, given: object, request_id: str) -> None:
         """Foil a pruner that looked at the queue just before this request was in it."""
         if "checkpoints/" not in request.weights_dir:
             return
         location = os.path.join(self._spool.root, request.weights_dir)
-        version = retention.version_at(self._spool, location)
+        if isinstance(given, Published) and given.path == location:  # no link to resolve
+            version: Version | None = Version(location.rsplit(os.sep, 2)[1], given.version)
+        else:
+            version = retention.version_at(self._spool, location)
         if version and not retention.cancel_prune(self._spool, version):
             queued = submission.Submission(self._spool, request_id)
             if queued.cancel():  # else it has its record, perhaps from long ago under this id

@@ -26,7 +26,7 @@ from rollout_worker.supervisor.jobs.job import Job
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
-_SLOW_S = 1.0
+_QUICK_S, _SLOW_S = 0.003, 1.0
 
 
 def _tag(file: RequestFile) -> dict[str, str]:
@@ -65,6 +65,7 @@ class ResultWriter:
         self._lock, self._news = threading.Lock(), threading.Event()
         self._pending: dict[str, tuple[RequestFile, list[bytes]]] = {}  # by the file's name
         self._writing_since, self._failing = math.inf, False
+        self._round_ended = threading.Event()
         self._fatal: Exception | None = None
         self.served = self.errors = 0
         self.recent_errors: deque[RecentError] = deque(maxlen=5)
@@ -139,7 +140,17 @@ class ResultWriter:
         if self._fatal:
             raise self._fatal
         if self._pending and not self._failing:
+            self._round_ended.clear()
             self._news.set()
+
+    def wait_briefly(self) -> None:
+        """Let a quick write end before the next turn.
+
+        Two busy threads would hand the GIL to and fro at each system call. And what arrives
+        meanwhile then shares one turn and one sync.
+        """
+        if self._pending and time.monotonic() - self._writing_since < _QUICK_S:
+            self._round_ended.wait(_QUICK_S)
 
     def _add(self, file: RequestFile, record: list[bytes]) -> None:
         with self._lock:
@@ -154,6 +165,7 @@ class ResultWriter:
                 self._writing_since = time.monotonic()
                 self.write_pending()
                 self._writing_since = math.inf
+                self._round_ended.set()
         except Exception as error:
             self._fatal = error
 

@@ -160,7 +160,7 @@ def remove_result(spool: Spool, request_id: str) -> None:
     # A deliverer that died or stalled has left the record's other name, and from that the result
     # would be delivered again. Its request would keep the id in use.
     for name in sorted(spool.settling.names()):  # a .record before its .request
-        if _id_of(name.rpartition(".")[0]) == request_id:
+        if name.startswith(request_id) and _id_of(name.rpartition(".")[0]) == request_id:
             progress.remove(spool, request_id)
             spool.settling.remove(name)
     spool.results.remove(spool.file_name(request_id))

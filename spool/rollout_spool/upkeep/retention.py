@@ -40,7 +40,7 @@ def version_at(spool: Spool, location: str) -> Version | None:
         return None
     run_path, name = os.path.split(os.path.realpath(location))
     parent, run = os.path.split(run_path)
-    if versions_in([name]) and parent == os.path.realpath(spool.checkpoints.path):
+    if versions_in([name]) and parent == os.path.join(spool.real_root, *spool.checkpoints.parts):
         return Version(run, int(name))
     return None
 
