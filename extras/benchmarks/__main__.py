@@ -28,6 +28,7 @@ from extras.benchmarks import (
     releases,
     report,
     sizes,
+    stream,
     witness,
 )
 from extras.benchmarks.measure import REPO, Figure, Setup
@@ -40,6 +41,7 @@ GROUPS = {
         *(sizes.whole_step, sizes.large_request, sizes.large_queue, sizes.many_workers),
         *(mirror.mirror, jsonl_batch.jsonl_batch, gateway.gateway),
         *(fleet.balance, fleet.sessions, fleet.preemption, fleet.progress_cost),
+        *(stream.stream_gain, stream.stream_step, stream.stream_step_nfs),
         *(nfs_scale.nfs_scale, nfs.nfs_latency, nfs.deltas),
         *(engines.transformers_engine, engines.transformers_swaps),
         *(one_layer.one_layer, end_to_end.end_to_end, witness.witness),

@@ -1,13 +1,15 @@
 """Kills, freezes and hampers workers while requests flow, then accounts for every request.
 
-    python -m extras.benchmarks.chaos [--nfs 4.2]
+    python -m extras.benchmarks.chaos [--nfs 4.2] [--stream]
 
 The engine is the tests' simulated one, whose output follows from seed and weights, so that each
 result can be checked to the last token. Some samples are long enough to be saved, resumed and
 moved. The weights are a chain of deltas, so that every load uses the worker's temporary folder.
+With --stream the requests are the prompts of a stream, whose trainer is killed too.
 """
 
 import glob
+import itertools
 import json
 import math
 import os
@@ -30,6 +32,7 @@ from typing import Any
 
 import typer
 
+from extras.benchmarks import chaos_trainer
 from extras.benchmarks.measure import REPO
 from rollout_client import CollectTimeoutError, RolloutClient, RolloutError
 from rollout_spool.fs.layout import Spool
@@ -80,6 +83,37 @@ def train(root: str, requests: int, seconds: float) -> tuple[dict[str, int], int
         return dict(Counter(pool.map(one, range(requests)))), sum(resumed)
 
 
+def train_on_stream(
+    host: Any, root: str, observer: Any, observed_root: str, prompts: int, seed: int
+) -> tuple[dict[str, int], int]:
+    """Start the trainer until it ends by itself. Also returns how often it was killed.
+
+    Each life lasts until a random moment after its next checkpoint. One in three ends at a random
+    moment after its start instead, so that restarts are cut short too.
+    """
+    dice, command = (
+        random.Random(seed),
+        [sys.executable, "-m", chaos_trainer.__name__, root, str(prompts)],
+    )
+
+    def checkpoint() -> Any:
+        return observer.call(chaos_trainer.read_checkpoint, observed_root)
+
+    for kills in itertools.count():
+        before, trainer = checkpoint(), host.spawn(command, {"PYTHONPATH": str(REPO)})
+        while kills % 3 != 2 and checkpoint() == before and trainer.poll() is None:
+            time.sleep(0.05)
+        time.sleep(dice.uniform(0, 1.5))
+        trainer.signal(signal.SIGKILL)
+        if (status := trainer.wait()) != -signal.SIGKILL:
+            break
+    if status:
+        raise RuntimeError(f"the trainer failed: {trainer.output()}")
+    times = Counter(checkpoint()["trained"])
+    outcomes = ({0: "lost", 1: "correct"}.get(times[index], "repeated") for index in range(prompts))
+    return dict(Counter(outcomes)), kills
+
+
 def names_in(folder: str) -> list[str]:
     return [name for _, _, names in os.walk(folder) for name in names if name[0] != "."]
 
@@ -107,8 +141,10 @@ class LocalHost:
         return function(*args)
 
     def spawn(self, argv: list[str], env: dict[str, str]) -> Any:
-        process: Any = subprocess.Popen(argv, env=os.environ | env, stderr=subprocess.DEVNULL)
+        log = tempfile.TemporaryFile()  # noqa: SIM115
+        process: Any = subprocess.Popen(argv, env=os.environ | env, stderr=log)
         process.signal = process.send_signal
+        process.output = lambda: os.pread(log.fileno(), 2**20, 0).decode()
         return process
 
 
@@ -179,7 +215,7 @@ class Slot:
         return seconds
 
 
-def main(requests: int = 10_000, seconds: float = 270, nfs: str = "", seed: int = 0) -> None:
+def run(requests: int, seconds: float, nfs: str, seed: int, stream: bool) -> dict[str, Any]:
     faults: dict[str, list[float | None]] = defaultdict(list)
     kinds = ["kill worker", "kill engine", "freeze", "terminate", "fill temp", "clean temp"]
     with ExitStack() as stack:
@@ -208,7 +244,10 @@ def main(requests: int = 10_000, seconds: float = 270, nfs: str = "", seed: int 
             with ThreadPoolExecutor(len(slots)) as pool:
                 tormentors = [pool.submit(torment, index) for index in range(len(slots))]
                 try:
-                    outcomes, resumed = trainer.call(train, root, requests, seconds, timeout=3600)
+                    if stream:
+                        outcomes, count = train_on_stream(trainer, root, *seen[:2], requests, seed)
+                    else:
+                        outcomes, count = trainer.call(train, root, requests, seconds, timeout=3600)
                 finally:
                     done.set()
                 for tormentor in tormentors:
@@ -224,17 +263,22 @@ def main(requests: int = 10_000, seconds: float = 270, nfs: str = "", seed: int 
             for folder in ("requests", "claimed", "results", "refused")
         }
         stray = len(seen[0].call(names_in, f"{seen[1]}/progress"))
-    report = {
+    return {
         "requests": requests,
         **{"correct": 0, "lost": 0, "corrupt": 0} | outcomes,
-        "drawn by several workers": resumed,
+        "trainers killed" if stream else "drawn by several workers": count,
         "duplicated": sum(left.values()),
         "progress files left": stray,
         "lease_s": LEASE_S,
         "faults": {fault: summary(times) for fault, times in sorted(faults.items())},
     }
-    print(json.dumps(report, indent=2))
-    if outcomes != {"correct": requests} or any(left.values()):
+
+
+def main(
+    requests: int = 10_000, seconds: float = 270, nfs: str = "", seed: int = 0, stream: bool = False
+) -> None:
+    print(json.dumps(report := run(requests, seconds, nfs, seed, stream), indent=2))
+    if report["correct"] != requests or report["duplicated"]:
         raise typer.Exit(1)
 
 

@@ -30,7 +30,7 @@ Lengths = list[int]  # of one group's samples
 Worker = tuple[float, float]  # how many times slower it is, and when it starts
 
 
-class _Fleet(ExitStack):
+class SimulatedFleet(ExitStack):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir=setup.scratch)))
@@ -145,7 +145,7 @@ def _round(setup: Setup, size: int, seed: int) -> dict[str, float]:
         figures[f"{name} / even deal"] = took / _even_deal(groups, workers)
         figures[f"{name} / best deal"] = took / _best_deal(groups, workers)
 
-    with _Fleet(setup) as fleet:
+    with SimulatedFleet(setup) as fleet:
         workers = [fleet.start() for _ in range(size)]
         record("a request for each group", *timed(fleet.one_by_one, mixed()), even)
         by_difficulty = _prompts([100 + 800 * n / count for n in range(count)], 25, dice)
@@ -195,7 +195,7 @@ def _agents(setup: Setup, size: int, seed: int) -> float:
             time.sleep(dice.uniform(0, 0.2))  # its tool
         return needed
 
-    with _Fleet(setup) as fleet, ThreadPoolExecutor(64) as pool:
+    with SimulatedFleet(setup) as fleet, ThreadPoolExecutor(64) as pool:
         for _ in range(size):
             fleet.start()
         needed = sum(pool.map(agent, range(64)))
@@ -230,7 +230,7 @@ def _under_fire(setup: Setup, size: int, seed: int) -> float:
             send(workers[turn % size], signal.SIGKILL)
             workers[turn % size] = fleet.start()
 
-    with _Fleet(setup) as fleet, ThreadPoolExecutor(1) as pool:
+    with SimulatedFleet(setup) as fleet, ThreadPoolExecutor(1) as pool:
         workers = [fleet.start() for _ in range(size)]
         killer = pool.submit(kill)
         try:
@@ -251,7 +251,7 @@ def preemption(setup: Setup) -> Iterator[Figure]:
 def progress_cost(setup: Setup) -> Iterator[Figure]:
     """One worker, with progress as often as by default and with none written."""
     prompts = _prompts([700] * _GROUPS_PER_WORKER, 0, random.Random(0))
-    with _Fleet(setup) as saving, _Fleet(setup) as plain:
+    with SimulatedFleet(setup) as saving, SimulatedFleet(setup) as plain:
         saving.start(), plain.start(progress_every_s=86400)
         raw = interleaved(
             _ROUNDS,

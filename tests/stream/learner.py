@@ -13,8 +13,8 @@ from tests import scripted
 class Learner:
     """Each step makes weights that no run has had, as real training after a restart does."""
 
-    def __init__(self, client, folder, checkpoint=None):
-        self.client, self.folder = client, Path(folder)
+    def __init__(self, client, folder, checkpoint=None, padding=0):
+        self.client, self.folder, self.padding = client, Path(folder), bytes(padding)
         checkpoint = copy.deepcopy(checkpoint) or {"values": [1], "trained": [], "stream": None}
         self.values, self.trained = checkpoint["values"], checkpoint["trained"]
         self.state, self.ages = checkpoint["stream"], []
@@ -30,6 +30,7 @@ class Learner:
 
     def publish(self, **options):
         folder = scripted.save(self.folder / "weights", self.values[-1])
+        (folder / "model.safetensors").write_bytes(b"%8d" % self.values[-1] + self.padding)
         return self.client.publish(folder, step=self.step, **options)
 
     def learn(self, groups):

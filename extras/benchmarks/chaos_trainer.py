@@ -1,0 +1,50 @@
+"""The trainer of a chaos run with `--stream`. Started again, it goes on from its last checkpoint.
+
+    python -m extras.benchmarks.chaos_trainer SPOOL PROMPTS
+
+It exits with an error if a token is past the bound, from abandoned weights, or not the seed's own.
+"""
+
+import json
+import math
+import os
+import sys
+import time
+from pathlib import Path
+
+from rollout_client import RolloutClient
+from rollout_worker.supervisor.jobs.job import sequence_seed
+from tests import scripted
+from tests.stream.learner import Learner
+
+GROUPS_PER_STEP, MAX_STALENESS, SAVE_EVERY = 4, 2, 3
+
+
+def read_checkpoint(root: str) -> dict | None:
+    path = Path(root, "trainer/checkpoint.json")
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def main(root: str, count: int) -> None:
+    client, folder = RolloutClient(root, worker_wait_s=math.inf), Path(root, "trainer")
+    learner = Learner(client, folder, read_checkpoint(root), padding=100_000)
+    prompts = [[32 if number % 9 else 200, 0] for number in range(count)]
+    options = {"groups_per_step": GROUPS_PER_STEP, "max_staleness": MAX_STALENESS}
+    with learner.stream(prompts, max_tokens=200, n_samples_per_prompt=2, **options) as stream:
+        while True:
+            groups = learner.train(stream, timeout=180, delta=True, full_every=5)
+            assert not stream.failures, stream.failures
+            for group in groups:
+                seeds = (sequence_seed(group.result.seed, 0, sample) for sample in range(2))
+                whole = [scripted.tokens_for(seed, prompts[group.index][0]) for seed in seeds]
+                assert group.result.completions == [whole], f"prompt {group.index} is corrupt"
+            time.sleep(0.05)
+            if learner.step % SAVE_EVERY == 0 or not groups:
+                (folder / "new.json").write_text(json.dumps(learner.checkpoint(stream)))
+                os.replace(folder / "new.json", folder / "checkpoint.json")
+            if not groups:
+                return
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
