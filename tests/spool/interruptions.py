@@ -13,7 +13,8 @@ from unittest import mock
 
 from rollout_spool.fs import files
 
-_STEPS = {"rename", "link", "unlink", "mkdir", "rmdir", "fsync", "listdir", "scandir", "stat"}
+_READS = {"listdir", "scandir", "stat"}
+_STEPS = {"rename", "link", "unlink", "mkdir", "rmdir", "fsync", *_READS}
 
 
 class Killed(BaseException):
@@ -21,14 +22,15 @@ class Killed(BaseException):
 
 
 class Actor(threading.Thread):
-    def __init__(self, action, *, lost_replies=False):
+    def __init__(self, action, *, lost_replies=False, writes_only=False):
+        """With `writes_only` no read is a step, since a kill there is one at the next write."""
         super().__init__(daemon=True)
         self._action = action
         self._go, self._paused = threading.Semaphore(0), threading.Semaphore(0)
         self._steps_left = 0
         self._killed = False
         self._error = None
-        self.lost_replies = lost_replies
+        self.lost_replies, self.writes_only = lost_replies, writes_only
         self.done = False
         self.value = None
         self.start()
@@ -77,7 +79,8 @@ class _Os:
             return real
 
         def call(*args, **kwargs):
-            if name != "open" or not args[1] & os.O_DIRECTORY:
+            reads = name in _READS or (name == "open" and not args[1] & os.O_CREAT)
+            if not (reads if actor.writes_only else name == "open" and args[1] & os.O_DIRECTORY):
                 actor.step()
             if name == "fsync":  # a step, but these tests cut no power
                 return None

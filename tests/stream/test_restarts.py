@@ -147,10 +147,11 @@ def killed_at(site, call):
             checkpoints.append(learner.checkpoint(stream))
             learner.train(stream, timeout=None, **publishing)
 
-    actor = Actor(restart_and_step).advance(call)
+    actor = Actor(restart_and_step, writes_only=True).advance(call)
     was_killed = not actor.done
     actor.kill()
     assert finish(restarted(site, checkpoints[-1]), prompts, **options) == list(range(5))
+    site.spool.checkpoints.remove_tree(names["run"])
     return was_killed
 
 
@@ -158,5 +159,5 @@ def test_a_trainer_killed_at_any_filesystem_call_uses_each_prompt_once(site):
     site.worker()
     with interruptible():
         calls = next(call for call in itertools.count() if not killed_at(site, call))
-    assert calls > 50
+    assert calls > 30
     until(lambda: site.files() == [])
