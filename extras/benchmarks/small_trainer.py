@@ -34,8 +34,8 @@ with ExitStack() as stack:
         ids: deque[str] = deque()
         if not window:
             client.sleep()
-        for _ in range(count):
-            ids.append(client.submit(["hi"], weights_dir=weights, max_tokens=16))
+        for number in range(count):
+            ids.append(client.submit([f"{began} {number}"], weights_dir=weights, max_tokens=16))
             if len(ids) == window:
                 client.collect(ids.popleft())
         if not window:

@@ -68,15 +68,14 @@ class Intake:
         full = us.workload.sequences >= capacity
         if us.now - self._listed_at >= (_LIST_WHEN_FULL_S if full else list_every_s):
             self.list_queue()
-        just_read: dict[str, Parsed] = {}  # most are claimed at once
         us.may_read, until = True, time.monotonic() + _SLICE_S
         while True:
             us.capacity = 0 if self._work.has_suspect else capacity
             match policy.decide(self.backlog, us):
                 case policy.Read(request_id):
-                    self._read(request_id, just_read)
+                    self._read(request_id)
                 case policy.Claim(place):
-                    self._claim(place, just_read.get(place.request_id))
+                    self._claim(place)
                 case policy.Wait(seconds):
                     return seconds
             if time.monotonic() > until:
@@ -133,7 +132,7 @@ class Intake:
                 log.info("was given request %r", file.request_id, extra=given.tag)
                 self._work.add(given)
 
-    def _read(self, request_id: str, just_read: dict[str, Parsed]) -> None:
+    def _read(self, request_id: str) -> None:
         """Give a waiting request its place in the backlog, or its error record."""
         file, now = claims.waiting(self._spool, request_id), self._us.now
         row = self.backlog.pop(request_id) or Waiting()
@@ -167,17 +166,16 @@ class Intake:
         elif parsed.error:
             self._results.fail(file, parsed.digest, parsed.error)
         elif (asked := parsed.head) and parsed.stat:
-            just_read[request_id] = parsed
             order = -asked.priority, parsed.stat.st_mtime, request_id
             seen_at = row.place.seen_at if row.place else now
             place = Place(*order, self._key(asked), asked.sequences, seen_at, self._session(asked))
             self.backlog.put(request_id, Waiting(now + parsed.time_left, place, row.whole))
 
-    def _claim(self, place: Place, earlier: Parsed | None) -> None:
+    def _claim(self, place: Place) -> None:
         self.backlog.pop(place.request_id)
         if not (file := claims.claim(self._spool, place.request_id, self._worker_id)):
             self._claims.make()  # gone, if we were taken for dead
-        elif job := self.open_job(file, place.seen_at, place.session, earlier):
+        elif job := self.open_job(file, place.seen_at, place.session):
             log.info("claimed request %r", file.request_id, extra=job.tag)
             self._work.add(job)
             us, background = self._us, job.is_background
@@ -187,17 +185,11 @@ class Intake:
             us.foreground_at = us.foreground_at if background else us.now
             self.claimed_at = us.now
 
-    def open_job(
-        self,
-        file: RequestFile,
-        seen_at: float,
-        session: Session = "none",
-        earlier: Parsed | None = None,
-    ) -> Job | None:
+    def open_job(self, file: RequestFile, seen_at: float, session: Session = "none") -> Job | None:
         """The job for a claim of ours, with whatever earlier workers saved of it."""
         spool = self._spool
         try:
-            parsed = request_file.read(spool, file, whole=True, earlier=earlier)
+            parsed = request_file.read(spool, file, whole=True)
         except OSError as error:
             log.warning("cannot read request %r: %s", file.request_id, error)
             parsed = Parsed()

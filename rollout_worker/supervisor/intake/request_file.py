@@ -1,6 +1,7 @@
 """Reads a request's file: its head while it waits, and all of it once it is claimed."""
 
 import errno
+import functools
 import math
 import os
 from dataclasses import dataclass
@@ -19,8 +20,7 @@ class Parsed:
 
     stat: os.stat_result | None = None
     head: Head | None = None
-    data: bytes | None = None  # this and the next two, only if all of it was read
-    digest: str | None = None
+    digest: str | None = None  # this and `content`, only if all of it was read
     content: Request | None = None
     error: RolloutError | None = None
     time_left: float = math.inf
@@ -31,8 +31,12 @@ def deadline_error(request_id: str, asked: Request | Head) -> CancelledError:
     return CancelledError(message, "deadline_exceeded")
 
 
-def read(spool: Spool, file: RequestFile, *, whole: bool, earlier: Parsed | None = None) -> Parsed:
-    """Unless `whole`, only the head of a large file. Bytes as in `earlier` are not parsed again."""
+# A small request is read for its place in the queue, and again once claimed. It is parsed once.
+_parse_small = functools.lru_cache(maxsize=512)(request.parse)
+
+
+def read(spool: Spool, file: RequestFile, *, whole: bool) -> Parsed:
+    """Unless `whole`, only the head of a large file."""
     parsed = Parsed()
     try:
         request.check_id(file.request_id)
@@ -40,12 +44,9 @@ def read(spool: Spool, file: RequestFile, *, whole: bool, earlier: Parsed | None
             parsed.stat = os.fstat(stream.fileno())
             request.check_size(parsed.stat.st_size)
             if whole or parsed.stat.st_size <= request_head.HEAD_BYTES:
-                parsed.data = stream.read(parsed.stat.st_size + 1)
-                if earlier and earlier.data == parsed.data:
-                    parsed.digest, parsed.content = earlier.digest, earlier.content
-                else:
-                    parsed.digest = request.digest(parsed.data)
-                    parsed.content = request.parse(parsed.data)
+                data = stream.read(parsed.stat.st_size + 1)
+                parsed.digest, small = request.digest(data), len(data) <= request_head.HEAD_BYTES
+                parsed.content = _parse_small(data) if small else request.parse(data)
             head = Head.of(parsed.content) if parsed.content else request_head.read(stream)
         if head.deadline_s is not None:
             parsed.time_left = parsed.stat.st_mtime + head.deadline_s - spool.now()

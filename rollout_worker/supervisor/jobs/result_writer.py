@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import msgspec
@@ -65,6 +66,7 @@ class ResultWriter:
         self._lock, self._news = threading.Lock(), threading.Event()
         self._pending: dict[str, tuple[RequestFile, list[bytes]]] = {}  # by the file's name
         self._writing_since, self._failing = math.inf, False
+        self._syncers = ThreadPoolExecutor(4, "sync")
         self._round_ended = threading.Event()
         self._fatal: Exception | None = None
         self.served = self.errors = 0
@@ -172,25 +174,29 @@ class ResultWriter:
     def write_pending(self) -> None:
         with self._lock:
             pending = list(self._pending.values())
-        done, stems, failing = [], [], False
-        for file, record in pending:
-            try:
-                stem = claims.settle(self._spool, file, *record)
-            except OSError as error:  # a smaller record may still fit
-                if not (failing or self._failing):
-                    name = file.request_id
-                    log.error("cannot answer request %r yet: %s", name, error, extra=_tag(file))
-                failing = True
-                continue
-            done.append(file.name)
-            stems += [stem] if stem else []
-            outcome = "answered request %r" if stem else "request %r is no longer ours to answer"
-            log.info(outcome, file.request_id, extra=_tag(file))
+        # Syncs that overlap share a journal commit, or the wait for a file server.
+        outcomes = list((self._syncers.map if len(pending) > 1 else map)(self._settle, pending))
+        stems = [stem for stem in outcomes if isinstance(stem, str)]
         try:
             claims.deliver(self._spool, stems)
         except OSError as error:  # they are answered for good, and any worker will deliver them
             log.error("cannot deliver a record yet: %s", error)
         with self._lock:
-            for name in done:
-                del self._pending[name]
-        self._failing = failing
+            for (file, _), outcome in zip(pending, outcomes, strict=True):
+                if not isinstance(outcome, OSError):  # else it is tried again
+                    del self._pending[file.name]
+        self._failing = any(isinstance(outcome, OSError) for outcome in outcomes)
+
+    def _settle(self, answer: tuple[RequestFile, list[bytes]]) -> str | OSError | None:
+        file, record = answer
+        try:
+            stem = claims.settle(self._spool, file, *record)
+        except OSError as error:
+            if not self._failing:
+                log.error(
+                    "cannot answer request %r yet: %s", file.request_id, error, extra=_tag(file)
+                )
+            return error
+        outcome = "answered request %r" if stem else "request %r is no longer ours to answer"
+        log.info(outcome, file.request_id, extra=_tag(file))
+        return stem

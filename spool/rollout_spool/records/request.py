@@ -264,12 +264,7 @@ def decode(data: bytes) -> Any:
 def check_limits(data: bytes) -> None:
     """The checks of `decode`, for a request that has just been encoded."""
     check_size(len(data))
-    # A short text with one object and a few lists can break no limit, and repeats no key.
-    if (
-        len(data) > MAX_SEQUENCES
-        or data.count(b"{") > 1
-        or data.count(b"[") >= strict_json.MAX_DEPTH
-    ):
+    if not strict_json.is_small(data):
         strict_json.scan(data, _MAX_ITEMS)
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ _TOKEN = re.compile(
     rb'(?P<token>(?P<string>"(?:[^"\\]++|\\.)*+"?)(?P<colon>\s*+:)?|(?P<nan>NaN|Infinity)|.|\Z)',
     re.DOTALL,
 )
+_KEY_END = re.compile(rb'"\s*:')
 _NESTED = re.compile(rb"\s*(?:(?P<object>\{)|\[\s*\[)")
 _PIECE_BYTES = 4 * 2**20
 
@@ -39,6 +41,11 @@ def decode(data: bytes, max_items_by_field: dict[str, int]) -> Any:
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             data = data.decode("utf-16").encode()
         data = data.removeprefix(codecs.BOM_UTF8)
+        if is_small(data):  # most are, and the scan would cost several times the decoding
+            with suppress(msgspec.DecodeError):
+                value = msgspec.json.decode(data)
+                if isinstance(value, dict) and len(value) == len(_KEY_END.findall(data)):
+                    return value  # no key is repeated
         scan(data, max_items_by_field)
         return _in_pieces(data)
     except msgspec.ValidationError as error:
@@ -47,6 +54,11 @@ def decode(data: bytes, max_items_by_field: dict[str, int]) -> Any:
         raise MalformedJSONError(f"the file is not complete, valid JSON: {error}") from None
     except UnicodeError as error:
         raise MalformedJSONError(f"the file is not valid UTF-8: {error}") from None
+
+
+def is_small(data: bytes) -> bool:
+    """Whether it is one object, and too short and shallow to break a limit."""
+    return len(data) < 2**14 and data.count(b"{") == 1 and data.count(b"[") < MAX_DEPTH
 
 
 def _in_pieces(data: bytes | msgspec.Raw) -> Any:
