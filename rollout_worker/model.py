@@ -37,3 +37,4 @@ class Model:
     signature_parts: dict[str, str] = field(default_factory=dict)
     vision: "Vision | None" = None  # its processor
     why_no_vision: str = "these weights are a text model"
+    hf_overrides: dict[str, Any] = field(default_factory=dict)  # to replace its config's values

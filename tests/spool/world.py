@@ -12,6 +12,7 @@ import msgspec
 
 from rollout_client import CancelledError, RolloutClient
 from rollout_spool.fs.layout import Spool
+from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.queue import claims, tickets
 from rollout_spool.queue.tickets import RequestSummary
 from rollout_spool.records.request import Part, Request
@@ -78,7 +79,7 @@ class World:
 
     def _draw(self, job, *, finish):
         """Each token is new, and its logprob names the token before, so that a mixture shows."""
-        drawn = job.begin(0, "w", "sampled", 0).drawn.get(0, [])
+        drawn = job.begin(0, "w", WorkerSettings(), 0).drawn.get(0, [])
         job.accept(ipc.Accepted(0, [[1]], [], True))
         while len(drawn) < (LENGTH if finish else LENGTH - 1):
             token, logprob = next(self._tokens), -float(drawn[-1] if drawn else 0)

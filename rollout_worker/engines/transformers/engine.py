@@ -22,6 +22,7 @@ from rollout_worker.engines.transformers.sampler import SampleRow, advance, like
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.architecture import model_class
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
+from rollout_worker.runner.checkpoints.overrides import override
 
 _PREFILL_TOKENS = 2048  # in one forward pass, padding included, unless one prompt is longer
 _NO_GRAMMARS = "`json_schema` and `regex` need the vllm engine; this worker runs transformers"
@@ -31,6 +32,7 @@ class _Args(msgspec.Struct, forbid_unknown_fields=True):
     device: str | None = None
     max_batch_size: Annotated[int, msgspec.Meta(ge=1)] = 128
     attn_implementation: str | None = None
+    hf_overrides: dict[str, Any] | None = None  # inspection hands them on, in the model
 
 
 @dataclass
@@ -115,6 +117,7 @@ class TransformersEngine(Engine):
         self._model = None  # never two copies in memory
         trusted = self.settings.trust_remote_code
         config = AutoConfig.from_pretrained(model.folder, trust_remote_code=trusted)
+        override(config, model.hf_overrides)
         if getattr(text := config.get_text_config(), "output_router_logits", False):
             text.output_router_logits = False  # the loss that it adds fails on a cached batch
         loaded, report = model_class(config).from_pretrained(

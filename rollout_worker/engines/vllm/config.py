@@ -104,5 +104,5 @@ def _require_known_positions(model_config: Any) -> None:
         raise SetupError(
             f"max_model_len is {model_config.max_model_len}, but the model has {positions} "
             "positions. VLLM_ALLOW_LONG_MAX_MODEL_LEN would have vLLM read past its position "
-            "table; extend the context in the checkpoint's config.json instead"
+            "table; extend the context in the checkpoint's config.json or in hf_overrides instead"
         )

@@ -10,6 +10,7 @@ from rollout_spool.errors import SetupError
 from rollout_worker.engines.vllm.checkpoint_fixes import without_rival_files
 from rollout_worker.engines.vllm.images import with_image_args
 from rollout_worker.model import Model
+from rollout_worker.runner.checkpoints.overrides import merged
 
 
 def with_model_args(arguments: dict[str, Any], model: Model) -> dict[str, Any]:
@@ -17,6 +18,7 @@ def with_model_args(arguments: dict[str, Any], model: Model) -> dict[str, Any]:
     arguments = arguments | {
         "model": without_rival_files(model.folder),
         "tokenizer": without_rival_files(model.tokenizer_folder or model.folder),
+        "hf_overrides": model.hf_overrides,
     }
     arguments = with_image_args(arguments, model)
     config = EngineArgs(**arguments | {"max_model_len": None}).create_model_config()
@@ -25,10 +27,11 @@ def with_model_args(arguments: dict[str, Any], model: Model) -> dict[str, Any]:
     if rope.get("rope_type") == "longrope":
         arguments["max_model_len"] = _longrope_length(arguments.get("max_model_len"), rope)
     if rope.get("llama_4_scaling_beta"):
-        arguments["hf_overrides"] = _query_scaling(config, rope)
+        arguments["hf_overrides"] = merged(_query_scaling(config, rope), model.hf_overrides)
     if config.hf_config.model_type == "qwen3_vl_moe":
         # transformers always normalises the experts' weights, and saves no key that says so.
-        arguments["hf_overrides"] = {"text_config": {"norm_topk_prob": True}}
+        normalised = {"text_config": {"norm_topk_prob": True}}
+        arguments["hf_overrides"] = merged(normalised, model.hf_overrides)
     if hasattr(text, "attn_temperature_tuning"):
         # For Llama 4, vLLM ignores the config and goes by whether max_model_len is over 32,768.
         tuning = {"attn_temperature_tuning": bool(text.attn_temperature_tuning)}

@@ -26,8 +26,8 @@ _REASONS = {
         "structured_outputs_config.reasoning_parser "
         "structured_outputs_config.reasoning_parser_plugin"
     ),
-    "it changes the model without changing the weights' id; edit the checkpoint's config.json": (
-        "hf_overrides disable_sliding_window"
+    "it changes the model, and no result would say so; use hf_overrides": (
+        "disable_sliding_window"
     ),
     "vLLM would compute another model than the checkpoint that the result names": (
         "model_class_overrides config_format default_mm_loras attention_config.use_non_causal "

@@ -17,6 +17,7 @@ from rollout_spool.launch.settings import WorkerSettings
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.adapter_check import inspect_adapter
 from rollout_worker.runner.checkpoints.architecture import Architecture
+from rollout_worker.runner.checkpoints.overrides import override
 from rollout_worker.runner.checkpoints.tensor_check import (
     check_tensors,
     check_tied_head,
@@ -51,6 +52,7 @@ def inspect_checkpoint(folder: str, adapter_folder: str | None, settings: Worker
 def _inspect(folder: str, adapter_folder: str | None, settings: WorkerSettings) -> Model:
     Path(folder, "config.json").read_bytes()  # transformers would hide why it can't be read
     config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+    overrides = override(config, settings.hf_overrides)
     table = read_tensor_table(folder)
     parts = _signature_parts(config, table, settings)
     signature = _digest(parts)
@@ -82,6 +84,7 @@ def _inspect(folder: str, adapter_folder: str | None, settings: WorkerSettings) 
         signature_parts=parts,
         vision=vision,
         why_no_vision="" if vision else str(found),
+        hf_overrides=overrides,
     )
 
 

@@ -5,11 +5,13 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from rollout_spool.checkpoints import weights
 from rollout_spool.errors import WeightsError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue.heartbeat import WorkerStatus
+from rollout_worker.provenance import public_settings
 from rollout_worker.supervisor.engine.manager import EngineManager, Phase
 from rollout_worker.supervisor.fleet import balance
 from rollout_worker.supervisor.fleet.balance import Movable, Peer, Speedometer
@@ -109,13 +111,15 @@ class Rebalancer:
             self._move(running[index], worker_id)
 
     def _equals(self) -> list[WorkerStatus]:
-        """The peers that would refuse or cut short nothing that this worker serves."""
+        """The peers that would refuse, cut short or draw again nothing that this worker serves."""
         info, loaded = self._engine.info, self._engine.loaded
         assert info
+        overrides = _overrides(public_settings(self._engine.settings))
         return [
             status
             for status in self._fleet.sample()
             if status.logprobs == self._engine.settings.logprobs
+            and _overrides(status.provenance.get("settings", {})) == overrides
             and status.unsupported.keys() <= info.unsupported.keys()
             and (status.max_model_len or 0) >= ((loaded and loaded.max_model_len) or 0)
         ]
@@ -149,6 +153,10 @@ class Rebalancer:
             with suppress(WeightsError):  # then that work stays where it is
                 location = weights.locate(offer.offered, self._spool.root)
                 self._engine.load(weights.identify(location, self._spool.root))
+
+
+def _overrides(settings: dict[str, Any]) -> object:
+    return settings.get("engine_args", {}).get("hf_overrides") or None
 
 
 def _movable(job: Job) -> Movable:

@@ -225,8 +225,8 @@ class Dispatcher:
             return
         if job in self._suspects:
             self._results.mark_alone(job)
-        convention, job.slot = self._engine.settings.logprobs, slot
-        self._engine.send(job.begin(next(self._attempt_ids), found, convention, self._clock()))
+        settings, job.slot = self._engine.settings, slot
+        self._engine.send(job.begin(next(self._attempt_ids), found, settings, self._clock()))
         self._enter(job, JobState.RUNNING)
         self._in_engine[job.attempt_id] = job
 

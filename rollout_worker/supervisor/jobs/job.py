@@ -13,6 +13,7 @@ from msgspec import Raw
 
 from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import EngineError
+from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.prompts import images
 from rollout_spool.queue import progress
 from rollout_spool.queue.claims import RequestFile
@@ -123,7 +124,9 @@ class Job:
         same_version = self.weights.version == weights.version or not self.request.follow
         return same_version and self.weights.weights_id == weights.weights_id
 
-    def begin(self, attempt_id: int, weights_id: str, convention: str, now: float) -> ipc.Add:
+    def begin(
+        self, attempt_id: int, weights_id: str, settings: WorkerSettings, now: float
+    ) -> ipc.Add:
         """The command that has the engine draw what is missing."""
         asked = self.request
         # 53 bits survive a JSON reader that has only doubles.
@@ -131,7 +134,8 @@ class Job:
         origin = progress.Origin(
             secrets.randbits(53) if seed is None else seed,
             None if asked.follow else weights_id,
-            "raw" if asked.completions else convention,
+            "raw" if asked.completions else settings.logprobs,
+            settings.hf_overrides,
         )
         if origin != self.origin:  # its folder was overwritten, or other settings drew its samples
             self.origin, self.samples, self.unsaved = origin, Samples(), []
@@ -214,6 +218,7 @@ class Job:
         load_seconds = self.load_seconds or 0.0
         provenance = msgspec.structs.replace(
             source,
+            hf_overrides=self.origin.hf_overrides,
             attempt=self.saved.attempts + self.starts,
             earlier_workers=[other for other in self.earlier_workers if other != source.worker_id],
             first_prompt=self.request.first_prompt,

@@ -123,6 +123,11 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
         float, Meta(gt=0, description="Start a new log at this size. One old log is kept.")
     ] = 32.0
 
+    @property
+    def hf_overrides(self) -> dict[str, Any]:
+        """What this worker changes in the config of every checkpoint."""
+        return self.engine_args.get("hf_overrides") or {}
+
 
 def parse_settings(given: dict[str, Any]) -> WorkerSettings:
     for name in given:
@@ -136,6 +141,8 @@ def parse_settings(given: dict[str, Any]) -> WorkerSettings:
         settings = msgspec.convert(plain, WorkerSettings)
     except (msgspec.ValidationError, TypeError) as error:
         raise SetupError(f"bad worker setting: {error}") from None
+    if not isinstance(settings.hf_overrides, dict):
+        raise SetupError("`hf_overrides` in engine_args must be a dictionary of config keys")
     if settings.max_model_len == 0:
         raise SetupError("max_model_len is 0; give a length, or -1 for the most that fit")
     if settings.gpus and len(set(settings.gpus)) < settings.tp:

@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
@@ -32,6 +33,7 @@ class Origin(msgspec.Struct, frozen=True):
     seed: int
     weights_id: str | None  # None if the request follows its run: then each span names its own
     logprob_convention: str
+    hf_overrides: dict[str, Any] = {}
 
 
 class _Header(msgspec.Struct):
