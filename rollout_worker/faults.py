@@ -1,6 +1,7 @@
 """Whose fault it is when weights cannot be found or loaded."""
 
 import errno
+import re
 from enum import StrEnum
 
 from rollout_spool.errors import WeightsError, WorkerError
@@ -28,6 +29,15 @@ _BY_ERRNO = {
     ),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.ENOTCONN, errno.EHOSTDOWN), Fault.UNSURE),
 }
+_NO_MEMORY = re.compile(r"(can't|Cannot) allocate memory|^out of memory")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether it came of that, however it was wrapped. torch and Pillow say so only in words."""
+    if error is None:
+        return False
+    said = isinstance(error, RuntimeError | OSError) and _NO_MEMORY.search(str(error))
+    return bool(said or isinstance(error, MemoryError) or is_out_of_memory(error.__context__))
 
 
 def fault_of(error: BaseException) -> Fault:

@@ -1,6 +1,7 @@
 """A request as sequences for an engine: tokenized, checked against the model, and bounded."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -39,7 +40,8 @@ def expand(
     )
     stops = StopStrings(request, model.decode) if request.stop else None
     expansion = Expansion(request, [], [], {})
-    for local, limit in enumerate(request.token_limits):
+
+    def add_prompt(local: int, limit: int) -> None:
         name = f"prompt {request.first_prompt + local}"
         prompt, pictures = _encode(request, local, name, model, images)
         expansion.prompts.append(None if prompt == request.prompts[local] else prompt)
@@ -49,7 +51,7 @@ def expand(
         length = len(prompt) + max(map(len, given), default=0)
         if length >= context and request.skip_long_prompts:
             expansion.skipped.append(local)
-            continue
+            return
         if length >= context:
             raise RequestError(
                 f"{name} has {length} tokens{' with its completion' * bool(given)}, and the "
@@ -78,6 +80,10 @@ def expand(
                 resumed=len(earlier),
                 images=images.prepare(name, prompt, pictures) if images and pictures else None,
             )
+
+    for local, limit in enumerate(request.token_limits):
+        with images.turn if images else nullcontext():
+            add_prompt(local, limit)
     return expansion
 
 

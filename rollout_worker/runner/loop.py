@@ -15,7 +15,7 @@ from rollout_spool.errors import RequestError, RolloutError, WeightsError
 from rollout_spool.records.request import Request
 from rollout_worker import ipc
 from rollout_worker.engines.base import Engine
-from rollout_worker.faults import Fault
+from rollout_worker.faults import Fault, is_out_of_memory
 from rollout_worker.model import Model
 from rollout_worker.runner import scratch, witness
 from rollout_worker.runner.batch import Batch
@@ -215,6 +215,8 @@ class EngineRunner:
         except Exception as error:
             if scratch.was_cleaned():  # no fault of the request's
                 raise
+            if is_out_of_memory(error):  # nor is this: a new process tries it, beside fewer others
+                raise MemoryError("the worker ran out of memory as it read a request") from error
             self._batch.abort(attempt_id)
             self._send(ipc.Rejected(attempt_id, ipc.Failure.of(error, "engine_error")))
         else:

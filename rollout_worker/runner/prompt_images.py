@@ -1,6 +1,7 @@
 """A request's images: decoded, matched with their placeholders, and made ready for the engine."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, cast
 
 from PIL.Image import Image
@@ -10,6 +11,9 @@ from rollout_spool.prompts import images
 from rollout_spool.records.request import Request
 from rollout_worker.engines.base import Engine, PromptImage
 from rollout_worker.model import Model
+from rollout_worker.runner.pixel_budget import PixelBudget
+
+_budget = PixelBudget()
 
 
 class PromptImages:
@@ -18,6 +22,7 @@ class PromptImages:
     def __init__(self, engine: Engine, model: Model, folder: str) -> None:
         self._engine, self._model, self._folder = engine, model, folder
         self._prepared: dict[object, Any] = {}  # trainers repeat a prompt for each of its samples
+        self.turn = ExitStack()  # close it once the pixels that `encode` returned are dropped
 
     def encode(
         self, request: Request, local: int, template: dict[str, Any]
@@ -31,7 +36,10 @@ class PromptImages:
         if isinstance(prompt, str):
             raise RequestError("plain text cannot have images; give chat messages or token ids")
         assert self._model.vision
-        pixels = images.load_all(sources, self._folder)
+        count = sum(images.pixels(images.read(source, self._folder)) for source in sources)
+        images.check_total(count)
+        self.turn.enter_context(_budget.holding(count))
+        pixels = [images.load(source, self._folder) for source in sources]
         if isinstance(prompt[0], dict):
             token_ids = self._model.vision.encode(cast(list[Any], prompt), pixels, template)
         else:

@@ -64,7 +64,8 @@ def test_a_worker_gets_the_pixels_that_a_processor_takes_from_the_same_argument(
     given = [str(path), url(data), PIL.Image.open(io.BytesIO(data))]
     site.submit([showing(*given)])
     [sources] = queued(site)
-    for ours, theirs in zip(images.load_all(sources, site.spool.images.path), given, strict=True):
+    for source, theirs in zip(sources, given, strict=True):
+        ours = images.load(source, site.spool.images.path)
         assert np.array_equal(pixels(ours), pixels(theirs))
 
 
@@ -171,8 +172,6 @@ def test_a_prompts_images_are_limited_in_number_bytes_and_pixels(site):
         site.submit([1], images=[[noise()] * 257])
     with pytest.raises(RequestError, match="a row for each prompt"):
         site.submit([1], images=[noise(), noise()])
-    with pytest.raises(RequestError, match="over the limit of 268,435,456"):
-        images.load_all([url(claiming(5000, 5000))] * 11, "")  # before any is found damaged
     (site.root / "images").mkdir(exist_ok=True)
     with open(huge := site.root / f"images/{'0' * 64}.stored", "wb") as file:
         file.truncate(images.MAX_BYTES + 1)

@@ -183,13 +183,8 @@ def load(source: str, folder: str) -> "Image":
     return decode(read(source, folder))
 
 
-def load_all(prompt_sources: Sequence[str], folder: str) -> list["Image"]:
-    """One prompt's images. Their total size is checked before any is decoded."""
-    check_total(sum(pixels(read(source, folder)) for source in prompt_sources))
-    return [load(source, folder) for source in prompt_sources]
-
-
 def check_total(count: int) -> None:
+    """Call with the `pixels` of one prompt's images, before any is decoded."""
     if count > MAX_PIXELS_PER_PROMPT:
         raise RequestError(
             f"a prompt's images have {count:,} pixels, over the limit of {MAX_PIXELS_PER_PROMPT:,}"
