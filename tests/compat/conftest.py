@@ -1,4 +1,4 @@
-"""The first release, taken from git history, and today's code, each ready to run a program."""
+"""The releases, taken from git history, and today's code, each ready to run a program."""
 
 import json
 import os
@@ -13,14 +13,18 @@ import pytest
 from rollout_client import spawn_worker
 from tests.support import REPO, missing
 
-FIRST_RELEASE = "8ad6987"
+FIRST_RELEASE, SECOND_RELEASE = "8ad6987", "1c4631e"
 PROGRAMS = Path(__file__).with_name("programs")
+
+# Engines as users wrote them against each release.
+FIRST_ENGINE = "first_engine:ScriptedEngine"
+SECOND_ENGINE = "second_simulated:SimulatedEngine"
 
 
 @dataclass(frozen=True)
 class Release:
     root: Path
-    engines: Path  # holds first_engine.py, written against the first release's `Engine`
+    engines: Path
 
     @property
     def env(self):
@@ -40,24 +44,46 @@ class Release:
         return printed
 
     @contextmanager
-    def worker(self, spool, journal):
-        engine = {"engine": "first_engine:ScriptedEngine", "engine_args": {"journal": str(journal)}}
-        with spawn_worker(spool, env=self.env, **engine) as worker:
+    def command(self, *arguments):
+        """This release's `rollout-spool`, killed at the end of the block."""
+        command = [sys.executable, "-P", "-m", "rollout_client", *map(str, arguments)]
+        with subprocess.Popen(command, env=os.environ | self.env) as process:
+            try:
+                yield
+            finally:
+                process.kill()
+
+    @contextmanager
+    def worker(self, spool, journal, engine=FIRST_ENGINE, engine_args=None, **settings):
+        settings["engine_args"] = {"journal": str(journal), **(engine_args or {})}
+        with spawn_worker(spool, env=self.env, engine=engine, drain_s=0, **settings) as worker:
             assert self.env["PYTHONPATH"] in journal.read_text()
             yield worker
 
 
-@pytest.fixture(scope="session")
-def first(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=REPO, capture_output=True)
+def _unpacked(commit, folder):
+    archive = subprocess.run(["git", "archive", commit], cwd=REPO, capture_output=True)
     if archive.returncode:
-        missing(f"this clone lacks the first release, commit {FIRST_RELEASE}")
-    root, engines = tmp_path_factory.mktemp("first"), tmp_path_factory.mktemp("engines")
-    subprocess.run(["tar", "-x"], cwd=root, input=archive.stdout, check=True)
-    (engines / "first_engine.py").symlink_to(root / "tests/scripted.py")
-    return Release(root, engines)
+        missing(f"this clone lacks the release at commit {commit}")
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    return folder
 
 
 @pytest.fixture(scope="session")
-def today(first):
-    return Release(REPO, first.engines)
+def releases(tmp_path_factory):
+    first = _unpacked(FIRST_RELEASE, tmp_path_factory.mktemp("first"))
+    second = _unpacked(SECOND_RELEASE, tmp_path_factory.mktemp("second"))
+    engines = tmp_path_factory.mktemp("engines")
+    (engines / "first_engine.py").symlink_to(first / "tests/scripted.py")
+    (engines / "second_engine.py").symlink_to(second / "tests/scripted.py")
+    simulated = (second / "tests/simulated.py").read_text()
+    (engines / "second_simulated.py").write_text(
+        simulated.replace("tests.scripted", "second_engine")
+    )
+    roots = {"first": first, "second": second, "today": REPO}
+    return {name: Release(root, engines) for name, root in roots.items()}
+
+
+@pytest.fixture(params=["first", "second"])
+def earlier(request, releases):
+    return releases[request.param]

@@ -1,4 +1,4 @@
-"""Fills a spool as a trainer does, and stops half way. It needs the first release's tests/.
+"""Fills a spool as a trainer does, and stops half way. It needs the release's own tests/.
 
 python leave_a_spool.py FOLDER
 """
@@ -48,15 +48,23 @@ waiting = {
 }
 waiting[client.submit(prompts, weights_dir=folder / "full", **usual)] = "full"
 
-client._parts_for = lambda _: 2  # as with two live workers
+client._parts_for = lambda _: 2  # as with two live workers, in the first release
+for name in "killed", "gone":  # and in the second
+    (Spool(spool).claimed / name).make()
 try:
     many = {"n_samples_per_prompt": 16, "max_tokens": 1, "timeout": 0}
     client.generate(prompts, weights_dir=published["full"], request_id="split", **many)
 except TimeoutError:
     waiting["split"] = "full"
 
-(Spool(spool).claimed / "killed").make()
 claims.claim(Spool(spool), "delta", "killed")
+
+if hasattr(client, "pin"):  # the second release, which also stores images
+    from tests import small_vision as vision
+
+    chat = vision.chat(vision.picture(1), "a")
+    seeing = client.publish(vision.tiny(1), vision.processor(), run="vision")
+    client.submit([chat], weights_dir=seeing, request_id="image", **usual, **vision.NO_IMAGE_TOKEN)
 
 left = {
     "imported_from": rollout_client.__file__,

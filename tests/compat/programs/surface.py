@@ -6,9 +6,13 @@ python surface.py NEW_SPOOL
 import dataclasses
 import inspect
 import json
+import os
 import sys
 import typing
 from importlib import import_module
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+from urllib.request import Request as HttpRequest
 
 import msgspec
 import typer
@@ -27,10 +31,17 @@ def find(name):
 
 
 Request, Snapshot, Spool = map(find, ["Request", "Snapshot", "Spool"])
+HAS_GATEWAY = Path(rollout_client.__file__).with_name("gateway").is_dir()
 MODULES = [
     *("rollout_client", "rollout_client.aio", "rollout_client.pools", "rollout_client.trl"),
     *("rollout_spool", "rollout_worker"),
+    *(["rollout_client.gateway"] if HAS_GATEWAY else []),
 ]
+# Modules without an `__all__`: the manual names one, and the other has what two calls return.
+NAMES = {
+    "rollout_client.replay": ["replay_experts"] if HAS_GATEWAY else [],
+    "rollout_client.training": ["Batch", "Mismatch", "mismatch", "to_tensors"],
+}
 
 offers, demands = set(), {}
 
@@ -52,7 +63,7 @@ def add_call(name, call):
 
 
 def add_class(name, kind):
-    offers.update(f"{name} is a {base.__name__}" for base in kind.__mro__)
+    offers.update(f"{name} is a {base.__name__}" for base in kind.__mro__[1:])
     offers.update(f"{name} has the code {code}" for code in getattr(kind, "codes", ()))
     demands[f"a subclass of {name}"] = sorted(getattr(kind, "__abstractmethods__", ()))
     if dataclasses.is_dataclass(kind):
@@ -80,10 +91,69 @@ def add_command(name, command):
         add_command(f"{name} {verb}", subcommand)
 
 
-for module in map(import_module, MODULES):
-    for name in module.__all__:
-        offers.add(full_name := f"{module.__name__}.{name}")
-        if inspect.isclass(value := getattr(module, name)):
+def add_json(name, value):
+    """The path to each value in it."""
+    offers.add(name)
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            add_json(f"{name}.{'N' if key.isdecimal() else key}", inner)
+    for item in value if isinstance(value, list) else ():
+        add_json(f"{name}[]", item)
+
+
+def add_routes(gateway):
+    """Each is called as an agent would call it."""
+
+    def call(method, route, body=None, key=gateway.api_key, **place):
+        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        url, data = gateway.url + route.format(**place), body and json.dumps(body).encode()
+        with build_opener(ProxyHandler({})).open(
+            HttpRequest(url, data, headers, method=method)
+        ) as reply:
+            name, text = f"{method} {route} gives {reply.status}", reply.read().decode()
+        if body and body.get("stream"):
+            *events, last = [line[6:] for line in text.splitlines() if line.startswith("data: ")]
+            offers.add(f"{name}, streamed up to {last}")
+            return add_json(f"{name}, streamed", list(map(json.loads, events)))
+        add_json(name, answer := json.loads(text or "null"))
+        return answer
+
+    session, usual = call("POST", "/sessions"), {"max_tokens": 2, "seed": 7}
+    chat = usual | {"messages": [{"role": "user", "content": "hello"}], "logprobs": True}
+    text = usual | {"prompt": "hello", "logprobs": 0}
+    for more in {"return_token_ids": True}, {"stream": True}:
+        call("POST", "/v1/chat/completions", chat | more, session["api_key"])
+        call("POST", "/v1/completions", text | more)
+    call("POST", "/inference/v1/generate", {"token_ids": [5, 6], "sampling_params": usual})
+    call("GET", "/v1/models")
+    call("GET", "/health")
+    call("GET", "/sessions/{id}/episodes", id=session["id"])
+    call("DELETE", "/sessions/{id}", id=session["id"])
+    call("PUT", "/weights", {"run": "policy", "version": 1})
+    for name in "ChatBody", "CompletionBody", "GenerateBody", "TokenSampling", "WeightsBody":
+        offers.update(f"{name} takes {field}" for field in find(name).__struct_fields__)
+        offers.update(f"{name} takes {field}" for field in find(name).neutral)
+
+
+def add_gateway(folder):
+    from rollout_client.gateway import Gateway
+    from tests import scripted, small_models
+
+    client = rollout_client.RolloutClient(folder / "spool")
+    small_models.tokenizer().save_pretrained(scripted.save(folder / "weights"))
+    weights = client.publish(folder / "weights")
+    env = {"PYTHONPATH": os.environ["PYTHONPATH"]}
+    with (
+        rollout_client.spawn_worker(client.spool, engine="second_engine:ScriptedEngine", env=env),
+        Gateway(client, weights_dir=weights) as gateway,
+    ):
+        add_routes(gateway)
+
+
+for module, names in (NAMES | {name: import_module(name).__all__ for name in MODULES}).items():
+    for name in names:
+        offers.add(full_name := f"{module}.{name}")
+        if inspect.isclass(value := getattr(import_module(module), name)):
             add_class(full_name, value)
         elif callable(value):
             add_call(full_name, value)
@@ -99,6 +169,8 @@ for name, field in schema["properties"].items():
 add_command("rollout-spool", typer.main.get_command(cli.app))
 add_command("rollout-worker", typer.main.get_command(worker_cli.app))
 offers.update(f"a spool has {name}" for name in Spool(sys.argv[1]).top.names())
+if HAS_GATEWAY:
+    add_gateway(Path(f"{sys.argv[1]}-gateway"))
 
 surface = {"imported_from": rollout_client.__file__, "offers": sorted(offers), "demands": demands}
 print(json.dumps(surface))
