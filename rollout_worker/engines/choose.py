@@ -1,5 +1,8 @@
 """Choosing an engine by name."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -24,16 +27,29 @@ def create_engine(settings: WorkerSettings) -> tuple[Engine, str]:
     if name in _BUILT_IN and find_spec(name) is None:
         raise SetupError(f"{name} is not installed for this Python: {_HOW_TO_INSTALL[name]}")
     module, _, attribute = _BUILT_IN.get(name, name).partition(":")
-    kind = getattr(import_module(module), attribute)
+    with _collector_paused():
+        kind = getattr(import_module(module), attribute)
     if not (isinstance(kind, type) and issubclass(kind, Engine)):
         raise SetupError(f"{name} is not a subclass of rollout_worker.Engine")
     return kind(settings), reason
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports make objects that last, and visiting them all would take a third of torch's start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _choose() -> tuple[str, str]:
     if find_spec("vllm") is None:
         return "transformers", "auto: vLLM is not installed; `rollout-spool setup` installs it"
-    from vllm.platforms import current_platform  # a broken vLLM is an error, not a reason
+    with _collector_paused():
+        from vllm.platforms import current_platform  # a broken vLLM is an error, not a reason
 
     if not current_platform.device_type:
         return "transformers", "auto: vLLM is installed, but finds no device that it supports"
