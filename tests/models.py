@@ -18,6 +18,14 @@ VLLM_ON_GPU = any(
     "+cpu" not in path.name
     for path in VLLM_PYTHON.parent.parent.glob("lib/*/site-packages/vllm-*.dist-info")
 )
+VLLM_ENV = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "TRITON_F32_DEFAULT": "ieee",  # on a GPU it would round float32 products to 10 bits
+    # Even in eager mode, the CPU build would spend 20 s compiling a few lines of its sampler.
+    **({} if VLLM_ON_GPU else {"TORCHDYNAMO_DISABLE": "1"}),
+}
+# A CPU takes seconds to clear a larger cache. This one holds SmolLM2's whole context.
+CPU_CACHE = {} if VLLM_ON_GPU else {"kv_cache_memory_bytes": 384 * 2**20}
 # Long enough to fill blocks of vLLM's prefix cache.
 LONG_PROMPT = torch.randint(
     100, 40_000, (300,), generator=torch.Generator().manual_seed(0)
@@ -111,12 +119,8 @@ def real_worker(spool, engine, env=None, subclass=None, **settings):
     if engine == "vllm":
         if not VLLM_PYTHON.exists():
             missing("the vLLM venv is not built; run make test")
-        sized = "kv_cache_memory_bytes" in settings.get("engine_args", ())
-        env = {
-            **({} if sized else {"VLLM_CPU_KVCACHE_SPACE": "1"}),  # which would override that
-            "VLLM_HOST_IP": "127.0.0.1",
-            "TRITON_F32_DEFAULT": "ieee",  # on a GPU it would round float32 products to 10 bits
-        } | (env or {})
+        env = VLLM_ENV | (env or {})
+        settings["engine_args"] = CPU_CACHE | settings.get("engine_args", {})
         settings = {"python": VLLM_PYTHON, "gpu_mem_util": 0.2} | settings
     return spawn_worker(
         spool, engine=subclass or engine, env=env, **{"dtype": "float32"} | settings

@@ -75,6 +75,8 @@ def test_a_proxy_adds_anthropics_messages_and_openais_responses(session):
 
 
 @pytest.mark.vllm
+@pytest.mark.wide
+@pytest.mark.hub
 def test_granite_calls_a_tool_and_follows_a_schema_on_vllm(tmp_path):
     schema = {
         "type": "object",

@@ -18,6 +18,7 @@ def numbered(count):
     return [{"id": n, "prompt": f"row {n}"} for n in range(count)]
 
 
+@pytest.mark.slow
 def test_killed_at_each_change_to_a_file_it_finishes_with_each_row_once(own_job, site):
     site.worker()
     own_job.write(
@@ -131,6 +132,7 @@ def test_missing_weights_and_options_that_fit_no_prompt_mark_no_row(job, served,
     assert served.files() == []
 
 
+@pytest.mark.slow
 def test_weights_that_vanish_stop_the_run_and_mark_no_row(own_job, site):
     own_job.write(*numbered(3))
     own_job.refusal("--worker-wait-s", 0, *ALONE)

@@ -127,6 +127,7 @@ def test_a_bad_row_becomes_an_error_row_and_the_rest_go_on(job, served):
     assert served.files() == []
 
 
+@pytest.mark.slow
 def test_no_depth_of_nesting_stops_the_run(job):
     job.write(
         {"prompt": "a"}, *(f'{{"prompt":"a","x":{"[" * n}{"]" * n}}}' for n in range(1, 1100))

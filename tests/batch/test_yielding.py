@@ -6,6 +6,7 @@ from tests import simulated
 from tests.support import until
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["a", "b"], ids=["same weights", "other weights"])
 def test_a_trainer_is_served_while_the_batch_fills_the_worker(own_job, site, weights):
     worker = site.worker(max_sequences=64)
@@ -23,6 +24,7 @@ def test_a_trainer_is_served_while_the_batch_fills_the_worker(own_job, site, wei
     assert [row["logprobs"] for row in own_job.rows()] == [[[-1.0] * 3]] * 200
 
 
+@pytest.mark.slow
 def test_no_token_is_drawn_twice_for_giving_way(own_job, site):
     (counts := site.folder / "counts").mkdir()
     site.worker({"counts": str(counts)}, engine=simulated.NAME)
@@ -36,6 +38,7 @@ def test_no_token_is_drawn_twice_for_giving_way(own_job, site):
     assert simulated.totals(counts)[0] == 4 * 600 + 3
 
 
+@pytest.mark.slow
 def test_a_trainers_batch_is_shared_by_workers_that_hold_background_work(site):
     workers = [site.worker(max_sequences=64) for _ in range(2)]
     for _ in workers:

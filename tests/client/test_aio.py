@@ -11,6 +11,7 @@ from rollout_client.core.submission import Submission
 from rollout_client.core.waiter import Waiter
 
 
+@pytest.mark.slow
 def test_a_thousand_waiting_coroutines_share_one_watcher(site):
     site.worker(max_sequences=1000)
     client, before = AsyncRolloutClient(site.root), threading.active_count()
@@ -49,6 +50,7 @@ def test_cancelling_a_task_cancels_its_request_but_a_timeout_does_not(site):
     assert asyncio.run(main()).completions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["read", "result", "remove", "remove_collected"])
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_an_await_that_is_cancelled_at_any_step_leaves_the_result(site, monkeypatch, step, when):
@@ -99,6 +101,7 @@ def test_a_refused_part_ends_its_batch_at_once(site):
     assert site.files("requests", "claimed") == []
 
 
+@pytest.mark.slow
 def test_calls_leave_no_memory_behind_however_they_end(site):
     site.worker()
     client, options = AsyncRolloutClient(site.root), {"weights_dir": site.a, "max_tokens": 1}

@@ -66,6 +66,7 @@ def test_discard_frees_an_id(site):
     assert site.files() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", [[], ["--json"]])
 def test_a_result_stays_until_it_has_been_written_out(served, tmp_path, style):
     with open("/dev/full", "w") as full:

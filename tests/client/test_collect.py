@@ -165,6 +165,7 @@ def test_a_pool_that_is_queued_is_waited_for_until_it_leaves_the_queue(site, mon
             waiting.result()
 
 
+@pytest.mark.slow
 def test_with_no_worker_collect_raises_and_the_request_stays(site):
     with pytest.raises(WorkerError, match="no worker serves") as caught:
         site.generate()
@@ -172,6 +173,7 @@ def test_with_no_worker_collect_raises_and_the_request_stays(site):
     assert site.collect(caught.value.request_id).completions
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_reported_with_its_log_long_before_its_lease_ends(site):
     worker = site.worker(lease_s=1000)
     request_id = site.submit(site.gated)
@@ -190,6 +192,7 @@ def test_a_worker_that_failed_to_start_is_reported_with_its_cause(site):
     assert "Traceback" in caught.value.detail
 
 
+@pytest.mark.slow
 def test_a_load_longer_than_the_lease_is_waited_for(site):
     worker = site.worker(engine_args={"on_load": site.gated}, lease_s=1)
     request_id = site.submit()

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from tests.support import all_gone, until
 
@@ -14,6 +15,7 @@ with RolloutClient(sys.argv[1]).heartbeat("t"):
 """
 
 
+@pytest.mark.slow
 def test_a_trainer_beats_while_it_holds_the_gil_and_not_once_it_is_killed(site):
     folder, stamps = site.spool.trainers / "t", set()
     command = [sys.executable, "-c", TRAINER, site.root]

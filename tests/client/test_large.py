@@ -59,6 +59,7 @@ def test_more_than_a_file_can_hold_is_scored_in_one_call(site):
     assert site.files() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fields", [{}, {"session": "s"}, {"request_id": "x"}])
 @pytest.mark.parametrize("shape", [(12, 1000), (70, 2)])
 def test_submit_splits_only_what_no_file_could_hold(site, small_files, fields, shape):
@@ -186,6 +187,7 @@ def test_the_head_of_a_file_agrees_with_all_of_it(tmp_path, front, back, encodin
         assert (file.total <= HEAD_BYTES) == only_the_front
 
 
+@pytest.mark.slow
 def test_only_its_server_reads_a_large_request(site):
     workers = [site.worker(max_sequences=1) for _ in range(3)]
     for _ in workers:
@@ -214,6 +216,7 @@ def test_publish_status_and_gc_read_no_large_request_and_keep_its_weights(site):
     assert [(site.root / v).exists() for v in (asked, unasked)] == [True, False]
 
 
+@pytest.mark.slow
 def test_large_requests_by_hand_are_served_in_order_or_refused(site):
     def write(name, prompt, front, **back):
         fields = {"weights_dir": str(site.a), **front, "prompts": [prompt + " " * HEAD_BYTES]}
@@ -230,6 +233,7 @@ def test_large_requests_by_hand_are_served_in_order_or_refused(site):
     assert "not complete, valid JSON" in site.record("broken")["error"]
 
 
+@pytest.mark.slow
 def test_hundreds_of_broken_large_requests_all_get_their_error(site):
     fields = {"weights_dir": str(site.a), **FRONT, "prompts": ["x" * HEAD_BYTES], "max_tokens": 1}
     broken = json.dumps(fields).replace("]", ",]").encode()

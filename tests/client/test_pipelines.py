@@ -45,6 +45,7 @@ def test_an_error_or_a_timeout_leaves_the_other_requests_alone(site):
     assert site.collect(slow).completions
 
 
+@pytest.mark.slow
 def test_a_worker_finishes_its_work_before_it_sleeps_and_takes_none_until_woken(site):
     worker = site.worker(idle_exit_s=2)
     running = site.submit(site.gated)

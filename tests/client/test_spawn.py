@@ -62,6 +62,7 @@ def test_temp_and_cache_go_where_they_are_told_and_temp_is_cleared(site, tmp_pat
     assert os.listdir(tmp_path / "t") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "kind", "cause"),
     [
@@ -106,6 +107,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["trainer", "supervisor"])
 def test_nothing_survives_kill_9_even_with_the_engine_hung(site, victim):
     command = [sys.executable, "-c", TRAINER, site.root, site.folder / "journal"]

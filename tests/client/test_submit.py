@@ -127,6 +127,7 @@ def test_a_restarted_trainer_that_publishes_the_same_weights_gets_its_request(si
     assert [entry["prompt"] for entry in site.journal("add")].count("hello") == 1
 
 
+@pytest.mark.slow
 def test_discard_frees_an_id_that_ended_in_an_error(site):
     site.worker()
     with pytest.raises(WeightsError):

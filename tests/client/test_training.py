@@ -6,7 +6,7 @@ import torch
 
 from rollout_client import Episode, RequestError, Result, mismatch, to_tensors
 from rollout_spool.records.result import Extras
-from tests.models import tokenizer
+from tests.small_models import tokenizer
 
 
 def result_of(prompts, completions):

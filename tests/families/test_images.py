@@ -1,7 +1,4 @@
-"""Each cell of the table of vision models in docs/images.md, through a real worker.
-
-Only the most used families run unless ALL_FAMILIES is set.
-"""
+"""Each cell of the table of vision models in docs/images.md, through a real worker."""
 
 import os
 import shutil
@@ -23,17 +20,19 @@ pytestmark = [pytest.mark.model, pytest.mark.vllm]  # the processors need the to
 
 MOST_USED = {"transformers": ["qwen3.5", "gemma3"], "vllm": ["qwen3-vl"]}
 CELLS = [
-    (engine, key)
+    pytest.param(engine, key, marks=[] if key in keys else [pytest.mark.wide])
     for engine, keys in MOST_USED.items()
-    for key in (VISION_FAMILIES if os.environ.get("ALL_FAMILIES") else keys)
+    for key in VISION_FAMILIES
 ]
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def trained(request, tmp_path_factory):
+    """Two versions of each family that this run has a test for."""
     if not VLLM_PYTHON.exists():
         missing("the vLLM venv is not built; run make test")
-    root, keys = tmp_path_factory.mktemp("trained"), {key for _, key in CELLS}
+    cells = [i for i in request.session.items if i.path == request.path and hasattr(i, "callspec")]
+    root, keys = tmp_path_factory.mktemp("trained"), {cell.callspec.params["key"] for cell in cells}
     code = {"PYTHONPATH": os.pathsep.join(str(REPO / part) for part in ("", "client", "spool"))}
     program = [VLLM_PYTHON, "-m", "tests.families.vision_trainer", root, *keys]
     subprocess.run(program, env=os.environ | code, check=True)

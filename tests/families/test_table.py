@@ -1,11 +1,10 @@
 """Every cell of the tables in docs/models.md, through a real worker.
 
-vLLM takes a while to start, so it runs the most used families unless ALL_FAMILIES is set.
+Each family costs an engine's start, so most are wide. The contract suite covers Qwen3 and its MoE.
 """
 
 import copy
 import json
-import os
 import re
 from pathlib import Path
 
@@ -24,7 +23,10 @@ from tests.models import TOLERANCE, logits_of, real_worker
 from tests.routing import assert_routed_as
 from tests.support import REPO, until
 
-MOST_USED = ["qwen3", "qwen3-moe", "qwen3.5", "gemma3"]
+MOST_USED = {
+    "transformers": ["qwen3-moe", "qwen3.5", "gemma3", "mistral3", "deepseek-v3"],
+    "vllm": ["qwen3.5", "gemma3"],
+}
 ENGINES = ["transformers", "vllm"]
 CELLS = ["folder", "publish", "delta", "swap", "unequal prompts", "LoRA"]
 PAGE = (REPO / "docs/models.md").read_text()
@@ -215,9 +217,9 @@ def adapted(row, model, targets):
 def rows():
     for engine in ENGINES:
         marks = [pytest.mark.model, *([pytest.mark.vllm] if engine == "vllm" else [])]
-        everything = engine != "vllm" or os.environ.get("ALL_FAMILIES")
-        for key in FAMILIES if everything else MOST_USED:
-            yield pytest.param((engine, key), marks=marks, id=f"{engine}-{key}")
+        for key in FAMILIES:
+            wide = [] if key in MOST_USED[engine] else [pytest.mark.wide]
+            yield pytest.param((engine, key), marks=marks + wide, id=f"{engine}-{key}")
 
 
 @pytest.fixture(scope="module", params=list(rows()))

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 from rollout_spool.launch.settings import WorkerSettings
@@ -33,7 +34,8 @@ def arguments(phi4, qwen3_5):
 def forced_reload(gpt_oss):
     engine = VllmEngine(WorkerSettings(**SETTINGS))
     engine.load(model := engine.inspect(gpt_oss, None), same_base=False)
-    return outcome(lambda: engine.load(model, same_base=False))
+    with closing(engine):
+        return outcome(lambda: engine.load(model, same_base=False))
 
 
 def uninspected_adapter(base, adapter):
@@ -43,4 +45,7 @@ def uninspected_adapter(base, adapter):
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])), file=sys.__stdout__, flush=True)
+    phi4, qwen3_5, gpt_oss, qwen3, adapter = sys.argv[1:]
+    said = arguments(phi4, qwen3_5) | {"reload": forced_reload(gpt_oss)}
+    said["adapter"] = uninspected_adapter(qwen3, adapter)
+    print(json.dumps(said), file=sys.__stdout__, flush=True)

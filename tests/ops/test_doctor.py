@@ -54,6 +54,7 @@ def overwrite(source, target, *, src_dir_fd, dst_dir_fd, follow_symlinks):
     shutil.copy(f"/proc/self/fd/{src_dir_fd}/{source}", f"/proc/self/fd/{dst_dir_fd}/{target}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "fault", "check"),
     [
@@ -103,6 +104,7 @@ def test_an_engine_that_cannot_start_fails_with_its_cause_and_its_log(site):
     assert "no interpreter" in examine(site, "--python", site.a)[1]["engine"]["detail"]
 
 
+@pytest.mark.slow
 def test_a_gpu_that_was_asked_for_and_that_torch_cannot_see_fails(site):
     _, failed = examine(site, "--gpus=99", env={"CUDA_VISIBLE_DEVICES": ",".join(["99"] * 100)})
     assert "sees 0 GPUs" in failed["GPU"]["detail"]

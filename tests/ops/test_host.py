@@ -102,6 +102,7 @@ def test_what_would_not_be_used_only_gets_a_warning(machine):
     assert verdicts() == ["warn", "warn"]
 
 
+@pytest.mark.slow
 def test_setup_and_the_doctor_fail_on_an_old_driver_and_name_the_one_that_is_needed(machine, site):
     machine.driver(12080)
     done = machine.setup()

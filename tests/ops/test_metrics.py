@@ -58,6 +58,7 @@ def test_the_port_is_on_loopback_alone_and_says_when_the_spool_is_lost(site):
         assert values(text, "rollout_requests_waiting") == []
 
 
+@pytest.mark.slow
 def test_text_from_the_spool_cannot_forge_or_double_a_series(site):
     for name in ("a\n", "a\\n", 'a"} 1'):
         plant_worker(site.spool, name, host=HOSTILE, weights_id=HOSTILE)

@@ -11,7 +11,7 @@ from rollout_client.cli.doctor import reference
 from rollout_client.cli.doctor.proof import check_model
 from rollout_client.cli.doctor.stack import Stack
 from rollout_spool.launch.settings import WorkerSettings
-from tests import models
+from tests import small_models as small
 from tests.ops.support import run_json
 
 pytestmark = pytest.mark.model
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.model
 
 @pytest.fixture(scope="module")
 def tied(tmp_path_factory):
-    return models.save(models.tiny(1, tie_word_embeddings=True), tmp_path_factory.mktemp("tied"))
+    return small.save(small.tiny(1, tie_word_embeddings=True), tmp_path_factory.mktemp("tied"))
 
 
 def test_a_sound_engine_passes_at_the_tightest_tolerance(tmp_path, tied):
@@ -38,7 +38,7 @@ def test_a_stale_head_fails_even_at_the_loosest_and_the_swap_is_blamed(tmp_path,
 
 
 def test_the_decoy_differs_in_every_tensor_and_the_prompt_is_long(tmp_path):
-    model = models.save(models.tiny(1, attention_bias=True), tmp_path / "model")
+    model = small.save(small.tiny(1, attention_bias=True), tmp_path / "model")
     prepared = reference.prepare(str(model), str(tmp_path / "decoy"), None, 16, False)
     real, decoy = (load_file(tmp_path / name / "model.safetensors") for name in ("model", "decoy"))
     assert "lm_head.weight" in real and real.keys() == decoy.keys()

@@ -57,6 +57,7 @@ def test_status_shows_a_live_worker_its_weights_the_queue_and_errors(site):
     assert report["workers"][0]["status"]["weights_dir"] == str(site.a)
 
 
+@pytest.mark.slow
 def test_a_probe_can_ask_about_one_worker_or_this_host(site):
     frozen, other = site.worker(), site.worker()
     send(frozen, signal.SIGSTOP)
@@ -148,6 +149,7 @@ def test_a_damaged_or_absurd_record_is_shown_as_unreadable(site, watching):
     assert watching.states() == {"a": "unreadable", "b": "unreadable"}
 
 
+@pytest.mark.slow
 def test_text_from_the_spool_stays_text(site):
     error = dict.fromkeys(["request_id", "code", "message"], HOSTILE)
     texts = dict.fromkeys(["cause", "engine", "weights_dir", "weights_id", "state"], HOSTILE)
@@ -159,6 +161,7 @@ def test_text_from_the_spool_stays_text(site):
     assert "\nforged" not in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["status", "top", "metrics", "doctor", "gc"])
 def test_a_folder_that_is_no_spool_or_a_newer_one_gets_one_line(site, verb):
     shutil.rmtree(site.root)

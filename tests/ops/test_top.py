@@ -57,6 +57,7 @@ def test_the_chart_runs_from_zero_to_the_peak_and_never_hides_a_trickle():
     ]
 
 
+@pytest.mark.slow
 def test_top_follows_the_spool_and_gives_the_terminal_back_on_q(site):
     ours, theirs = pty.openpty()
     mode, seen = termios.tcgetattr(theirs), bytearray()

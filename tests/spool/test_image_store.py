@@ -135,6 +135,7 @@ def race(site, lost_replies=False):
             break
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost_replies", [False, True])
 def test_no_order_of_a_sweep_and_a_submitter_loses_an_image(site, lost_replies):
     race(site, lost_replies)

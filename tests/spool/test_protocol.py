@@ -201,6 +201,7 @@ def run_the_model(examples=200, **options):
     run_state_machine_as_test(Protocol, settings=budget)
 
 
+@pytest.mark.slow
 def test_any_interleaving_leaves_one_record():
     with interruptible():
         run_the_model()
@@ -263,12 +264,14 @@ def sabotaged(request):
         yield request.param
 
 
+@pytest.mark.slow
 def test_the_crash_test_fails_without_a_safeguard(tmp_path, sabotaged):
     with pytest.raises(AssertionError, match="at step"):
         for case in itertools.product([SHOWN_BY[sabotaged]], ["killed", "stalled"], [False, True]):
             interrupt_at_every_step(tmp_path, *case)
 
 
+@pytest.mark.wide
 def test_the_model_fails_without_a_safeguard(sabotaged):
     with pytest.raises(AssertionError):
         run_the_model(2000, phases=[Phase.generate], report_multiple_bugs=False)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout_spool.errors import RequestError
-from rollout_spool.records import request
+from rollout_spool.records import request, strict_json
 
 FIELDS = {"weights_dir": "/w", "prompts": ['é 🙂 [NaN] \\" {', [15, 27]], "max_tokens": 8}
 CLEAN = json.dumps(FIELDS, ensure_ascii=False)
@@ -114,6 +114,7 @@ def test_a_bad_request_is_refused_with_its_cause(data, cause):
         request.parse(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "unit", "cause"),
     [
@@ -123,8 +124,11 @@ def test_a_bad_request_is_refused_with_its_cause(data, cause):
         (b"", b" " * 4, "larger than the limit"),
     ],
 )
-def test_a_request_past_a_limit_is_refused_before_it_is_built(head, unit, cause):
+def test_a_request_past_a_limit_is_refused_before_it_is_built(monkeypatch, head, unit, cause):
     data = head + unit * 20_000_000
+    with pytest.raises(RequestError, match=cause):
+        request.parse(data)
+    monkeypatch.setattr(strict_json, "MAX_TOKENS", 100_000)  # tracing two million takes 20 s
     tracemalloc.start()
     try:
         with pytest.raises(RequestError, match=cause):

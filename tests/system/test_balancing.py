@@ -35,6 +35,7 @@ def test_workers_take_even_shares_of_a_burst(site):
     assert max(held(site, *workers)) <= 12
 
 
+@pytest.mark.slow
 def test_a_late_joiner_is_given_running_work_and_no_token_is_drawn_twice(site, tmp_path):
     (counts := tmp_path / "counts").mkdir()
     arguments = COSTS | {"counts": str(counts)}
@@ -59,6 +60,7 @@ def test_a_slow_worker_gives_work_to_a_fast_one(site):
     until(lambda: held(site, fast)[0] >= 8 and sum(held(site, slow, fast)) == 10)
 
 
+@pytest.mark.slow
 def test_work_that_waits_for_a_slow_load_goes_to_an_idle_peer(site):
     warm = site.worker()
     site.generate()
@@ -72,6 +74,7 @@ def test_work_that_waits_for_a_slow_load_goes_to_an_idle_peer(site):
     assert site.collect(request_id).provenance[0].worker_id == warm.worker_id
 
 
+@pytest.mark.slow
 def test_a_sessions_turns_stay_with_one_worker(site):
     workers = [site.worker() for _ in range(3)]
     owners = {}
@@ -86,6 +89,7 @@ def test_a_sessions_turns_stay_with_one_worker(site):
     assert served[True] >= 27  # a worker that the machine stalls for a second loses its session
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["killed", "frozen", "asleep"])
 def test_a_session_moves_on_from_a_worker_that_cannot_serve_it(site, how):
     first = site.worker()
@@ -111,6 +115,7 @@ def test_a_session_leaves_a_worker_that_is_much_busier(site):
     assert server_of(site, "s") == idle.worker_id
 
 
+@pytest.mark.slow
 def test_work_never_moves_to_a_worker_with_a_shorter_context(site):
     first = site.worker(COSTS, engine=simulated.NAME)
     submit_groups(site, 8)

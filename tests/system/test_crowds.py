@@ -1,5 +1,7 @@
 """A request does not disturb the whole fleet, and yet reaches the worker that should have it."""
 
+import pytest
+
 from rollout_spool.queue import claims, progress
 from rollout_spool.queue.roster import Roster
 from tests.support import plant_worker, until
@@ -14,6 +16,7 @@ def test_a_worker_among_hundreds_reads_ahead_and_serves_all(site):
         assert site.collect(request_id).completions
 
 
+@pytest.mark.slow
 def test_a_waiting_client_watches_one_worker_of_many(site, monkeypatch):
     for number in range(50):
         plant_worker(site.spool, f"far{number}", lease_s=600, state="idle")

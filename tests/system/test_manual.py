@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tests.support import REPO
+from tests import small_models as small
+from tests.support import REPO, SMOLLM
 
 pytestmark = [pytest.mark.model, pytest.mark.hub]
 
@@ -29,8 +30,11 @@ def test_the_readmes_first_example(tmp_path):
     assert shape.startswith("torch.Size([4, ")
 
 
-def test_the_tutorials_first_steps(tmp_path):
+@pytest.mark.parametrize("size", ["tiny", pytest.param("real", marks=pytest.mark.wide)])
+def test_the_tutorials_first_steps(tmp_path, size):
     code, count = re.subn(r"= 12, 4, 8", "= 2, 1, 8", "\n".join(python_blocks("docs/tutorial.md")))
-    assert count == 1
+    assert (count, code.count(SMOLLM)) == (1, 1)
+    if size == "tiny":
+        code = code.replace(SMOLLM, str(small.save(small.tiny(1), tmp_path / "tiny")))
     steps = re.findall(r"step +(\d) +reward \S+ +kl (\S+)", run(code, tmp_path))
     assert [step for step, kl in steps if float(kl) < 1e-6] == ["0", "1"]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rollout_spool.queue import claims
-from rollout_worker.supervisor.fleet.balance import SHARE_WAIT_S
+from rollout_worker.supervisor.intake.policy import SHARE_WAIT_S
 from tests.processes import send
 from tests.publishing import publish
 from tests.scripted import ScriptedEngine

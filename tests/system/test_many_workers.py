@@ -23,6 +23,7 @@ def workers_of(result):
     return [source.worker_id for source in result.provenance]
 
 
+@pytest.mark.slow
 def test_a_large_batch_is_spread_and_comes_back_as_if_whole(site):
     gates = [site.folder / f"gate{number}" for number in range(11)]
     prompts = [f"until {gate}" for gate in gates]
@@ -82,6 +83,7 @@ def test_two_trainers_requests_are_served_by_priority_then_age(site):
     assert [entry["prompt"] for entry in site.journal("add")] == ["high", "old", "new", "low"]
 
 
+@pytest.mark.slow
 def test_a_deadline_ends_a_request_whether_running_or_waiting(site):
     site.worker(max_sequences=1)
     running = site.submit(site.gated, deadline_s=4)
@@ -94,6 +96,7 @@ def test_a_deadline_ends_a_request_whether_running_or_waiting(site):
     assert [entry["prompt"] for entry in site.journal("add")] == [site.gated]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["collect", "generate"])
 def test_a_restarted_trainer_picks_up_a_split_batch_without_running_it_again(site, how):
     site.worker(), site.worker()
@@ -122,6 +125,7 @@ def test_cancelling_a_split_batch_ends_every_part(site):
         site.collect("x")
 
 
+@pytest.mark.slow
 def test_no_number_of_preemptions_condemns_a_request(site):
     request_id = site.submit(site.gated)
     for round_, signum in enumerate([signal.SIGKILL, signal.SIGTERM] * 3, 1):
@@ -135,6 +139,7 @@ def test_no_number_of_preemptions_condemns_a_request(site):
     assert site.collect(request_id).completions
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_that_wakes_adds_nothing_and_blames_nobody(site):
     frozen = site.worker(lease_s=1)
     first = site.submit(site.gated)
@@ -173,6 +178,7 @@ def test_weights_that_no_worker_can_load_end_in_an_error(site):
     assert site.generate().completions
 
 
+@pytest.mark.slow
 def test_a_patient_client_waits_for_a_pool_to_come_back(site):
     patient = RolloutClient(site.root, worker_wait_s=math.inf)
     request_id = site.submit()

@@ -20,6 +20,10 @@ pytestmark = pytest.mark.nfs
 
 _names = itertools.count()
 only_v4 = pytest.mark.parametrize("cluster", ["4.2"], indirect=True)
+# Both versions run by default where their caches could differ.
+wide_on_v3 = pytest.mark.parametrize(
+    "cluster", ["4.2", pytest.param("3", marks=pytest.mark.wide)], indirect=True
+)
 
 
 class Cluster:
@@ -86,9 +90,10 @@ def cluster(rig, request):
     rig.boot()
 
 
-def test_no_cache_hides_a_request_or_a_result(cluster, rig):
+@pytest.mark.parametrize("count", [20, pytest.param(100, marks=pytest.mark.wide)])
+def test_no_cache_hides_a_request_or_a_result(cluster, rig, count):
     cluster.worker(rig.b)
-    assert cluster.as_trainer(trainer.one_by_one, 100) == list(range(100))
+    assert cluster.as_trainer(trainer.one_by_one, count) == list(range(count))
     until(lambda: cluster.files() == [])
 
 
@@ -116,6 +121,7 @@ def test_a_cancel_reaches_a_worker_on_another_host(cluster, rig):
         cluster.collect(request_id)
 
 
+@wide_on_v3
 def test_a_host_that_crashes_after_reading_requests_and_heartbeats_blocks_nobody(cluster, rig):
     cluster.worker(rig.b, "--lease-s", "3", "--max-sequences", "1")
     running = cluster.submit(cluster.gated)
@@ -149,6 +155,7 @@ def test_our_reads_take_no_delegation_where_a_plain_read_does(cluster, rig):
     assert len(delegated()) == len(before) + 1
 
 
+@wide_on_v3
 def test_a_worker_back_from_a_partition_adds_no_result_and_blames_nobody(cluster, rig):
     cut_off = cluster.worker(rig.b, "--lease-s", "3")
     first = cluster.submit(cluster.gated)
@@ -171,6 +178,7 @@ def test_a_worker_back_from_a_partition_adds_no_result_and_blames_nobody(cluster
     assert cluster.collect(cluster.submit()).provenance[0].host == "b"
 
 
+@wide_on_v3
 def test_collect_keeps_its_timeout_on_a_hung_mount_and_loses_nothing(cluster, rig):
     cluster.worker(rig.b)
     request_id = cluster.submit()
@@ -179,6 +187,7 @@ def test_collect_keeps_its_timeout_on_a_hung_mount_and_loses_nothing(cluster, ri
     assert cluster.collect(request_id).completions
 
 
+@wide_on_v3
 def test_a_server_restart_longer_than_the_lease_loses_nothing_and_kills_nobody(cluster, rig):
     workers = [cluster.worker(g, "--lease-s", "10", "--max-sequences", "1") for g in (rig.a, rig.b)]
     batch = rig.a.start(trainer.all_at_once, cluster.root(rig.a), 150)
@@ -192,6 +201,7 @@ def test_a_server_restart_longer_than_the_lease_loses_nothing_and_kills_nobody(c
     assert [worker.poll() for worker in workers] == [None, None]
 
 
+@wide_on_v3
 def test_clocks_hours_apart_change_nothing(cluster, rig):
     rig.a.shift_clock(-3 * 3600)
     rig.b.shift_clock(5 * 3600)
@@ -211,6 +221,7 @@ def test_clocks_hours_apart_change_nothing(cluster, rig):
         rig.b.shift_clock(-5 * 3600)
 
 
+@wide_on_v3
 def test_a_full_disk_delays_a_result_and_loses_nothing(cluster, rig):
     worker = cluster.worker(rig.b, user=1234, group=99)
     request_id = cluster.submit(cluster.gated, max_tokens=500_000)
@@ -226,6 +237,7 @@ def test_a_full_disk_delays_a_result_and_loses_nothing(cluster, rig):
     assert (len(result.completions[0][0]), result.provenance[0].attempt) == (500_000, 1)
 
 
+@wide_on_v3
 def test_three_users_of_one_group_share_a_spool(cluster, rig):
     def as_trainer(*arguments):
         command = [sys.executable, "-m", "rollout_client", *arguments]
@@ -261,6 +273,7 @@ def test_a_request_that_cannot_be_read_waits_until_it_can(cluster, rig):
 
 @only_v4
 @pytest.mark.model
+@pytest.mark.wide
 def test_a_real_model_across_two_hosts(cluster, rig, tmp_path):
     from tests import models
 

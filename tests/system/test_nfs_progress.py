@@ -5,12 +5,13 @@ import pytest
 from rollout_worker.supervisor.jobs.job import sequence_seed
 from tests import scripted, simulated
 from tests.support import until
-from tests.system.test_nfs import cluster, rig  # noqa: F401  (fixtures)
+from tests.system.test_nfs import cluster, rig, wide_on_v3  # noqa: F401  (fixtures)
 from tests.system.trainer import tokens_saved
 
 pytestmark = pytest.mark.nfs
 
 
+@wide_on_v3
 def test_a_sample_outlives_its_host(cluster, rig):  # noqa: F811
     flags = "--lease-s=3", "--progress-every-s=0.5"
     cluster.worker(rig.b, *flags, '--engine-args={"step_s": 0.1}', engine=simulated.NAME)

@@ -56,6 +56,7 @@ def test_launching_again_replaces_only_a_worker_that_died(site, launch):
     assert (new != dead, kept) == (True, living)
 
 
+@pytest.mark.slow
 def test_a_pool_is_resized_and_drained_from_the_command_line(site, launch):
     def command(*arguments):
         return json.loads(subprocess.check_output(pool_command(site, *arguments)))
@@ -119,6 +120,7 @@ def worker_of(job):
     return worker
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_with_the_time_that_is_left_and_its_request_is_served(
     site, launch
 ):
@@ -133,6 +135,7 @@ def test_a_killed_worker_is_replaced_with_the_time_that_is_left_and_its_request_
     assert 0 < float(worker_of(job).cmdline()[-1].removeprefix("--time-limit-s=")) < 999
 
 
+@pytest.mark.slow
 def test_a_pool_gives_up_on_workers_that_keep_failing_until_it_is_launched_again(site, launch):
     (broken := site.folder / "broken").touch()
     settings = {"size": 1, "max_restarts": 1, "engine_args": {"broken_while": str(broken)}}
@@ -150,6 +153,7 @@ def test_a_pool_gives_up_on_workers_that_keep_failing_until_it_is_launched_again
     assert pool.status().gave_up == {}
 
 
+@pytest.mark.slow
 def test_a_wait_outlasts_a_pools_restarts_and_fails_with_the_cause_once_it_gives_up(site, launch):
     (broken := site.folder / "broken").touch()
     launch(size=1, max_restarts=2, engine_args={"broken_while": str(broken)})

@@ -83,6 +83,7 @@ def swap_in_another_delta(site, steps):
     edit_manifest(steps[2], lambda manifest: manifest["delta"].update(file=entry))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
@@ -116,6 +117,7 @@ def test_a_full_checkpoint_is_checked_too(site):
             site.generate(weights_dir=weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delta", [False, True])
 def test_a_trainer_killed_at_any_step_of_publishing_leaves_only_whole_versions(site, delta):
     site.worker()
@@ -149,6 +151,7 @@ def test_a_follower_starts_on_the_newest_and_moves_on_without_a_restart(site):
     assert result.provenance[0].attempt == 1
 
 
+@pytest.mark.slow
 def test_a_request_that_names_its_weights_never_sees_those_that_followers_move_to(site):
     [first] = chain(site, 1)
     named = site.submit("slow 1", weights_dir=first)

@@ -78,6 +78,7 @@ def test_after_kill_9_nothing_that_was_saved_is_drawn_again(site, worker, counts
     assert result.provenance[0].attempt == 2
 
 
+@pytest.mark.slow
 def test_after_an_engine_crash_the_same_worker_goes_on_from_what_it_has(site, worker, counts):
     only, request_id = worker({"step_s": 0.003}), submit(site)
     kept = until(lambda: saved(site, request_id))
@@ -87,6 +88,7 @@ def test_after_an_engine_crash_the_same_worker_goes_on_from_what_it_has(site, wo
     assert 0 < simulated.totals(counts)[0] <= 2 * (1000 - kept)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_that_returns_leaves_nothing_behind(site, worker):
     frozen, request_id = worker(lease_s=1), submit(site)
     until(lambda: saved(site, request_id))
@@ -121,6 +123,7 @@ def test_tokens_from_weights_that_have_been_overwritten_are_not_kept(site, worke
     assert (result.logprobs, result.provenance[0].earlier_workers) == ([[[-7.0] * 1000]], [])
 
 
+@pytest.mark.slow
 def test_a_follower_goes_on_with_the_newest_weights_and_its_spans_say_so(site, worker):
     first = worker(drain_s=0)
     request_id = submit(site, weights_dir=publish(site, 1), follow=True)
@@ -135,6 +138,7 @@ def test_a_follower_goes_on_with_the_newest_weights_and_its_spans_say_so(site, w
     assert result.logprobs[0][0] == [-1] * seam + [-2] * (1000 - seam)
 
 
+@pytest.mark.slow
 def test_an_engine_that_cannot_resume_keeps_finished_samples_and_draws_the_rest_again(site, worker):
     first, request_id = worker(drain_s=0), submit(site, max_tokens=1000)
     until(lambda: saved(site, request_id) > 5)
@@ -145,6 +149,7 @@ def test_an_engine_that_cannot_resume_keeps_finished_samples_and_draws_the_rest_
     assert len(site.journal("add")) == 2
 
 
+@pytest.mark.slow
 def test_a_request_that_takes_down_every_worker_ends_and_its_neighbour_is_served(site):
     poison, neighbour = site.submit("kill worker"), site.submit("slow 0.5")
     tries = dispatcher.LOSSES_BEFORE_RUNNING_ALONE + dispatcher.LOSSES_ALONE_ALLOWED
@@ -159,6 +164,7 @@ def test_a_request_that_takes_down_every_worker_ends_and_its_neighbour_is_served
     assert json.loads(record.read_text())["error_code"] == "engine_crashed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["removed", "a file in its place"])
 def test_a_progress_folder_that_cannot_be_used_costs_no_request(site, worker, damage):
     worker({"step_s": 0.001})

@@ -41,6 +41,7 @@ def test_a_worker_with_a_full_temp_folder_leaves_requests_to_its_peer(site):
     ]
 
 
+@pytest.mark.slow
 def test_a_lone_worker_with_a_full_temp_folder_says_so_and_mends_itself(site):
     worker = site.worker()
     limit_file_size(site, worker, 50_000)
@@ -52,6 +53,7 @@ def test_a_lone_worker_with_a_full_temp_folder_says_so_and_mends_itself(site):
     until(lambda: (site.status(worker).state, site.status(worker).cause) == ("idle", None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "clean",
     [
@@ -69,6 +71,7 @@ def test_a_cleaned_temp_folder_is_mended(site, tmp_path, clean):
     assert value_served(site, publish(site, 2, delta=True)) == 2
 
 
+@pytest.mark.slow
 def test_a_path_that_one_worker_cannot_see_is_served_by_one_that_can(site, monkeypatch):
     def start_in(folder):  # /proc/self/cwd then leads somewhere else for each
         monkeypatch.chdir(folder)
@@ -87,6 +90,7 @@ def test_a_path_that_one_worker_cannot_see_is_served_by_one_that_can(site, monke
     assert servers == {sighted.worker_id}
 
 
+@pytest.mark.slow
 def test_a_path_that_no_worker_can_see_ends_in_an_error_and_holds_up_nothing(site):
     site.worker(), site.worker(), site.worker()
     site.by_hand("typo", weights_dir="/no/such/step")
@@ -162,6 +166,7 @@ def test_a_hub_that_says_no_is_believed(site, tmp_path):
             value_served(site, "org/name")
 
 
+@pytest.mark.slow
 def test_followers_that_never_pause_make_way_for_other_weights(site):
     site.worker()
     first, done = publish(site, 1, keep=None), threading.Event()

@@ -27,6 +27,7 @@ def test_a_killed_engine_is_replaced_with_its_children_gone_and_the_request_retr
     until(lambda: all_gone(old))
 
 
+@pytest.mark.slow
 def test_a_hung_engine_has_its_stacks_dumped_and_is_replaced(site):
     worker = site.worker(stall_s=0.5)
     site.generate()
@@ -49,6 +50,7 @@ def test_sigusr1_dumps_the_stacks_of_both_processes_and_harms_neither(site):
     assert len(site.journal("start")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("poison", "cause"), [("crash", "signal 9"), ("raise", "scripted failure")]
 )
@@ -69,6 +71,7 @@ def test_nan_is_an_error_that_names_its_place(site):
         site.generate("fine", "nan")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["raise", "crash", "hang"])
 def test_after_a_failed_load_only_a_fresh_engine_serves(site, fault):
     site.worker(load_timeout_s=2)
@@ -88,6 +91,7 @@ def test_another_architecture_gets_a_new_engine(site):
     assert len(site.journal("start")) == 2
 
 
+@pytest.mark.slow
 def test_an_engine_that_cannot_restart_hands_back_its_work_and_keeps_trying(site):
     broken = site.folder / "broken"
     worker = site.worker(engine_args={"broken_while": str(broken)})

@@ -70,6 +70,7 @@ def test_the_daemon_has_a_version_and_whole_flag_names_at_80_columns():
     assert [name for name in WorkerSettings.__struct_fields__ if flag(name) not in words] == []
 
 
+@pytest.mark.slow
 def test_a_worker_hands_back_its_work_and_leaves_within_its_time_limit(site):
     request_id = site.submit(site.gated)
     worker = site.worker(time_limit_s=12, drain_s=1)
@@ -79,6 +80,7 @@ def test_a_worker_hands_back_its_work_and_leaves_within_its_time_limit(site):
     assert site.files() == [f"requests/{request_id}.json"]
 
 
+@pytest.mark.slow
 def test_a_worker_tied_to_a_trainer_leaves_when_it_does(site):
     with site.client.heartbeat("run-1"):
         worker = site.worker(trainer="run-1", lease_s=2)
@@ -87,6 +89,7 @@ def test_a_worker_tied_to_a_trainer_leaves_when_it_does(site):
     assert site.status(worker).cause == "its trainer run-1 is gone"
 
 
+@pytest.mark.slow
 def test_a_worker_tied_to_a_trainer_leaves_when_it_is_killed(site):
     code = "import sys, rollout_client as r\n"
     code += "with r.RolloutClient(sys.argv[1]).heartbeat('t'): input('up')"

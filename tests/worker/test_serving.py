@@ -86,6 +86,7 @@ def test_alternating_requests_cost_one_swap(site):
     assert [entry["value"] for entry in site.journal("load")] == [1, 2]
 
 
+@pytest.mark.wide  # it waits out PATIENCE_S, as test_claim_policy.py does on a fake clock
 def test_a_steady_stream_for_the_loaded_weights_starves_no_other(site):
     site.worker()
     stream = [site.submit("slow 0.4") for _ in range(2)]
@@ -101,6 +102,7 @@ def test_a_steady_stream_for_the_loaded_weights_starves_no_other(site):
     assert [entry["value"] for entry in site.journal("load")] == [1, 2, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -125,6 +127,7 @@ def test_an_oversized_file_is_refused_unread(site):
     assert "larger than the limit" in site.record("x")["error"]
 
 
+@pytest.mark.slow
 def test_a_file_written_slowly_in_place_is_served_once_complete(site):
     site.worker()
     text = json.dumps({"weights_dir": str(site.a), "prompts": [[7]], "max_tokens": 1}).encode()
@@ -172,6 +175,7 @@ def test_weights_that_appear_a_moment_late_are_waited_for(site):
     assert site.collect("x").logprobs == [[[-3.0] * 3]]
 
 
+@pytest.mark.slow
 def test_a_mistyped_path_keeps_the_loaded_weights(site):
     site.worker()
     site.generate()
@@ -181,6 +185,7 @@ def test_a_mistyped_path_keeps_the_loaded_weights(site):
     assert not site.generate().engine_reloaded
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_changes_while_it_is_read_is_never_served(site):
     site.worker()
     scripted.save(site.b, 2, on_load=site.gated)
@@ -194,6 +199,7 @@ def test_a_checkpoint_that_changes_while_it_is_read_is_never_served(site):
     assert len(site.journal("start")) == 2
 
 
+@pytest.mark.slow
 def test_an_awkward_path_costs_its_own_request_and_no_more(site):
     site.worker()
     (site.b / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "/\0"}))

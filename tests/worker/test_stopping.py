@@ -24,6 +24,7 @@ def test_sigterm_to_every_process_finishes_running_work_and_takes_no_more(site):
     assert site.status(worker).state == "stopped"
 
 
+@pytest.mark.slow
 def test_work_that_outlasts_the_drain_is_handed_back(site):
     worker = site.worker(drain_s=0.2)
     request_id = site.submit("hang")

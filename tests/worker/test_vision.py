@@ -22,6 +22,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 @pytest.mark.vllm
 @pytest.mark.hub
+@pytest.mark.wide
 def test_smolvlm_on_vllm_matches_transformers_before_and_after_a_swap(tmp_path):
     client = RolloutClient(tmp_path)
     model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)

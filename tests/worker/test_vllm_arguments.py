@@ -70,6 +70,7 @@ def test_every_refusal_is_in_the_manual():
     ("arguments", "named"),
     [
         ({"watermark_config": {"key": 1}}, "'watermark_config': tokens would not be drawn"),
+        ({"speculative_config": {"method": "ngram"}}, "'speculative_config': .* wrong logprobs"),
         ({"data_parallel_rank": 0}, "'data_parallel_rank': .* start more workers"),
         ({"distributed_executor_backend": "ray"}, "'distributed_executor_backend'"),
         ({"attention_config": {"use_non_causal": True}}, "'attention_config.use_non_causal'"),
@@ -81,6 +82,7 @@ def test_a_refusal_names_the_argument_and_the_reason(arguments, named):
 
 
 @pytest.mark.vllm
+@pytest.mark.wide
 def test_speculative_decoding_is_a_start_up_error(tmp_path):
     args = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
     with pytest.raises(WorkerError, match=r"'speculative_config': .* wrong logprobs"):

@@ -10,7 +10,9 @@ from tests.support import REPO
 pytestmark = pytest.mark.model
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.mark.parametrize(
+    "engine", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.wide])]
+)
 def test_the_witness_catches_a_stale_head_and_a_restart_cures_it(tmp_path, engine):
     client = RolloutClient(tmp_path)
     a, b = (small.tiny(seed, tie_word_embeddings=True) for seed in (1, 2))

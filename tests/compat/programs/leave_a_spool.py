@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
+from rollout_spool.layout import Spool
 
 import rollout_client
 from rollout_client import RolloutClient, spawn_worker
 from rollout_spool import claims
-from rollout_spool.layout import Spool
 from tests import models, scripted
 
 folder = Path(sys.argv[1])

@@ -48,6 +48,7 @@ def test_only_samples_that_ask_keep_their_cache_and_no_later_one_finds_it(
     assert (later.engine_reloaded, later.provenance[0].swap_seconds) == (False, 0)
 
 
+@pytest.mark.wide_on("transformers")
 def test_a_full_engine_proves_new_weights_without_waiting_for_a_sample_to_end(
     client, generate, status
 ):

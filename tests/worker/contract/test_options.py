@@ -5,9 +5,11 @@ import re
 
 import pytest
 import torch
+from openai import OpenAI
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper
 
 from rollout_client import Episode, RequestError, mismatch, to_tensors
+from rollout_client.gateway import Gateway
 from tests import models
 from tests import small_models as small
 from tests.models import TOLERANCE, gap
@@ -125,6 +127,28 @@ def test_a_grammar_that_does_not_compile_fails_its_request_alone(client, generat
     assert gap(result, a) < TOLERANCE
     assert (pid(result), result.provenance[0].attempt) == (pid(before), 1)
     assert pid(generate(max_tokens=1)) == pid(before)
+
+
+def test_the_gateway_passes_a_schema_on(engine, client, a):
+    if engine == "transformers":
+        pytest.skip("it has no grammars")
+    schema = {"enum": [{"warm": True}, {"warm": False}]}
+    with Gateway(client, weights_dir=a) as gateway:
+        reply = OpenAI(base_url=gateway.base_url, api_key=gateway.api_key).chat.completions.create(
+            model="policy",
+            messages=[{"role": "user", "content": "Is fire warm?"}],
+            response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
+            max_tokens=40,
+        )
+    assert json.loads(reply.choices[0].message.content) in schema["enum"]
+
+
+@pytest.mark.v2
+def test_routed_experts_are_refused_for_a_dense_model(generate):
+    with pytest.raises(RequestError, match="this one is dense") as caught:
+        generate(return_routed_experts=True)
+    assert caught.value.code == "unsupported"
+    assert generate(max_tokens=1).routed_experts is None
 
 
 def test_tools_and_template_arguments_reach_the_chat_template(generate, copy):

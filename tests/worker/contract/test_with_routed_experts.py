@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache
 
-from rollout_client import RequestError, mismatch, to_tensors
+from rollout_client import mismatch, to_tensors
 from rollout_client.replay import replay_experts
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import claims
@@ -36,13 +36,6 @@ def next_model():
 @pytest.fixture(scope="module")
 def weights(model, tmp_path_factory):
     return small.save(model, tmp_path_factory.mktemp("moe"))
-
-
-def test_a_dense_model_is_refused(generate):
-    with pytest.raises(RequestError, match="this one is dense") as caught:
-        generate(**ASK)
-    assert caught.value.code == "unsupported"
-    assert generate(max_tokens=1).routed_experts is None
 
 
 def test_they_are_right_after_hits_in_the_prefix_cache_and_beside_others(client, model, weights):
@@ -157,6 +150,7 @@ def test_a_follower_that_loses_its_worker_is_drawn_again_by_the_new_weights(
 
 
 @pytest.mark.skipif(VLLM_ON_GPU, reason="vLLM's LoRA kernels take no float32")
+@pytest.mark.wide_on("vllm-v2")
 def test_adapters_and_their_base_each_get_their_own_rows(client, status, model, weights):
     def adapted(seed):
         torch.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""Each of these costs the engine a restart, so they come last."""
+"""Each of these costs the engine a restart, so they come after the tests that need none."""
 
 import math
 import re
@@ -81,6 +81,7 @@ def test_fifty_swaps_leave_memory_and_descriptors_flat(client, generate):
     assert after[1] - memory < 4 * pair[0].bytes_written  # a copy a swap would be fifty times it
 
 
+@pytest.mark.wide
 def test_a_b_a_with_experts_and_a_sliding_window(generate, tmp_path):
     options = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 64}
     a, b = (small.save(small.tiny(s, "mixtral", **options), tmp_path / str(s)) for s in (1, 2))
@@ -88,6 +89,17 @@ def test_a_b_a_with_experts_and_a_sliding_window(generate, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.wide_on("transformers")  # on which the README's example runs
+def test_smollm2_from_the_hub_answers_a_question(generate):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    result = generate(question, weights_dir=SMOLLM, temperature=0, max_tokens=12)
+    assert "Paris" in result.texts[0][0]
+    assert result.weights_id.startswith(f"hub:{SMOLLM}@")
+    assert gap(result, SMOLLM) < TOLERANCE
+
+
+@pytest.mark.hub
+@pytest.mark.wide
 def test_a_b_a_with_smollm2_from_the_hub(generate, tmp_path):
     model = models.load(SMOLLM)
     torch.manual_seed(0)
@@ -95,7 +107,3 @@ def test_a_b_a_with_smollm2_from_the_hub(generate, tmp_path):
         for parameter in model.parameters():
             parameter += 0.01 * torch.randn_like(parameter)
     assert_a_b_a_is_exact(generate, SMOLLM, models.save(model, tmp_path))
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    result = generate(question, weights_dir=SMOLLM, temperature=0, max_tokens=12)
-    assert "Paris" in result.texts[0][0]
-    assert result.weights_id.startswith(f"hub:{SMOLLM}@")
