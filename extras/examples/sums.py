@@ -26,17 +26,17 @@ def reward(pair, text):
     return float(re.findall(r"\d+", text)[-1:] == [str(sum(pair))])
 
 
-def rewards(pairs, result):
-    rows = zip(pairs, result.texts, strict=True)
+def rewards(pairs, results):
+    rows = zip(pairs, [texts for result in results for texts in result.texts], strict=True)
     return torch.tensor([[reward(pair, text) for text in texts] for pair, texts in rows])
 
 
-def grpo_step(model, optimizer, pairs, result):
+def grpo_step(model, optimizer, pairs, results):
     """One update from one batch of groups. Returns the mean reward and the mismatch."""
-    scores = rewards(pairs, result)
+    scores = rewards(pairs, results)
     advantages = (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)
-    batch = to_tensors(result)
-    start = min(map(len, result.prompt_token_ids))  # no logits are needed before this
+    batch = to_tensors(results)
+    start = int(batch.completion_mask.argmax(1).min())  # no logits are needed before this
     ids, sampled, mask = (
         tensor[:, start:].to(model.device)
         for tensor in (batch.input_ids, batch.logprobs, batch.completion_mask)

@@ -1,14 +1,18 @@
 """Each example, briefly, on a tiny model."""
 
 import json
+import math
 import os
+import signal
 import subprocess
 import sys
+from statistics import mean
 
 import pytest
 
+from rollout_spool.checkpoints import manifest
 from tests import models
-from tests.support import REPO
+from tests.support import REPO, until
 
 EXAMPLES = REPO / "extras/examples"
 
@@ -42,13 +46,67 @@ def test_plain_grpo_and_its_plot(run, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def train_through_kills(folder, *arguments, kill_at):
+    """Run `grpo_async.py`, and kill it once it has published each of the steps in `kill_at`.
+
+    Returns the lines that each of its lives printed.
+    """
+    spool, lives = folder / "spool", []
+    command = [sys.executable, EXAMPLES / "grpo_async.py", f"--spool={spool}", "--no-worker"]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}  # the worker samples meanwhile
+
+    def has_published(step):
+        head = manifest.head_of(f"{spool}/checkpoints/policy")
+        return head is not None and head.step >= step
+
+    for step in [*kill_at, math.inf]:
+        log = folder / f"life-{len(lives)}.jsonl"
+        with log.open("w") as output:
+            trainer = subprocess.Popen([*command, *arguments], stdout=output, env=env)
+        try:
+            until(lambda: trainer.poll() is not None or has_published(step), 1500)  # noqa: B023
+        finally:
+            trainer.kill()
+        assert trainer.wait() == (0 if step == math.inf else -signal.SIGKILL)
+        lives.append([json.loads(line) for line in log.read_text().splitlines()])
+    return lives
+
+
+def surviving_line(lives, steps, prompts):
+    """The lines of the steps that the final weights came from, each of whose prompts is new."""
+    lines = list({line["step"]: line for life in lives for line in life}.values())
+    assert [line["step"] for line in lines] == list(range(steps))
+    used = [index for line in lines for index in line["prompts"]]
+    assert len(set(used)) == len(used) == steps * prompts
+    # A prompt may wait for one step, so only those of the last may still be to come.
+    assert set(range((steps - 1) * prompts)) <= set(used)
+    assert all(0 <= line["behind"] <= 1 for line in lines)
+    return lines
+
+
 @pytest.mark.model
-def test_asynchronous_grpo(run):
-    lines = [
-        json.loads(line) for line in run("grpo_async.py", "--steps=3", "--prompts=1").splitlines()
-    ]
-    assert [line["step"] for line in lines] == [0, 1, 2]
-    assert all(0 <= line["behind"] <= 2 and line["kl"] < 0.01 for line in lines)
+def test_asynchronous_grpo_goes_on_after_a_kill(model, tmp_path):
+    arguments = f"--model-name={model}", "--steps=8", "--prompts=2"
+    with models.real_worker(tmp_path / "spool", "transformers"):
+        lives = train_through_kills(tmp_path, *arguments, kill_at=[4])
+    assert lives[1][0]["step"] in (3, 6)
+    lines = surviving_line(lives, steps=8, prompts=2)
+    assert max(line["kl"] for line in lines) < 0.01
+    assert "delta" in [line["published"] for line in lines]
+
+
+@pytest.mark.wide
+@pytest.mark.model
+@pytest.mark.vllm
+@pytest.mark.hub
+@pytest.mark.timeout(3000)
+def test_asynchronous_grpo_learns_on_vllm_through_two_kills(tmp_path):
+    with models.real_worker(tmp_path / "spool", "vllm", max_model_len=256):
+        lives = train_through_kills(tmp_path, "--steps=14", kill_at=[4, 10])
+    assert [life[0]["step"] for life in lives] == [0, 3, 9]
+    rewards = [line["reward"] for line in surviving_line(lives, steps=14, prompts=6)]
+    print("rewards", [round(reward, 2) for reward in rewards])
+    assert mean(rewards[-3:]) > mean(rewards[:3]) + 0.25
 
 
 @pytest.mark.model
