@@ -9,6 +9,7 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 
 from rollout_client import RolloutClient, SetupError
+from rollout_spool.checkpoints import manifest
 from tests import models
 from tests import small_models as small
 from tests.client.trl_run import build, train
@@ -44,6 +45,44 @@ def assert_in_step(logs):
 )
 def test_the_sampler_keeps_in_step_with_the_trainer(spool, model, tmp_path, options):
     assert_in_step(train(spool, model, tmp_path, **options)[0])
+
+
+def test_steps_are_published_through_evaluation_resuming_and_a_second_train(spool, model, tmp_path):
+    def line():
+        return manifest.head_of(f"{spool}/checkpoints/steps").history.points
+
+    options = {"publish": {"run": "steps"}, "per_device_eval_batch_size": 4}
+    trainer, _ = build(spool, model, tmp_path, save_strategy="steps", save_steps=1, **options)
+    trainer.train()
+    trainer.evaluate()
+    assert [point.step for point in line()] == [0, 1, 2, 3]
+    first, *_, evaluation = trainer.state.log_history
+    for name in "spool/publish_s", "spool/wait_s", "spool/draw_s":
+        assert first[name] > 0
+        assert evaluation[f"eval_{name}"] > 0
+
+    before, (trainer, _) = line(), build(spool, model, tmp_path, **options)
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert_in_step([entry for entry in trainer.state.log_history if "loss" in entry])
+    assert [point.step for point in line()] == [0, 1, 2]
+    assert line()[:2] == before[:2]
+
+    trainer.train()  # which counts from 0 again
+    assert_in_step([entry for entry in trainer.state.log_history if "loss" in entry])
+    assert [point.step for point in line()] == [0, 1, 2]
+    assert line()[0].version > before[-1].version
+
+
+@pytest.mark.parametrize(
+    ("given", "deltas"), [({}, [False, True, True]), ({"dtype": "float32"}, [False] * 3)]
+)
+def test_with_bf16_deltas_are_in_bfloat16_by_default(spool, model, tmp_path, given, deltas):
+    publish = {"run": tmp_path.name, "delta": True, **given}
+    train(spool, model, tmp_path, publish=publish, bf16=True, learning_rate=1e-5)
+    versions = sorted((spool / "checkpoints" / tmp_path.name).iterdir())
+    assert [bool(manifest.read_manifest(str(path)).delta) for path in versions] == deltas
+    config = json.loads((versions[0] / "config.json").read_text())
+    assert config["dtype"] == given.get("dtype", "bfloat16")
 
 
 def test_the_importance_correction_reaches_the_loss(spool, model, tmp_path):

@@ -93,7 +93,9 @@ def test_each_batch_is_drawn_from_the_weights_of_that_moment(client, tmp_path, k
             parameter.mul_(0.8)
     trainer.evaluate()
     results, weights, _ = zip(*client.drawn, strict=True)
-    assert len(results) == 5
+    assert [result.step for result in results] == [0, 1, 2, 3, 3]
+    assert not any(result.abandoned for result in results)
+    assert all(trainer.state.log_history[0][f"spool/{n}_s"] > 0 for n in ("publish", "draw"))
     for result, current in zip(results, weights, strict=True):
         assert models.gap(result, current, cooled) < models.TOLERANCE
     for result, earlier in zip(results[1:], weights, strict=False):

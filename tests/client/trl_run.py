@@ -11,7 +11,7 @@ from trl import GRPOConfig
 from rollout_client.trl import GRPOTrainer
 
 
-def build(spool, model, output, peft_config=None, **config):
+def build(spool, model, output, peft_config=None, publish=None, **config):
     """A trainer, and the list in which it leaves the completions that it rewards."""
     seen = []
 
@@ -25,6 +25,7 @@ def build(spool, model, output, peft_config=None, **config):
         "learning_rate": 1e-2,
         "temperature": 0.7,
         "save_strategy": "no",
+        "bf16": False,
         "use_vllm": True,  # as in a script written for TRL's own vLLM
     } | config
     args = GRPOConfig(
@@ -33,13 +34,12 @@ def build(spool, model, output, peft_config=None, **config):
         max_completion_length=6,
         logging_steps=1,
         use_cpu=True,
-        bf16=False,
         report_to="none",
         **config,
     )
     prompts = Dataset.from_list([{"prompt": f"Number {n}:"} for n in range(8)])
     options = {"eval_dataset": prompts.select([0]), "spool": spool, "peft_config": peft_config}
-    return GRPOTrainer(str(model), reward, args, prompts, **options), seen
+    return GRPOTrainer(str(model), reward, args, prompts, publish=publish, **options), seen
 
 
 def train(*positional, **config):

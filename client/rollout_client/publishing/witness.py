@@ -21,6 +21,7 @@ _PROBE = (
 _LENGTH = 32
 # Nothing but the image predicts these, so their logprobs fall far if the vision tower is wrong.
 _WRITTEN = "walnut orbit 4827 violin harbor"
+_TREE_ATTENTION = "tree_fa3"  # TRL's asynchronous trainer sets it, and it reads only packed trees
 
 
 def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> Witness:
@@ -49,7 +50,10 @@ def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> W
 
     with_image = None
     modes = {module: module.training for module in model.modules()}
+    is_tree = model.config._attn_implementation == _TREE_ATTENTION
     try:
+        if is_tree:
+            model.config._attn_implementation = "eager"
         with torch.no_grad(), model.get_output_embeddings().register_forward_hook(note_dtype):
             model.eval()
             logprobs = logprobs_of({"input_ids": ids}, len(token_ids) - 1)
@@ -60,6 +64,8 @@ def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> W
                 read = inputs["input_ids"][0].tolist()
                 with_image = ImageProbe(image, read, logprobs_of(inputs, count))
     finally:
+        if is_tree:
+            model.config._attn_implementation = _TREE_ATTENTION
         for module, training in modes.items():
             module.training = training
     return Witness(token_ids, logprobs, sorted(dtypes), with_image)

@@ -1,8 +1,7 @@
-"""TRL's online trainers, generating through a spool.
+"""TRL's trainers that sample a batch and then train on it.
 
 TRL syncs weights and corrects for the sampler only when `use_vllm` is on, and then builds an engine
 of its own. So a trainer is built with that off, and then given a stand-in for `vllm_generation`.
-That is private to TRL, hence the bound on its version.
 """
 
 import copy
@@ -11,19 +10,12 @@ import time
 from typing import Any
 
 import trl
-from accelerate.utils import broadcast_object_list
 
 from rollout_client.client import Path, RolloutClient
-from rollout_client.publishing import live
 from rollout_client.publishing.publisher import PublishOptions
+from rollout_client.trl.link import SpoolLink, log_times, request_times
 from rollout_spool.errors import RequestError, SetupError
-from rollout_spool.fs.layout import Spool
-from rollout_spool.queue.roster import Roster
 
-__all__ = ["DistillationTrainer", "GRPOTrainer", "RLOOTrainer"]
-
-_TESTED = "1.20."
-_WAIT_FOR_ENGINES_S = 120.0
 _RESHAPING = "return_kept_ids", "presence_penalty", "frequency_penalty", "logit_bias", "min_tokens"
 _NO_KEPT_IDS = (
     "with top_p, top_k or min_p, vllm_importance_sampling_correction needs the tokens that each "
@@ -45,17 +37,13 @@ class _ThroughSpool:
         publish: PublishOptions | None = None,
         **keywords: Any,
     ) -> None:
-        if not trl.__version__.startswith(_TESTED):
-            raise SetupError(
-                f"this trainer needs trl {_TESTED}x, and {trl.__version__} is installed"
-            )
-        client = spool if isinstance(spool, RolloutClient) else RolloutClient(spool)
+        link = SpoolLink(spool, publish)
         if args is not None:  # TRL's defaults need nothing that a worker could lack
-            _check_config(args, client)
+            _check_config(args, link)
             args = copy.copy(args)
             args.use_vllm = False
         super().__init__(model, reward_funcs, args, *positional, **keywords)  # type: ignore[call-arg]
-        self.vllm_generation = _SpoolGeneration(self, client, publish or {})
+        self.vllm_generation = _SpoolGeneration(self, link)
         self.use_vllm, self.vllm_mode, self._last_loaded_step = True, "server", -1
 
     # TRL publishes when the step changes. But the weights also change within a step: when a
@@ -100,23 +88,16 @@ class DistillationTrainer(_ThroughSpool, trl.DistillationTrainer):  # type: igno
 
 
 class _SpoolGeneration:
-    def __init__(self, trainer: Any, client: RolloutClient, publish: PublishOptions) -> None:
+    def __init__(self, trainer: Any, link: SpoolLink) -> None:
         self._trainer = trainer
-        self._client = client
-        self._publish = publish
+        self._link = link
         self._options: dict[str, Any] = {"stop_token_ids": list(trainer.eos_token_ids)}
         self._options |= _sampling_options(trainer.args)
         self._weights = ""
         self._calls = 0
 
     def sync_weights(self) -> None:
-        trainer, published = self._trainer, [""]
-        model = live.unwrap(trainer.model)
-        if trainer.accelerator.is_main_process or live.is_sharded(model):
-            weights = self._client.publish(model, trainer.processing_class, **self._publish)
-            published = [weights.path.removeprefix(self._client.spool)]
-        # Ranks on other hosts may have the spool at another path.
-        self._weights = self._client.spool + broadcast_object_list(published)[0]
+        self._weights = self._link.publish(self._trainer)
 
     def generate(
         self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None
@@ -131,12 +112,14 @@ class _SpoolGeneration:
         options: dict[str, Any] = {"seed": seed} | self._options
         if images and any(images):
             options["images"] = [row or [] for row in images]
+        began = time.monotonic()
         try:
-            result = self._client.generate(prompts, weights_dir=self._weights, **options)
+            result = self._link.client.generate(prompts, weights_dir=self._weights, **options)
         except RequestError as error:  # from a worker that came after the check
             if error.code == "unsupported" and "return_kept_ids" in str(error):
                 raise SetupError(f"{_NO_KEPT_IDS}. A worker says: {error}") from error
             raise
+        log_times(trainer, request_times(result, time.monotonic() - began))
         if _corrects(trainer.args) and _reshapes(options) and result.logprob_convention == "raw":
             raise SetupError(
                 "vllm_importance_sampling_correction needs logprobs after temperature, penalties "
@@ -161,7 +144,7 @@ def _reshapes(options: dict[str, Any]) -> bool:
     )
 
 
-def _check_config(args: Any, client: RolloutClient) -> None:
+def _check_config(args: Any, link: SpoolLink) -> None:
     """Refuse what cannot train, before a model is loaded."""
     is_vespo = _corrects(args) and args.loss_type == "vespo"
     if is_vespo and "token" not in args.vllm_importance_sampling_mode:
@@ -172,21 +155,7 @@ def _check_config(args: Any, client: RolloutClient) -> None:
         "regex": "vllm_structured_outputs_regex needs a worker that has grammars",
         "json_schema": "a json_schema in generation_kwargs needs a worker that has grammars",
     }
-    if needs := {name: advice for name, advice in needs.items() if options.get(name)}:
-        for worker_id, unsupported in _unsupported_by_worker(client).items():
-            for name in sorted(needs.keys() & unsupported.keys()):
-                raise SetupError(f"{needs[name]}. Worker {worker_id} says: {unsupported[name]}")
-
-
-def _unsupported_by_worker(client: RolloutClient) -> dict[str, dict[str, str]]:
-    """Any live worker may get a request. One that has just started is given time to tell."""
-    roster, deadline = Roster(Spool(client.spool)), time.monotonic() + _WAIT_FOR_ENGINES_S
-    while True:
-        statuses = [worker.status for worker in roster.look() if worker.serving]
-        known = {s.worker_id: s.unsupported for s in statuses if s and s.state != "starting"}
-        if known or not statuses or time.monotonic() > deadline:
-            return known
-        time.sleep(0.2)
+    link.require({name: advice for name, advice in needs.items() if options.get(name)})
 
 
 def _sampling_options(args: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save
 from transformers.pytorch_utils import Conv1D
 
+from rollout_spool.checkpoints import lora
 from rollout_spool.checkpoints.weights import ADAPTER_CONFIG, ADAPTER_FILE
 from rollout_spool.errors import WeightsError
 from rollout_worker.model import Adapter
@@ -18,19 +19,6 @@ from rollout_worker.runner.checkpoints.tensor_table import read_tensor_table
 
 TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
 
-# Options that are handled, or that have no part in a forward pass. Any other must be off: vLLM
-# ignores those that it does not know, and PEFT gains new ones with each release.
-_ANY_VALUE = {
-    *("r", "lora_alpha", "use_rslora", "fan_in_fan_out", "lora_dropout", "inference_mode"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
-    *("megatron_core", "qalora_group_size", "eva_config"),
-}
-_ALLOWED = {
-    "peft_type": ("LORA",),
-    "bias": ("none",),
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # others alter the base
-}
 _EXPERTS = re.compile(r"\.experts(\.|$)")
 _MERGE = "merge the adapter and publish the whole model"
 
@@ -85,11 +73,10 @@ def _read_config(folder: str) -> dict[str, Any]:
     # PEFT sets this, and patterns of ranks with it, when a target names a layer of the experts.
     if targets := config.get("target_parameters"):
         raise _experts_error(folder, ", ".join(sorted(targets)[:3]))
-    for name, value in config.items():
-        if name not in _ANY_VALUE and (value not in _ALLOWED[name] if name in _ALLOWED else value):
-            raise WeightsError(
-                f"{path} sets {name}={value!r}, and only plain LoRA is served; {_MERGE}"
-            )
+    if name := lora.unserved_option(config):
+        raise WeightsError(
+            f"{path} sets {name}={config[name]!r}, and only plain LoRA is served; {_MERGE}"
+        )
     return config
 
 

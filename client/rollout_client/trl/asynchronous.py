@@ -1,0 +1,133 @@
+"""TRL's asynchronous trainer. Its `model_version` is the step that it last published."""
+
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DataLoader
+from trl.trainer import async_grpo_trainer as theirs
+
+from rollout_client.client import Path, RolloutClient
+from rollout_client.publishing.publisher import PublishOptions
+from rollout_client.trl import rollout_loop
+from rollout_client.trl.link import SpoolLink
+from rollout_client.trl.micro_batches import FreshBatcher, MicroBatches
+from rollout_client.trl.sampler import SamplerPlan
+from rollout_spool.checkpoints import lora
+from rollout_spool.errors import SetupError
+from rollout_spool.records.request import MAX_TOP_LOGPROBS
+
+
+class AsyncGRPOTrainer(theirs.AsyncGRPOTrainer):
+    """Takes TRL's arguments, with `spool` and `publish` as `GRPOTrainer` does."""
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        *positional: Any,
+        spool: Path | RolloutClient,
+        publish: PublishOptions | None = None,
+        **keywords: Any,
+    ) -> None:
+        self._link = SpoolLink(spool, publish)
+        if args is not None:  # TRL's defaults need nothing that a worker could lack
+            _check_config(args, self._link)
+        super().__init__(model, reward_funcs, args, *positional, **keywords)
+
+    @property
+    def _lora_sync(self) -> bool:
+        """Always true, since TRL otherwise sets up a transfer of weights, which needs vLLM."""
+        return True
+
+    @_lora_sync.setter
+    def _lora_sync(self, _: bool) -> None:
+        pass
+
+    def _init_lora_sync(self, model: Any) -> bool:
+        for config in map(model.peft_config.get, model.active_adapters):
+            if name := lora.unserved_option(options := config.to_dict()):
+                raise SetupError(
+                    f"`peft_config` sets {name}={options[name]!r}, and only plain LoRA is served"
+                )
+        if any("lora_embedding_" in name for name, _ in model.named_parameters()):
+            raise SetupError("`target_modules` has the embeddings, whose adapters are not served")
+        return True
+
+    def _sync_weight(self) -> None:
+        self._link.publish(self)
+        self.model_version = self.state.global_step
+        if self.rollout_worker:
+            self.rollout_worker.update_model_version(self.model_version)
+
+    def get_train_dataloader(self) -> Any:
+        args: Any = self.args
+        batcher = None
+        if self.accelerator.is_main_process and args.token_budget is None:
+            args.token_budget = self._context_length()
+        loader: Any = super().get_train_dataloader()
+        if queue := self._rollout_dataset:
+            queue.max_staleness = args.max_staleness * args.weight_sync_steps  # TRL counts syncs
+            ranks = self.accelerator.num_processes
+            batcher = FreshBatcher(queue, ranks, args.token_budget, self._metrics["train"])
+        batches = MicroBatches(batcher, loader.collate_fn, self.accelerator.process_index)
+        return DataLoader(batches, batch_size=None)
+
+    def _context_length(self) -> int:
+        """That of the longest sample which a worker may return."""
+        config = self.model.config.get_text_config()  # type: ignore[union-attr]
+        context = getattr(config, "max_position_embeddings", None)
+        settings = [worker.provenance.get("settings", {}) for worker in self._link.workers()]
+        lengths = [each.get("max_model_len") or context for each in settings] or [context]
+        if None in lengths:
+            raise SetupError("set `token_budget`, since the model's config has no context length")
+        return int(max(filter(None, lengths)))
+
+    def _inner_training_loop(self, *positional: Any, **keywords: Any) -> Any:
+        """TRL's trainer can train only once. Here each call starts with an empty queue."""
+        self._trained_groups, self._dropped_groups, self._last_groups_trained = set(), set(), 0
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, theirs._TrainBeginCallback):
+                callback._fired = False
+        if not self.rollout_worker:
+            return super()._inner_training_loop(*positional, **keywords)
+        client, options = self._link.client, _sampling_options(self.args)
+        options["stop_token_ids"] = list(self.eos_token_ids)
+        plan = SamplerPlan(client.spool, client.worker_wait_s, self._link.run, options)
+        build: Any = partial(rollout_loop.build_loop, self.loop_cls, plan)
+        self.rollout_worker = theirs.AsyncRolloutWorker(
+            loop_cls=build, **self.rollout_worker._loop_kwargs
+        )
+        self.rollout_queue = self.rollout_worker.rollout_buffer
+        plan.remove_requests(plan.run_prefix)  # those of a trainer that was killed
+        try:
+            return super()._inner_training_loop(*positional, **keywords)
+        finally:
+            plan.remove_requests(plan.prefix)  # in case the loop's process did not live to do it
+
+
+def _check_config(args: Any, link: SpoolLink) -> None:
+    """Refuse what cannot train, before a model is loaded."""
+    options = _sampling_options(args)
+    if options["top_logprobs"] > MAX_TOP_LOGPROBS:
+        raise SetupError(f"num_sampler_logprobs may be at most {MAX_TOP_LOGPROBS}")
+    advice = {
+        "return_kept_ids": rollout_loop.NO_KEPT_IDS,
+        "top_logprobs": "score_centering needs a worker that returns the likeliest tokens",
+    }
+    link.require({name: text for name, text in advice.items() if options[name]})
+    if rollout_loop.reshapes(options) and any(each.logprobs == "raw" for each in link.workers()):
+        raise SetupError(rollout_loop.RAW_LOGPROBS)
+
+
+def _sampling_options(args: Any) -> dict[str, Any]:
+    return {
+        "max_tokens": args.max_completion_length or 2**31 - 1,
+        "temperature": args.temperature,
+        "top_p": args.top_p,
+        "top_k": max(args.top_k, 0),
+        "min_p": args.min_p or 0.0,
+        "top_logprobs": args.num_sampler_logprobs if args.score_centering else 0,
+        "return_kept_ids": bool(args.top_p < 1 or args.top_k > 0 or args.min_p),
+        "return_text": False,
+    }

@@ -1,0 +1,77 @@
+"""What every trainer needs of its spool: to publish to it, and to know what its workers can do."""
+
+import time
+from typing import Any
+
+import trl
+from accelerate.utils import broadcast_object_list
+
+from rollout_client.client import Path, RolloutClient
+from rollout_client.publishing import live
+from rollout_client.publishing.publisher import PublishOptions
+from rollout_spool.errors import SetupError
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import WorkerStatus
+from rollout_spool.queue.roster import Roster
+from rollout_spool.records.result import Result
+
+_TESTED = "1.20."
+_WAIT_FOR_ENGINES_S = 120.0
+
+
+class SpoolLink:
+    def __init__(self, spool: Path | RolloutClient, publish: PublishOptions | None) -> None:
+        if not trl.__version__.startswith(_TESTED):
+            raise SetupError(
+                f"this trainer needs trl {_TESTED}x, and {trl.__version__} is installed"
+            )
+        self._options = (publish or PublishOptions()).copy()
+        if "step" in self._options:
+            raise SetupError("leave `step` out of `publish`: the trainer passes its own")
+        self.client = spool if isinstance(spool, RolloutClient) else RolloutClient(spool)
+        self.run = self._options.get("run", "policy")
+
+    def publish(self, trainer: Any) -> str:
+        """Every rank calls this. It returns the path of the new version."""
+        began, published = time.monotonic(), [""]
+        model, options = live.unwrap(trainer.model), self._options.copy()
+        options["step"] = trainer.state.global_step
+        if options.get("delta") and trainer.args.bf16 and not getattr(model, "peft_config", None):
+            options.setdefault("dtype", "bfloat16")  # in float32, every step changes most bytes
+        if trainer.accelerator.is_main_process or live.is_sharded(model):
+            weights = self.client.publish(model, trainer.processing_class, **options)
+            published = [weights.path.removeprefix(self.client.spool)]
+        # Ranks on other hosts may have the spool at another path.
+        path: str = self.client.spool + broadcast_object_list(published)[0]
+        log_times(trainer, {"spool/publish_s": time.monotonic() - began})
+        return path
+
+    def workers(self) -> list[WorkerStatus]:
+        """Any live worker may get a request. One that has just started is given time to tell."""
+        roster, deadline = Roster(Spool(self.client.spool)), time.monotonic() + _WAIT_FOR_ENGINES_S
+        while True:
+            statuses = [worker.status for worker in roster.look() if worker.serving]
+            known = [status for status in statuses if status and status.state != "starting"]
+            if known or not statuses or time.monotonic() > deadline:
+                return known
+            time.sleep(0.2)
+
+    def require(self, advice: dict[str, str]) -> None:
+        """Refuse if a worker lacks one of these request options. `advice` is in TRL's terms."""
+        for worker in self.workers() if advice else ():
+            for name in sorted(advice.keys() & worker.unsupported.keys()):
+                raise SetupError(
+                    f"{advice[name]}. Worker {worker.worker_id} says: {worker.unsupported[name]}"
+                )
+
+
+def request_times(result: Result, elapsed: float) -> dict[str, float]:
+    """All of a request's time that was not spent drawing was spent waiting."""
+    drawing = min(result.generate_seconds, elapsed)
+    return {"spool/wait_s": elapsed - drawing, "spool/draw_s": drawing}
+
+
+def log_times(trainer: Any, times: dict[str, float]) -> None:
+    metrics = trainer._metrics["train" if trainer.model.training else "eval"]
+    for name, seconds in times.items():
+        metrics[name].append(seconds)

@@ -1,0 +1,101 @@
+"""TRL's rollout loop, which runs in a process of its own, with a spool in place of its server."""
+
+import asyncio
+import multiprocessing
+import time
+from typing import Any
+
+from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
+
+from rollout_client.trl.link import request_times
+from rollout_client.trl.sampler import RunSampler, SamplerPlan
+from rollout_spool.errors import RequestError, SetupError
+
+STEP_METRIC = "sample/step"
+NO_KEPT_IDS = (
+    "with top_k, top_p or min_p, this trainer needs the tokens that each was drawn from. Set "
+    "top_k=0, top_p=1.0 and min_p=None, or use another worker"
+)
+RAW_LOGPROBS = (
+    "with a temperature, top_k, top_p or min_p, this trainer needs the logprobs after those, and "
+    'a worker has logprobs="raw"'
+)
+
+
+def reshapes(options: dict[str, Any]) -> bool:
+    return bool(options["temperature"] != 1 or options["return_kept_ids"])
+
+
+def build_loop(given: type, plan: SamplerPlan, **keywords: Any) -> "SpoolLoop":
+    """The hooks of the user's `loop_cls` come first, and reach ours through `super()`."""
+    bases = (SpoolLoop,) if given is AsyncRolloutLoop else (given, SpoolLoop)
+    loop: SpoolLoop = type(given.__name__, bases, {})(**keywords)
+    loop._plan = plan
+    return loop
+
+
+class SpoolLoop(AsyncRolloutLoop):
+    _plan: SamplerPlan
+
+    @property
+    def vllm_server_url(self) -> str:
+        raise SetupError("`loop_cls` must sample with `generate_one_turn`: there is no vLLM server")
+
+    @vllm_server_url.setter
+    def vllm_server_url(self, _: str) -> None:
+        pass
+
+    async def generate_one_turn(self, prompt_ids: list[int]) -> TurnRecord:
+        # Each rollout is a task. Its turns go to the worker that has their history cached.
+        session = f"{self._plan.prefix}{id(asyncio.current_task())}" if self.tools else None
+        began = time.monotonic()
+        try:
+            result = await self._sampler.draw(prompt_ids, self.model_version, session)
+        except RequestError as error:  # from a worker that came after the trainer's check
+            if error.code == "unsupported" and "return_kept_ids" in str(error):
+                raise SetupError(f"{NO_KEPT_IDS}. A worker says: {error}") from error
+            raise
+        if result.logprob_convention == "raw" and reshapes(self._plan.options):
+            raise SetupError(RAW_LOGPROBS)
+        for name, seconds in request_times(result, time.monotonic() - began).items():
+            self._rates[name][0] += seconds
+            self._rates[name][1] += 1
+        kept, top = result.kept_token_ids, result.top_logprobs
+        return TurnRecord(
+            prompt_ids,
+            result.completions[0][0],
+            result.logprobs[0][0],
+            output_sampling_mask=kept[0][0] if kept else None,
+            output_sampler_logprobs=list(map(dict, top[0][0])) if top else None,
+        )
+
+    def _put_in_buffer(self, item: Any) -> None:
+        if not isinstance(item, int):  # else it is the number of a group that was dropped
+            item.metrics[STEP_METRIC] = item.model_version
+        super()._put_in_buffer(item)
+
+    async def _run_loops(self, stop_event: asyncio.Event) -> None:
+        """Unlike TRL's, this asks nothing of a server, and does not wait for running rollouts."""
+        self._sampler = RunSampler(self._plan)
+        await self.setup()
+        loops = self._generate_loop, self._score_loop, _until_stopped_or_orphaned
+        tasks = [asyncio.create_task(loop(stop_event)) for loop in loops]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            stop_event.set()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            for queue in self.rollout_buffer, self._metrics_queue:
+                queue.cancel_join_thread()  # or the exit waits for someone to read the rest
+            self._sampler.close()
+            await self.close()
+
+
+async def _until_stopped_or_orphaned(stop_event: asyncio.Event) -> None:
+    trainer = multiprocessing.parent_process()
+    while not stop_event.is_set() and trainer and trainer.is_alive():
+        await asyncio.sleep(0.1)
