@@ -90,7 +90,8 @@ class ScriptedEngine(Engine):
         config = json.loads(Path(folder, "config.json").read_text())
         return Model(
             folder=folder,
-            signature=config.get("architecture", ""),
+            signature=config.get("architecture", "") + config.get("dtype", ""),
+            signature_parts={"dtype": config.get("dtype", "")},
             vocab_size=len(_IDS),
             eos_ids=frozenset(),
             encode=self.encode,

@@ -1,8 +1,12 @@
 """The worker's sense of time."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+
+_ASK_SERVER_EVERY_S = 60.0
 
 
 def backoff_s(failures_before: int) -> float:
@@ -23,6 +27,46 @@ class AwakeClock:
         before, self._read_at = self._read_at, self._source()
         self._now += min(self._read_at - before, self._longest_gap_s)
         return self._now
+
+
+class ServerClock:
+    """Tells the age of a file's stamp. It asks the server seldom, and counts on from the answer."""
+
+    def __init__(
+        self, ask: Callable[[], float], source: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._ask = ask
+        self._source = source
+        self._offset = self._asked_at = -math.inf
+
+    def age(self, stamp: float) -> float:
+        if (now := self._source()) - self._asked_at > _ASK_SERVER_EVERY_S:
+            with suppress(OSError):
+                told = self._ask()
+                self._asked_at = now = self._source()
+                self._offset = told - now
+        return max(0.0, now + self._offset - stamp)
+
+
+class Downtime:
+    """Running totals of an engine's time in restarts and in loads.
+
+    Two readings tell what a request met in between, so no event has to visit every request.
+    """
+
+    def __init__(self, source: Callable[[], float] = time.monotonic) -> None:
+        self._source = source
+        self._last = source(), 0.0, 0.0
+        self._restarting = self._loading = False
+
+    def read(self) -> tuple[float, float, float]:
+        """The time, and the two totals."""
+        now, (then, restarts_s, loads_s) = self._source(), self._last
+        gap_s = now - then
+        return now, restarts_s + gap_s * self._restarting, loads_s + gap_s * self._loading
+
+    def switch(self, *, restarting: bool, loading: bool) -> None:
+        self._last, self._restarting, self._loading = self.read(), restarting, loading
 
 
 class Rate:

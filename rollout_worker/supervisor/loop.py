@@ -34,6 +34,7 @@ from rollout_worker.supervisor.intake.intake import Intake, peer_workloads
 from rollout_worker.supervisor.intake.policy import Situation
 from rollout_worker.supervisor.intake.request_file import deadline_error
 from rollout_worker.supervisor.intake.sharing import Sharing
+from rollout_worker.supervisor.jobs import timing
 from rollout_worker.supervisor.jobs.dispatcher import Dispatcher
 from rollout_worker.supervisor.jobs.load_backoff import LoadBackoff
 from rollout_worker.supervisor.jobs.result_writer import ResultWriter
@@ -253,11 +254,14 @@ class Supervisor:
             engine=engine.info and engine.info.engine,
             engine_reason=engine.info and engine.info.reason,
             engine_pid=engine.pid,
+            restart_cause=engine.restart_cause,
+            loading_dir=next((each.location for each in engine.loading), None),
             unsupported=engine.info.unsupported if engine.info else {},
             weights_dir=engine.weights and engine.weights.location,
             weights_id=engine.loaded and engine.loaded.weights_id,
             unloadable=self._load_backoff.unloadable,
             requests_held=len(jobs),
+            held_up=timing.held_up(jobs),
             sequences_left=held,
             room=max(0, self._capacity() - held) if taking else 0,
             weights_key=jobs[-1].weights_key if jobs else None,
@@ -273,6 +277,7 @@ class Supervisor:
             loads=engine.loads,
             engine_restarts=max(0, engine.starts - 1),
             tokens_per_s=self._token_rate(self._tokens, time.monotonic()),
+            times=self._work.histograms.summary(),
             recent_errors=tuple(self._results.recent_errors),
             provenance={
                 "settings": self._public_settings,

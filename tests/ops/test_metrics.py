@@ -5,9 +5,13 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from rollout_client.cli.monitor.collector import SpoolCollector
+from rollout_spool.records.result import TIMES
 from tests.ops.support import HOSTILE, command, run
+from tests.publishing import publish
 from tests.support import plant_worker, until
 
 
@@ -81,3 +85,23 @@ def test_a_mistaken_flag_gets_one_line(site, arguments, complaint):
     done = run("metrics", site.root, *arguments)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert complaint in done.stderr
+
+
+def test_histograms_hold_every_result_and_do_not_fall_when_a_workers_record_goes(site):
+    registry = CollectorRegistry()
+    registry.register(SpoolCollector(site.spool))
+    publish(site, 1, step=12)
+    worker = site.worker()
+    sources = [site.generate(prompt).provenance[0] for prompt in ("hi", "slow 0.4")]
+    worker.stop()
+    plant_worker(site.spool, "odd", exited=True, times={"draw": {"counts": [1], "seconds": 9}})
+    for _ in range(2):
+        text = generate_latest(registry).decode()
+        for name in TIMES:
+            seconds = [getattr(source, f"{name}_seconds") for source in sources]
+            assert values(text, f"rollout_request_{name}_seconds_sum") == [sum(seconds)]
+            for bucket in samples(text, f"rollout_request_{name}_seconds_bucket"):
+                assert bucket.value == sum(s <= float(bucket.labels["le"]) for s in seconds)
+        assert values(text, "rollout_request_draw_seconds_count") == [2]
+        site.spool.workers.remove_tree(worker.worker_id)
+    assert values(text, "rollout_run_step") == [12]

@@ -11,6 +11,7 @@ from rollout_client.cli.monitor.observer import Observer
 from rollout_client.cli.monitor.snapshot import HealthLimits
 from tests.ops.support import HOSTILE, age, mounted, run, run_json, tree
 from tests.processes import send
+from tests.publishing import publish
 from tests.support import FakeClock, plant_worker, until
 
 
@@ -47,8 +48,9 @@ def test_status_shows_a_live_worker_its_weights_the_queue_and_errors(site):
     done = run("status", site.root)
     assert done.returncode == 0
     assert "1 waiting (oldest 10m), 1 claimed, 1 uncollected" in done.stdout
-    [row] = [line.split() for line in done.stdout.splitlines() if worker.worker_id in line]
+    [row] = [line.split() for line in done.stdout.splitlines() if line.startswith(worker.worker_id)]
     assert (row[1], row[-3], row[-1]) == ("busy", "a", "scripted")
+    assert f"longest wait 10m: {worker.worker_id} is busy with 1 sample" in done.stdout
     assert "engine_error  bad  ValueError: scripted refusal" in done.stdout
 
     code, report = run_json("status", site.root, "--max-wait", "5m")
@@ -170,3 +172,33 @@ def test_a_folder_that_is_no_spool_or_a_newer_one_gets_one_line(site, verb):
     done = run(verb, site.root)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "upgrade rollout-spool" in done.stderr
+
+
+def test_each_runs_step_is_shown_and_a_damaged_run_hides_no_other(site, watching):
+    for step in 3, 4, 2:  # the last is a rollback
+        publish(site, step, step=step)
+    publish(site, 1, run="plain")
+    damaged = publish(site, 1, run="damaged")
+    (site.root / damaged.path / "rollout-manifest.json").write_text("{")
+    (site.root / "checkpoints/notes.txt").touch()
+    lines = view.summary(watching.observer.watch(), [])
+    assert lines[-1].plain == "runs: policy at step 2, plain at version 1"
+    assert {"name": "policy", "version": 3, "step": 2} in run_json("status", site.root)[1]["runs"]
+
+
+def test_time_in_a_state_grows_without_a_write_and_is_a_lower_bound_for_old_workers(site, watching):
+    for name, fields in {"new": {"state_s": 200}, "old": {}}.items():
+        watching.beating.append(plant_worker(site.spool, name, state="loading", **fields))
+        age(site.root / "workers" / name / "state.json", 130)
+    age(site.root, 7200)
+    rows = [line.plain.split()[:3] for line in view.workers(watching.observer.watch(), 200)[1:]]
+    assert rows == [["new", "loading", "5m"], ["old", "loading", "2m+"]]
+
+
+def test_an_idle_worker_does_not_rewrite_its_status_as_its_state_ages(site):
+    worker = site.worker()
+    until(lambda: site.status(worker).state == "idle")
+    observer, file = Observer(site.spool), site.root / "workers" / worker.worker_id / "state.json"
+    written = file.stat().st_mtime_ns
+    until(lambda: observer.watch().workers[0].state_s > 1.5)
+    assert file.stat().st_mtime_ns == written

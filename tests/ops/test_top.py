@@ -6,8 +6,9 @@ import termios
 
 import pytest
 
-from rollout_client.cli.monitor.snapshot import Snapshot, WorkerView
+from rollout_client.cli.monitor.snapshot import Snapshot
 from rollout_client.cli.monitor.top import chart, screen
+from rollout_client.core.worker_view import WorkerView
 from rollout_spool.queue.heartbeat import RecentError, WorkerStatus
 from tests.ops.support import HOSTILE, command, run
 from tests.support import until

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from rollout_client.cli import units
 from rollout_client.cli.reporting import Json, SpoolOption, reporting
-from rollout_client.cli.text import counted, duration, one_line
+from rollout_client.core.text import counted, duration, one_line
 from rollout_spool.errors import SetupError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.upkeep.cleanup import MIN_AGE_S, Removal, sweep

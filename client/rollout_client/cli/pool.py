@@ -9,7 +9,7 @@ import msgspec
 import typer
 
 from rollout_client.cli.reporting import Json, SpoolOption, reporting
-from rollout_client.cli.text import one_line
+from rollout_client.core.text import one_line
 from rollout_client.pools.pool import Pool, PoolStatus
 from rollout_client.pools.spec import PoolSettings
 from rollout_spool.errors import RolloutError, printable

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 
 from rollout_client.core.availability import Availability, no_worker
+from rollout_client.core.explainer import Explainer
 from rollout_client.core.submission import unknown_request
 from rollout_spool.fs.layout import Spool, spool_errors
 from rollout_spool.fs.watch import Listing, Wakeups, hears_events, poll_delay
@@ -34,6 +35,7 @@ class ResultWatcher:
 
     def __init__(self, spool: Spool, availability: Availability) -> None:
         self.availability = availability
+        self.explainer = Explainer(spool)
         self._spool = spool
         self._lock = threading.Lock()
         self._waiting: dict[str, set[Notify]] = {}
@@ -91,15 +93,15 @@ class ResultWatcher:
                         if (self._waiting or arrived) and (names := listing.poll()) is not None:
                             self._seen(names, whole=True)
                         if self._waiting and time.monotonic() > check_at:
-                            self._check_on(self._awaited())
+                            self._check_on(self.awaited())
                             check_at = time.monotonic() + _CHECK_EVERY_S
                 except OSError as error:
                     log.warning("cannot read the spool; still waiting: %s", error)
                     time.sleep(_CHECK_EVERY_S)
                 except Exception as error:
-                    self._finish(self._awaited(), error)
+                    self._finish(self.awaited(), error)
 
-    def _awaited(self) -> list[str]:
+    def awaited(self) -> list[str]:
         with self._lock:
             return list(self._waiting)
 
@@ -129,8 +131,11 @@ class ResultWatcher:
             self._seen(self._spool.results.names(), whole=True)
             for request_id in waiting:
                 self._finish([request_id], no_worker(self._spool, workers, request_id))
-        elif waiting and time.monotonic() >= self._search_at:
-            self._look_for(waiting[0])
+        elif waiting and time.monotonic() >= max(self._search_at, self.explainer.paid_at):
+            # A wait for a worker that is on its way has been announced already.
+            missing = self.explainer.review(quietly=bool(self.availability.awaited))
+            for request_id in (waiting if missing is None else missing)[:1]:
+                self._look_for(request_id)
             checks = len(claims.holders(self._spool)) // _HOLDERS_A_CHECK
             self._search_at = time.monotonic() + checks * _CHECK_EVERY_S
 

@@ -7,10 +7,16 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Self
 
+from rollout_client.core import explainer
 from rollout_client.core.deadline import Deadline
+from rollout_client.core.explainer import Stall
+from rollout_client.core.reasons import Awaited
 from rollout_client.core.result_watcher import ResultWatcher
 from rollout_client.core.submission import Submission
+from rollout_client.core.survey import Explanation
 from rollout_spool.errors import CollectTimeoutError
+
+_EXPLAIN_WITHIN_S = 0.5
 
 
 class Waiter:
@@ -27,6 +33,15 @@ class Waiter:
         self._news = threading.Event()
         self._wake: Callable[[], object] = self._news.set
         self._last_chance: Deadline | None = None
+        self._quiet_s = 0.0  # spent waiting since the last record or review
+        self._stall: Stall | None = None
+        self._warned_at: dict[Awaited | None, float] = {}
+        self._why_late: tuple[str, str | None] | None = None  # a request's id, and the reason
+
+    @property
+    def holdup(self) -> Explanation | None:
+        """What it was last found to wait for, if no record has come since."""
+        return self._stall.holdup if self._stall else None
 
     def __enter__(self) -> Self:
         return self
@@ -35,6 +50,7 @@ class Waiter:
         self.close()
 
     def close(self) -> None:
+        self._end_stall()
         for submission in set(self._awaited.values()):
             self.drop(submission)
 
@@ -58,24 +74,33 @@ class Waiter:
 
     def wait(self, deadline: Deadline) -> Submission:
         """The next to end. Raises TimeoutError if none has by the deadline."""
-        while not (ended := self._step(self._time_left(deadline), deadline)):
-            pass
-        return ended
+        while not self._is_late(deadline):
+            if ended := self._step(deadline.left, deadline):
+                return ended
+        if deadline.timeout:
+            with suppress(OSError):
+                Deadline(_EXPLAIN_WITHIN_S).run(self._explainer_of(deadline.timeout))
+        raise TimeoutError
 
     async def wait_async(self, deadline: Deadline) -> Submission:
         import asyncio  # slow to import, and most trainers never need it
 
         loop, news = asyncio.get_running_loop(), asyncio.Event()
         self._wake = lambda: loop.call_soon_threadsafe(news.set)
-        while True:
-            left = self._time_left(deadline)
+        while not self._is_late(deadline):
             if (read := self._next_read()) is None:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(left):
+                try:
+                    async with asyncio.timeout(seconds := self._until_review(deadline.left)):
                         await news.wait()
+                except TimeoutError:
+                    self._was_quiet(seconds)
                 news.clear()
             elif ended := self._take(await deadline.run_async(read)):
                 return ended
+        if deadline.timeout:
+            with suppress(OSError):
+                await Deadline(_EXPLAIN_WITHIN_S).run_async(self._explainer_of(deadline.timeout))
+        raise TimeoutError
 
     @contextmanager
     def naming_timeouts(self, request_id: str, deadline: Deadline) -> Iterator[None]:
@@ -85,6 +110,8 @@ class Waiter:
         except TimeoutError:
             awaited = self._watcher.availability.awaited
             why = f", and waits for a worker: {awaited}" if awaited else ""
+            if not why and self._why_late and self._why_late[0] == request_id and self._why_late[1]:
+                why = f". {self._why_late[1]}"
             raise CollectTimeoutError(
                 f"request {request_id} has no result after {deadline.timeout} s{why}; "
                 "collect it again, or cancel it",
@@ -96,22 +123,54 @@ class Waiter:
         with suppress(RuntimeError):  # the caller's event loop has closed
             self._wake()
 
-    def _time_left(self, deadline: Deadline) -> float | None:
+    def _is_late(self, deadline: Deadline) -> bool:
         """Once time is up, each record is tried once more: a timeout of 0 takes what is there."""
-        if (left := deadline.left) == 0:
-            if self._last_chance is not deadline:
-                self._last_chance = deadline
-                self._due.extend((part_id, None) for part_id in self._awaited)
-            elif not self._due:
-                raise TimeoutError
-        return left
+        if deadline.left != 0:
+            return False
+        if self._last_chance is deadline:
+            return not self._due
+        self._last_chance, self._why_late = deadline, None
+        self._due.extend((part_id, None) for part_id in self._awaited)
+        return False
 
     def _step(self, seconds: float | None, for_reading: Deadline) -> Submission | None:
         if read := self._next_read():
             return self._take(for_reading.run(read))
-        self._news.wait(seconds)
+        if not self._news.wait(seconds := self._until_review(seconds)):
+            self._was_quiet(seconds)
         self._news.clear()
         return None
+
+    def _until_review(self, seconds: float | None) -> float:
+        left = explainer.REVIEW_AFTER_S - self._quiet_s
+        return left if seconds is None else min(seconds, left)
+
+    def _was_quiet(self, seconds: float) -> None:
+        """Only time spent blocked counts, since a trainer may have put its workers to sleep."""
+        self._quiet_s += seconds
+        if self._quiet_s >= explainer.REVIEW_AFTER_S - 1e-6:
+            self._quiet_s, self._stall = 0.0, self._stall or Stall(self._warned_at)
+            self._stall.part_ids, self._stall.due = list(self._awaited), True
+            self._watcher.explainer.stalls.add(self._stall)
+
+    def _end_stall(self) -> None:
+        if self._stall:
+            self._watcher.explainer.stalls.discard(self._stall)
+        self._quiet_s, self._stall = 0.0, None
+
+    def _explainer_of(self, timeout_s: float) -> Callable[[], None]:
+        """A call that finds out why the oldest submission is late. It may block."""
+        first = next(iter(self._awaited.values()), None)
+        part_ids = [part_id for part_id, each in self._awaited.items() if each is first]
+
+        def explain() -> None:
+            if first:
+                why = self._watcher.explainer.at_timeout(
+                    part_ids, self._watcher.awaited(), timeout_s
+                )
+                self._why_late = first.request_id, why
+
+        return explain
 
     def _next_read(self) -> Callable[[], bytes | None] | None:
         """Reads the first part that is due. The part stays due until `_take` has its record."""
@@ -131,6 +190,7 @@ class Waiter:
         elif record is None:  # not there yet, or NFS lists it and will not yet open it
             self._watcher.expect(part_id, self._notify, just_missed=True)
         else:
+            self._end_stall()
             del self._awaited[part_id]
             self._watcher.withdraw(part_id, self._notify)
             submission.check(part_id, record)

@@ -4,6 +4,7 @@ A record is removed only after its rows are on disk. So whenever this is killed,
 output, in a request that the next run finds, or not yet asked for.
 """
 
+import logging
 import math
 import re
 import time
@@ -11,8 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 from rollout_client.client import RolloutClient
+from rollout_client.core.reasons import restart_advice
 from rollout_client.core.submission import Submission, discard
 from rollout_client.core.submitter import Submitter
+from rollout_client.core.text import one_line
 from rollout_client.core.waiter import Waiter
 from rollout_client.jsonl_batch import chunks, state
 from rollout_client.jsonl_batch.chunks import Chunk
@@ -25,6 +28,8 @@ from rollout_spool.fs.layout import Spool
 from rollout_spool.queue.roster import Roster
 from rollout_spool.records.request import BACKGROUND_PRIORITY
 from rollout_spool.records.result import Result
+
+log = logging.getLogger(__name__)
 
 GREETING = [{"role": "user", "content": "Hi"}]
 
@@ -60,7 +65,7 @@ class Run:
         self._state = known
         self._options = options
         self._control_id = chunks.request_id(known.batch_id, 0, 0)
-        self._options_work = False
+        self._options_work = self._told_of_restart = False
         self._waiter = waiter
         self._roster = Roster(self._spool)
         self._under_way: dict[str, Chunk] = {}  # by request id
@@ -68,8 +73,11 @@ class Run:
         self._sequences = self._characters = 0  # under way
         self._window, self._look_at = 0, -math.inf
 
-    def finish(self, report: Callable[[], None]) -> None:
-        """Returns when every row is in the output. `report` is called at least once a second."""
+    def finish(self, report: Callable[[str | None], None]) -> None:
+        """Returns when every row is in the output.
+
+        `report` is called at least once a second, with what the batch waits for, if it is held up.
+        """
         discard(self._spool, self._control_id)
         steps = self._planner.steps(dict(chunks.left_in(self._spool, self._state.batch_id)))
         reading = True
@@ -87,7 +95,7 @@ class Run:
             self._output.sync()
             while self._written:
                 self._written.pop().remove()
-            report()
+            report(holdup.why if (holdup := self._waiter.holdup) else None)
         discard_requests(self._spool, self._state.batch_id)
 
     def _has_room(self) -> bool:
@@ -148,8 +156,18 @@ class Run:
         if result.weights_id != known.weights_id:
             self._discard(chunk)
             raise weights.changed_error(known.weights_dir, known.weights_id, str(result.weights_id))
+        self._tell_of_restart(result)
         for index, row in enumerate(chunk.rows):
             self._output.add(row.line.number, row.answered(result, index))
+
+    def _tell_of_restart(self, result: Result) -> None:
+        for source in () if self._told_of_restart else result.provenance[:1]:
+            if advice := restart_advice(cause := source.restart_cause or ""):
+                self._told_of_restart = True
+                log.warning(
+                    "%s restarted its engine for this batch, since %s%s",
+                    *(one_line(source.worker_id, 60), one_line(cause), advice),
+                )
 
     def _failed(self, chunk: Chunk, error: RolloutError) -> None:
         self._discard(chunk)

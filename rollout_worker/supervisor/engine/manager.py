@@ -9,7 +9,7 @@ from enum import Enum, auto
 from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import describe
 from rollout_worker import ipc
-from rollout_worker.supervisor.clock import backoff_s
+from rollout_worker.supervisor.clock import Downtime, backoff_s
 from rollout_worker.supervisor.engine.handle import EngineHandle, EngineLauncher
 from rollout_worker.supervisor.engine.slots import Resident, Slots
 
@@ -66,6 +66,8 @@ class EngineManager:
         self._loading: ipc.Load | None = None
         self.starts = self.loads = 0
         self.phase = Phase.DOWN
+        self.downtime = Downtime()
+        self.restart_cause: str | None = None  # why the last engine ended, unless to sleep
         self.info: ipc.Ready | None = None  # of the latest engine that started
         self.start_failure: ipc.Failure | None = None  # until one starts
         self.slots = Slots()
@@ -118,10 +120,12 @@ class EngineManager:
     def served(self) -> None:
         self._deaths_in_a_row = 0
 
-    def stop(self, patience_s: float = 0.0) -> None:
+    def stop(self, patience_s: float = 0.0, cause: str | None = None) -> None:
+        self._enter(Phase.DOWN)
+        self.restart_cause = cause and cause[:300]
         if self._process:
             self._process.stop(patience_s)
-        self.phase, self.tainted, self.slots = Phase.DOWN, False, Slots()
+        self.tainted, self.slots = False, Slots()
         self._process = self._loading = self._dumped_at = None
         self._unheard.clear()
         self._wake()
@@ -145,6 +149,8 @@ class EngineManager:
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._heard_at = phase, self._clock()
+        restarting = phase in (Phase.DOWN, Phase.STARTING)
+        self.downtime.switch(restarting=restarting, loading=phase is Phase.LOADING)
 
     def _start(self) -> Iterator[EngineEvent]:
         self._enter(Phase.STARTING)
@@ -159,30 +165,32 @@ class EngineManager:
         match message:
             case ipc.Ready(engine=name, version=version, reason=reason):
                 log.info("the engine is %s %s, since %s", name, version, reason)
-                self.phase, self.info, self.start_failure = Phase.READY, message, None
+                self._enter(Phase.READY)
+                self.info, self.start_failure = message, None
             case ipc.Loaded():
                 return self._loaded(message)
             case ipc.LoadRefused(failure=failure, slot_lost=lost):
                 assert self._loading
-                self.phase, slot = Phase.READY, self._loading.slot
+                self._enter(Phase.READY)
+                slot = self._loading.slot
                 if lost and slot is not None:
                     self.slots.held.pop(slot, None)
                 return LoadFailed(self._loading.weights, failure, slot=slot, slot_lost=lost)
             case ipc.CannotShare():
                 assert self._loading
                 log.info("they must wait to have the engine alone, since %s", message.reason)
-                self.phase = Phase.READY
+                self._enter(Phase.READY)
                 self.slots.unfit.add(self._loading.weights.weights_id)
             case ipc.Slept():
                 if not message.in_place:
                     log.info("ending the engine to free its memory, as it cannot sleep in place")
                     self.stop(patience_s=2)
-                self.phase = Phase.ASLEEP
+                self._enter(Phase.ASLEEP)
             case ipc.Woke():
-                self.phase = Phase.READY
+                self._enter(Phase.READY)
             case ipc.NeedsRestart():
                 log.info("restarting the engine, since %s", message.reason)
-                self.stop(patience_s=2)
+                self.stop(patience_s=2, cause=message.reason)
                 return message
             case ipc.Died():
                 return self._died(message.failure)
@@ -199,7 +207,7 @@ class EngineManager:
             self.slots = Slots()
         self.slots.held[slot or 0] = Resident(weights, message)
         self.slots.touch(slot or 0)
-        self.phase = Phase.READY
+        self._enter(Phase.READY)
         self.loads += 1
         return WeightsLoaded(weights, seconds, slot, paused)
 
@@ -211,7 +219,7 @@ class EngineManager:
         elif self.phase is Phase.LOADING and self._loading:
             load, was_swap = self._loading, self.weights is not None
             event = LoadFailed(load.weights, failure, True, was_swap, load.slot)
-        self.stop()
+        self.stop(cause=failure.message)
         self._start_at = self._clock() + backoff_s(self._deaths_in_a_row)
         self._deaths_in_a_row += 1
         return event

@@ -26,6 +26,7 @@ class Heartbeat:
 
     def __init__(self, spool: Spool, status: WorkerStatus, stuck_s: float) -> None:
         self.status, self._reported_at = status, time.monotonic()
+        self._state_at = self._stepped_at = self._reported_at
         self._changed = threading.Event()
         self._stuck_s = stuck_s
         self._spool = spool
@@ -38,7 +39,12 @@ class Heartbeat:
 
     def report(self, status: WorkerStatus) -> None:
         """A change in what it holds is written soon, since peers work out their shares from it."""
-        before, self.status, self._reported_at = self.status, status, time.monotonic()
+        before, now = self.status, time.monotonic()
+        if before.state != status.state:
+            self._state_at = self._stepped_at = now
+        elif before.steps != status.steps:
+            self._stepped_at = now
+        self.status, self._reported_at = status, now
         if (before.state, before.requests_held) != (status.state, status.requests_held):
             self._changed.set()
 
@@ -78,6 +84,10 @@ class Heartbeat:
     def _publish(self) -> None:
         status = self.status
         if status != self._written:
+            # A reader adds the file's age to these, so their growth needs no write.
+            since = self._state_at, self._stepped_at
+            state_s, still_s = (round(time.monotonic() - at, 2) for at in since)
+            timed = msgspec.structs.replace(status, state_s=state_s, still_s=still_s)
             # Not synced: behind a checkpoint being saved, that can take longer than the lease.
-            self._spool.put(self._folder, STATE_FILE, msgspec.json.encode(status), sync=False)
+            self._spool.put(self._folder, STATE_FILE, msgspec.json.encode(timed), sync=False)
             self._written = status

@@ -3,12 +3,11 @@
 import errno
 import logging
 import math
-import os
 import random
 import time
 from collections.abc import Callable
 
-from rollout_spool.checkpoints import manifest, weights
+from rollout_spool.checkpoints import weights
 from rollout_spool.fs.files import is_gone
 from rollout_spool.fs.layout import Spool
 from rollout_spool.fs.watch import Listing
@@ -18,6 +17,7 @@ from rollout_spool.queue.heartbeat import WorkerStatus
 from rollout_spool.records.request import UnknownFieldsError
 from rollout_spool.records.request_head import Head
 from rollout_spool.records.strict_json import MalformedJSONError
+from rollout_worker.supervisor.clock import ServerClock
 from rollout_worker.supervisor.fleet.peers import Fleet
 from rollout_worker.supervisor.intake import policy, request_file, sessions
 from rollout_worker.supervisor.intake.backlog import Backlog, Place, Session, Waiting
@@ -57,6 +57,7 @@ class Intake:
         self._fleet = fleet
         self._us = us
         self._clock = clock
+        self._server_clock = ServerClock(spool.now)
         self._claims = spool.claimed / worker_id
         self._claims_listing, self._listing = Listing(self._claims), Listing(spool.requests)
         self._listed_at = self._reviewed_at = self._session_at = -math.inf
@@ -216,6 +217,8 @@ class Intake:
                 sessions.take(spool, asked.session, self._worker_id)
         key = progress.request_key(parsed.digest, parsed.stat.st_mtime_ns)
         saved = progress.read(spool, file.request_id, key)
+        age_s = max(self._server_clock.age(parsed.stat.st_mtime), self._clock() - seen_at)
+        now = time.monotonic()
         return Job(
             file,
             asked,
@@ -225,9 +228,9 @@ class Intake:
             saved,
             progress.Writer(spool, file.request_id, key, self._worker_id, file.claim_id, saved),
             images_folder=spool.images.path,
-            seen_at=seen_at,
+            born_at=now - age_s,
             written_at=parsed.stat.st_mtime,
-            expires_at=time.monotonic() + parsed.time_left,
+            expires_at=now + parsed.time_left,
         )
 
     def _is_unfinished(self, parsed: Parsed) -> bool:
@@ -241,11 +244,7 @@ class Intake:
         return isinstance(error, UnknownFieldsError) and self._fleet.peer_knows(error.fields)
 
     def _key(self, asked: Head) -> str:
-        """The weights key, which is the same on every host. The followers of a run all have one."""
-        location = weights.locate(asked.weights_dir, self._spool.root)
-        if not (asked.follow and os.path.isabs(location)):
-            return weights.portable(location, self._spool)
-        return manifest.run_of(location).removeprefix(self._spool.real_root + os.sep)
+        return weights.key_of(asked.weights_dir, self._spool, follow=asked.follow)
 
     def _session(self, asked: Head) -> Session:
         owner = sessions.owner(self._spool, asked.session) if asked.session else None

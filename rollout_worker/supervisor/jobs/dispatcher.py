@@ -26,6 +26,7 @@ from rollout_worker.supervisor.jobs import scheduler
 from rollout_worker.supervisor.jobs.job import Job, JobState
 from rollout_worker.supervisor.jobs.load_backoff import LoadBackoff
 from rollout_worker.supervisor.jobs.result_writer import ResultWriter
+from rollout_worker.supervisor.jobs.timing import Histograms
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ class Dispatcher:
         self._load_at = self._swap_at = 0.0
         self._suspects: set[Job] = set()
         self.jobs: list[Job] = []  # in the order they were claimed
+        self.histograms = Histograms()
 
     @property
     def working(self) -> bool:
@@ -135,6 +137,7 @@ class Dispatcher:
         for job in self.jobs:
             if job.unsaved and now - job.saved_at >= older_than_s:
                 job.saved_at = now
+                self._tally(job)
                 job.movable = self._results.save(job)
                 if job.movable and job in self._suspects:
                     self._suspects.remove(job)
@@ -211,10 +214,11 @@ class Dispatcher:
     def _loaded(self, event: WeightsLoaded) -> None:
         del self._load_failures[event.weights.weights_id]
         for job in self._in_engine.values():
-            job.swap_seconds += event.paused_seconds
+            self._tally(job)
+            job.stood_still(event.paused_seconds)
             self._swap_at = self._clock() + DRAWING_PER_SWAP * event.paused_seconds
         for job in self._waiting_for(event.weights, event.slot):
-            job.load_seconds, job.was_overtaken = event.seconds, False
+            job.reloaded, job.was_overtaken = True, False
             self._backoff.loaded(job.weights_key)
 
     def _widen_batch(self) -> None:
@@ -226,7 +230,11 @@ class Dispatcher:
                     job.max_concurrent_jobs *= 2
 
     def _enter(self, job: Job, state: JobState) -> None:
+        self._tally(job)
         job.state, job.since = state, self._clock()
+
+    def _tally(self, job: Job) -> None:
+        job.tally(self._engine.downtime.read(), self._engine.restart_cause)
 
     def _start(self, job: Job, slot: int) -> None:
         assert job.weights
@@ -242,6 +250,7 @@ class Dispatcher:
         self._in_engine[job.attempt_id] = job
 
     def _release(self, job: Job) -> None:
+        self._tally(job)
         if not self._results.save(job) and job.next_worker:  # a move is not worth its tokens
             self._in_engine.pop(job.attempt_id, None)
             job.movable = False
@@ -267,7 +276,7 @@ class Dispatcher:
             self.fail(job, error)
             if len(self._engine.slots.held) > 1:
                 log.info("restarting the engine, so that no other weights meet NaNs in its memory")
-                self._engine.stop()
+                self._engine.stop(cause="some weights gave logprobs that were not finite")
                 self._interrupt()
         else:
             self._answer_if_done(job)
@@ -285,10 +294,12 @@ class Dispatcher:
             engine_version=engine.info.version,
             engine_pid=engine.pid,
             dtype=held.loaded.dtype,
-            swap_seconds=job.swap_seconds,
         )
         self.drop(job)
-        self._results.answer(job.file, job.result(held.loaded, used, source, self._clock()))
+        self._tally(job)
+        result = job.result(held.loaded, used, source, self._clock())
+        self._results.answer(job.file, result)
+        self.histograms.add(result.provenance[0])
         engine.served()
         self._backoff.served()
 

@@ -33,6 +33,7 @@ _ARRAYS = {
     "kept_token_ids": "kept_ids",
 }
 _ENDING = {"finish_reasons": "finish_reason", "stop_reasons": "stop_reason", "texts": "text"}
+_NOTICEABLE_S = 0.1  # a shorter wait for weights may be put down to the queue
 
 
 def sequence_seed(request_seed: int, prompt: int, sample: int) -> int:
@@ -71,7 +72,7 @@ class Job:
     saved: progress.Saved  # what earlier workers left
     writer: progress.Writer
     images_folder: str = ""
-    seen_at: float = 0.0
+    born_at: float = 0.0  # when it was written, by time.monotonic
     written_at: float = 0.0  # by the file server's clock
     expires_at: float = math.inf  # by time.monotonic: a deadline runs on through a freeze
     state: JobState = JobState.FINDING_WEIGHTS
@@ -89,8 +90,8 @@ class Job:
     was_overtaken: bool = False  # other jobs have started while it waited for its weights' load
     crashes_alone: int = 0
     advanced: bool = False  # whether its latest start has brought any tokens
-    load_seconds: float | None = None  # set if weights were loaded for it
-    swap_seconds: float = 0.0
+    reloaded: bool = False  # whether weights were loaded for it
+    tallied: tuple[float, float, float] | None = None  # the `Downtime` reading that `times` is of
     started_at: float = 0.0
     saved_at: float = 0.0
     unsaved: list[Piece] = field(default_factory=list)
@@ -99,7 +100,7 @@ class Job:
     def __post_init__(self) -> None:
         self.origin, self.samples = self.saved.origin, self.saved.samples
         self.prompt_token_ids = self.saved.prompt_token_ids
-        self.earlier_workers = self.saved.workers
+        self.earlier_workers, self.times = self.saved.workers, self.saved.times
         self.is_background = self.request.priority == BACKGROUND_PRIORITY
         self._packs = array_record.is_wanted(self.request)
         self._columns = result_columns(self.request)
@@ -117,6 +118,30 @@ class Job:
     def sequences_left(self) -> int:
         skipped = len(self.skipped) * self.request.n_samples_per_prompt
         return self.request.sequences - skipped - len(self.samples.finished)
+
+    @property
+    def was_held_up(self) -> bool:
+        return self.times.load + self.times.restart > _NOTICEABLE_S
+
+    def tally(self, reading: tuple[float, float, float], restart_cause: str | None) -> None:
+        """Bring `times` up to date. Its state has not changed since the last call."""
+        before, self.tallied, times = self.tallied or reading, reading, self.times
+        times.wall, passed_s = reading[0] - self.born_at, reading[0] - before[0]
+        if restart_s := reading[1] - before[1]:
+            times.restart += restart_s
+            times.restart_cause = restart_cause or times.restart_cause
+        if self.state is JobState.READY:
+            times.load += reading[2] - before[2]
+        elif self.state is not JobState.FINDING_WEIGHTS:
+            times.draw += passed_s - restart_s
+        elif passed_s > _NOTICEABLE_S:
+            times.load += passed_s - restart_s
+
+    def stood_still(self, seconds: float) -> None:
+        """So much of what was tallied as drawing went to a swap."""
+        seconds = min(seconds, self.times.draw)
+        self.times.swap += seconds
+        self.times.draw -= seconds
 
     def can_use(self, weights: Weights | None) -> bool:
         """Equal content will do, except that the spans of a follower must name the version."""
@@ -225,14 +250,20 @@ class Job:
         assert self.origin and self.prompt_token_ids
         tools = self.request.tools
         template = self.request.chat_template_kwargs | ({"tools": tools} if tools else {})
-        load_seconds = self.load_seconds or 0.0
+        times = self.times
+        held_s = times.load + times.restart + times.swap + times.draw
         provenance = msgspec.structs.replace(
             source,
             attempt=self.saved.attempts + self.starts,
             earlier_workers=[other for other in self.earlier_workers if other != source.worker_id],
             first_prompt=self.request.first_prompt,
-            queue_seconds=max(0.0, self.started_at - self.seen_at - load_seconds),
-            load_seconds=load_seconds,
+            wall_seconds=max(times.wall, held_s),
+            queue_seconds=max(0.0, times.wall - held_s),
+            load_seconds=times.load,
+            restart_seconds=times.restart,
+            swap_seconds=times.swap,
+            draw_seconds=times.draw,
+            restart_cause=times.restart_cause,
         )
         return (PackedResult if self._packs else Result)(
             request_id=self.file.request_id,
@@ -248,7 +279,7 @@ class Job:
             metadata=self.request.metadata,
             n_samples_per_prompt=self.request.n_samples_per_prompt,
             keep_kv=self.request.keep_kv,  # an engine without it refuses the request
-            engine_reloaded=self.load_seconds is not None,
+            engine_reloaded=self.reloaded,
             generate_seconds=now - self.started_at,
             provenance=[provenance],
             extras=Extras(

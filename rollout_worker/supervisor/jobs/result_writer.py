@@ -105,13 +105,13 @@ class ResultWriter:
 
     def save(self, job: Job) -> bool:
         """Returns whether all that the job has drawn is now on disk."""
-        if job.origin is None or not job.starts:
+        if not (job.starts or job.was_held_up):
             return True
         try:
-            job.writer.save(job.origin, job.prompt_token_ids, job.unsaved, job.starts)
+            job.writer.save(job.origin, job.prompt_token_ids, job.unsaved, job.starts, job.times)
         except OSError as error:
             log.warning("cannot save the progress of a request: %s", error, extra=job.tag)
-            return False
+            return not job.starts  # then only its times are lost
         job.unsaved.clear()
         return True
 

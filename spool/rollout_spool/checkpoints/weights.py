@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from rollout_spool.checkpoints.manifest import Manifest, read_manifest
+from rollout_spool.checkpoints.manifest import Manifest, read_manifest, run_of
 from rollout_spool.errors import WeightsError
 from rollout_spool.fs.files import is_gone, list_names, open_for_reading, refresh_path
 from rollout_spool.fs.layout import Spool
@@ -64,6 +64,14 @@ def locate(weights_dir: str, base: str) -> str:
 def portable(location: str, spool: Spool) -> str:
     """Name a path inside the spool from its root, since hosts may mount it at different places."""
     return location.removeprefix(spool.root + os.sep)
+
+
+def key_of(weights_dir: str, spool: Spool, *, follow: bool) -> str:
+    """The weights key, which is the same on every host. The followers of a run all have one."""
+    location = locate(weights_dir, spool.root)
+    if not (follow and os.path.isabs(location)):
+        return portable(location, spool)
+    return run_of(location).removeprefix(spool.real_root + os.sep)
 
 
 def identify(location: str, root: str, *, as_base: bool = False) -> Weights:

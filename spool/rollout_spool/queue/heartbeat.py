@@ -20,6 +20,21 @@ _AFTER_THE_FIRST_RELEASE = (
 )
 State = Literal["starting", "loading", "idle", "busy", "sleeping", "draining", "stopped", "failed"]
 
+BUCKETS_S = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0, 3000.0)
+
+
+class Histogram(msgspec.Struct, frozen=True):
+    counts: tuple[int, ...]  # for each of `BUCKETS_S`, and then of the longer; not cumulative
+    seconds: float
+
+
+class HeldUp(msgspec.Struct, frozen=True):
+    """The requests that a worker has claimed, and that are not in its engine."""
+
+    count: int = 0
+    ids: tuple[str, ...] = ()  # of those that have waited longest
+    since: float | None = None  # the file server's time, less all that the first has waited
+
 
 class RecentError(msgspec.Struct, frozen=True):
     request_id: str
@@ -35,17 +50,23 @@ class WorkerStatus(msgspec.Struct, kw_only=True, frozen=True):
     version: str
     lease_s: float
     state: str = "starting"  # a `State`; readers must bear with one from a later release
+    # How long it had been in that state, and without a step of its engine, when this was written.
+    state_s: float | None = None
+    still_s: float | None = None
     exited: bool = False
     cause: str | None = None
     engine: str | None = None
     engine_reason: str | None = None
     engine_pid: int | None = None
+    restart_cause: str | None = None  # why its last engine ended
+    loading_dir: str | None = None
     request_fields: tuple[str, ...] = ()  # all that its release knows
     unsupported: dict[str, str] = {}  # request options that its engine refuses, and why
     weights_dir: str | None = None
     weights_id: str | None = None
     unloadable: tuple[str, ...] = ()  # the ids and keys of weights that it failed to find or load
     requests_held: int = 0
+    held_up: HeldUp | None = None  # None in earlier releases
     sequences_left: int = 0
     room: int = 0  # how many more sequences it would claim
     weights_key: str | None = None  # of the requests that it holds
@@ -61,6 +82,7 @@ class WorkerStatus(msgspec.Struct, kw_only=True, frozen=True):
     loads: int = 0
     engine_restarts: int = 0
     tokens_per_s: float = 0.0  # over the last half minute
+    times: dict[str, Histogram] = {}  # of its results, for each of `TIMES`
     recent_errors: tuple[RecentError, ...] = ()
     provenance: dict[str, Any] = {}  # versions, GPUs and settings; nothing from the environment
 

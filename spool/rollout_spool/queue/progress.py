@@ -8,6 +8,8 @@ A worker that takes a request over starts a log of its own, whose header names t
 on from and how many of its frames. So no token is written twice, and whatever a frozen worker adds
 to its old log is never mixed in. Each line is a CRC-32 in hex, a space and JSON, and reading stops
 at the first that fails. Nothing is synced: losing any of this costs work and nothing else.
+
+A log without an origin only says how long the request has waited. Earlier releases pass it over.
 """
 
 import zlib
@@ -34,9 +36,20 @@ class Origin(msgspec.Struct, frozen=True):
     logprob_convention: str
 
 
+class Times(msgspec.Struct, omit_defaults=True):
+    """Seconds since the request was written, as in `Provenance`. What is left over was queued."""
+
+    wall: float = 0.0
+    load: float = 0.0
+    restart: float = 0.0
+    swap: float = 0.0
+    draw: float = 0.0
+    restart_cause: str | None = None
+
+
 class _Header(msgspec.Struct):
     request: str
-    origin: Origin
+    origin: Origin | None
     worker_id: str
     claim: str
     losses: int  # how many claims had been lost before this one
@@ -47,6 +60,7 @@ class _Frame(msgspec.Struct, omit_defaults=True):
     starts: int  # how often an engine has begun on the request under this claim
     pieces: list[Piece] = []
     prompt_token_ids: list[list[int]] | None = None
+    times: Times | None = None  # under this claim and those before it
 
 
 @dataclass
@@ -69,6 +83,7 @@ class Saved:
     losses_alone: int = 0  # of those, how many with no other request on the worker's engine
     last_log: tuple[str, int] | None = None
     depth: int = 0
+    times: Times = field(default_factory=Times)
 
 
 def request_key(digest: str, mtime_ns: int) -> str:
@@ -115,7 +130,8 @@ def read(spool: Spool, request_id: str, key: str) -> Saved:
         if name.partition(".")[0].isdecimal() and (log := _read_log(folder, name, key))
     }
     # The deepest log wins. To take the one with the most tokens would favour long samples.
-    newest_first = sorted(logs, key=lambda name: (_depth(name), name), reverse=True)
+    begun = (name for name, log in logs.items() if log.header.origin)
+    newest_first = sorted(begun, key=lambda name: (_depth(name), name), reverse=True)
     saved = next((found for name in newest_first if (found := _replay(logs, name))), Saved())
     starts = dict.fromkeys(lost, 1)
     for log in logs.values():
@@ -126,7 +142,21 @@ def read(spool: Spool, request_id: str, key: str) -> Saved:
     saved.losses_without_progress = len(lost) - max((f.header.losses for f in fruitful), default=0)
     saved.losses_alone = len(lost & alone)
     saved.depth = max(map(_depth, logs), default=0)
+    timed = ((f.times, log.header) for log in logs.values() for f in log.frames if f.times)
+    if last := max(timed, key=lambda pair: pair[0].wall, default=None):
+        saved.times, header = last
+        if header.claim in lost:
+            _add_loss(saved.times, folder, header)
     return saved
+
+
+def _add_loss(times: Times, folder: Folder, header: _Header) -> None:
+    """From a lost worker's last save until it was taken for dead, by the file server's clock."""
+    with suppress(OSError, ValueError):
+        if mark := folder.stat(f"lost.{header.claim}"):
+            written_ns = int(header.request.rpartition(":")[2])
+            times.restart += max(0.0, (mark.st_mtime_ns - written_ns) / 1e9 - times.wall)
+            times.restart_cause = f"its worker, {header.worker_id}, was lost"
 
 
 def _depth(name: str) -> int:
@@ -192,13 +222,18 @@ class Writer:
         self._marked_alone = True
 
     def save(
-        self, origin: Origin, prompts: list[list[int]] | None, pieces: list[Piece], starts: int
+        self,
+        origin: Origin | None,
+        prompts: list[list[int]] | None,
+        pieces: list[Piece],
+        starts: int,
+        times: Times | None = None,
     ) -> None:
         """Add new pieces. If this raises, none of them counts as saved, and it may be repeated."""
         if origin != self._origin:
             self._origin, self._last_log = origin, None
             self._has_prompts = self._appending = False
-        frames = [_Frame(starts, prompt_token_ids=None if self._has_prompts else prompts)]
+        frames = [_Frame(starts, [], None if self._has_prompts else prompts, times)]
         for start in range(0, len(pieces), _PIECES_IN_A_FRAME):
             frames.append(_Frame(starts, pieces[start : start + _PIECES_IN_A_FRAME]))
         records: list[msgspec.Struct] = [*frames]

@@ -29,6 +29,10 @@ COLUMNS = (
 )
 
 
+# A provenance has `<name>_seconds` for each of these.
+TIMES = ("wall", "queue", "load", "restart", "swap", "draw")
+
+
 def result_columns(request: Request) -> list[str]:
     """Those of the `COLUMNS` that this request's result has."""
     optional = {
@@ -61,7 +65,7 @@ class Span(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Provenance(msgspec.Struct, kw_only=True):
-    """Who computed a run of prompts, and how."""
+    """Who computed a run of prompts, how, and where the time went, on every worker that had it."""
 
     worker_id: str
     host: str
@@ -73,9 +77,15 @@ class Provenance(msgspec.Struct, kw_only=True):
     attempt: int = 1  # how often an engine has begun on it, on any worker
     earlier_workers: list[str] = []  # others that drew some of its tokens
     first_prompt: int = 0
+    # From the request's writing to its last token. The five after it add up to it. A worker of an
+    # earlier release leaves it None, and its times cover only a part.
+    wall_seconds: float | None = None
     queue_seconds: float = 0.0
-    load_seconds: float = 0.0
+    load_seconds: float = 0.0  # waiting for weights
+    restart_seconds: float = 0.0  # waiting for a new engine, or for a lost worker to be noticed
     swap_seconds: float = 0.0  # how long the engine stood still for loads while it ran
+    draw_seconds: float = 0.0
+    restart_cause: str | None = None  # of the last
 
 
 class Result(msgspec.Struct, kw_only=True):

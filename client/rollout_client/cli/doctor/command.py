@@ -24,7 +24,7 @@ from rollout_client.cli.doctor.proof import check_model
 from rollout_client.cli.doctor.stack import Stack
 from rollout_client.cli.monitor.status import UNHEALTHY
 from rollout_client.cli.reporting import Json, SpoolOption, reporting
-from rollout_client.cli.text import counted, one_line
+from rollout_client.core.text import counted, one_line
 from rollout_spool.errors import SetupError, printable
 from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.flags import add_flags

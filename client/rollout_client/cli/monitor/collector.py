@@ -4,16 +4,23 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import get_args
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from rollout_client.cli.monitor.observer import Observer
 from rollout_client.cli.monitor.snapshot import Snapshot
-from rollout_client.cli.text import one_line
+from rollout_client.core.text import one_line
 from rollout_spool.fs.layout import Spool
-from rollout_spool.queue.heartbeat import State
+from rollout_spool.queue.heartbeat import BUCKETS_S, Histogram, State
+from rollout_spool.records.result import TIMES
 
 _STATES = (*get_args(State), "silent", "dead", "other")
 _GAUGES = {
@@ -37,18 +44,22 @@ class SpoolCollector(Collector):
         self._root = _label(spool.root)
         self._observer = Observer(spool)
         self._lock = threading.Lock()
+        self._times: dict[str, dict[str, Histogram]] = {}  # by worker, as last read
+        self._times_of_gone: dict[str, Histogram] = {}
 
     def collect(self) -> Iterator[Metric]:
         snapshot = None
         try:
             with self._lock:
                 snapshot = self._observer.watch()
+                times = self._total_times(snapshot)
         except OSError as error:
             print(one_line(f"rollout-spool: cannot read the spool: {error}"), file=sys.stderr)
         yield self._gauge("spool_readable", "1 if the spool could be read.", snapshot is not None)
         if snapshot is not None:
             yield from self._of_spool(snapshot)
             yield from self._of_workers(snapshot)
+            yield from self._of_times(times)
 
     def _gauge(self, name: str, meaning: str, value: float) -> Metric:
         gauge = GaugeMetricFamily(f"rollout_{name}", meaning, labels=["spool"])
@@ -61,6 +72,8 @@ class SpoolCollector(Collector):
         yield self._gauge("workers_serving", "Workers that beat and have not failed.", serving)
         yield self._gauge("requests_waiting", "Requests in the queue.", snapshot.waiting)
         yield self._gauge("oldest_waiting_seconds", "Age of the oldest one.", oldest_s)
+        longest_s = snapshot.longest_wait.seconds if snapshot.longest_wait else 0
+        yield self._gauge("longest_wait_seconds", "Of a request, claimed or not.", longest_s)
         yield self._gauge("requests_claimed", "Requests that workers hold.", snapshot.claimed)
         yield self._gauge("results_uncollected", "Records in results/.", snapshot.results)
         yield self._gauge("files_refused", "Files in refused/.", snapshot.refused)
@@ -70,6 +83,29 @@ class SpoolCollector(Collector):
         for state in _STATES:
             workers.add_metric([self._root, state], states[state])
         yield workers
+        steps = GaugeMetricFamily("rollout_run_step", "Newest step.", labels=["spool", "run"])
+        for run in snapshot.runs:
+            if run.step is not None:
+                steps.add_metric([self._root, _label(run.name)], run.step)
+        yield steps
+
+    def _total_times(self, snapshot: Snapshot) -> dict[str, Histogram]:
+        """A worker still counts once `gc` has removed its record, or the totals would fall."""
+        gone = self._times.keys() - {worker.worker_id for worker in snapshot.workers}
+        self._times_of_gone = _summed([self._times_of_gone, *map(self._times.pop, gone)])
+        self._times |= {w.worker_id: w.status.times for w in snapshot.workers if w.status}
+        return _summed([self._times_of_gone, *self._times.values()])
+
+    def _of_times(self, times: dict[str, Histogram]) -> Iterator[Metric]:
+        for name, histogram in times.items():
+            meaning = f"The {name}_seconds of results."
+            family = HistogramMetricFamily(
+                f"rollout_request_{name}_seconds", meaning, labels=["spool"]
+            )
+            bounds = [*map(str, BUCKETS_S), "+Inf"]
+            buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+            family.add_metric([self._root], buckets, histogram.seconds)
+            yield family
 
     def _of_workers(self, snapshot: Snapshot) -> Iterator[Metric]:
         """Not of those that have ended: a preemptible pool leaves thousands."""
@@ -90,6 +126,16 @@ class SpoolCollector(Collector):
         for values, status in present:
             info.add_metric(values + [_label(getattr(status, f) or "")[:200] for f in facts], 1)
         yield info
+
+
+def _summed(workers: list[dict[str, Histogram]]) -> dict[str, Histogram]:
+    empty, totals = Histogram((0,) * (len(BUCKETS_S) + 1), 0.0), {}
+    for name in TIMES:
+        given = [empty, *(times[name] for times in workers if name in times)]
+        fit = [each for each in given if len(each.counts) == len(empty.counts)]
+        counts = zip(*(each.counts for each in fit), strict=True)
+        totals[name] = Histogram(tuple(map(sum, counts)), sum(each.seconds for each in fit))
+    return totals
 
 
 def _label(text: str) -> str:

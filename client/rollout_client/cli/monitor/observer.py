@@ -7,18 +7,19 @@ to change gives the time itself. A worker counts as beating only once its stamp 
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
-import msgspec
-
-from rollout_client.cli.monitor.snapshot import Snapshot, WorkerView
+from rollout_client.cli.monitor.snapshot import LongestWait, RunView, Snapshot
+from rollout_client.core import reasons
+from rollout_client.core.survey import Survey
+from rollout_client.core.worker_view import PATIENCE_S, WorkerView
+from rollout_spool.checkpoints import manifest
+from rollout_spool.errors import WeightsError
 from rollout_spool.fs.layout import Spool
-from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.queue import claims
-from rollout_spool.queue.heartbeat import WorkerStatus
+from rollout_spool.queue.claims import RequestFile
 from rollout_spool.queue.roster import Roster, Worker
-
-PATIENCE_S = 3.0  # a worker beats at least twice a second
 
 _LISTEN_EVERY_S = 0.1
 
@@ -61,6 +62,10 @@ class Observer:
         """A snapshot at once, for a caller that has watched and now looks every second or so."""
         return self._snapshot(self._listen())
 
+    def now(self) -> float:
+        """The file server's time, or while no worker beats, a time that it has certainly passed."""
+        return self._clock() + self._offset
+
     def _listen(self) -> list[WorkerView]:
         began, before = self._clock(), self._workers
         self._workers = {worker.worker_id: worker for worker in self._roster.look()}
@@ -83,42 +88,57 @@ class Observer:
         return [self._view(self._workers[name], began) for name in sorted(self._workers)]
 
     def _view(self, worker: Worker, now: float) -> WorkerView:
-        status = worker.status if worker.status and _plausible(worker.status) else None
-        silent_s = self._age(worker.stamp)
         beating = worker.alive and now - self._beat_after[worker.worker_id] <= self._patience_s
-        if status and (beating or status.exited):
-            state = status.state
-        elif beating:
-            state = "unreadable"
-        elif worker.alive and silent_s <= (status or WorkerSettings()).lease_s:
-            state = "silent"
-        else:
-            state = "dead"
-        return WorkerView(
-            worker_id=worker.worker_id,
-            state=state,
-            beating=beating,
-            silent_s=silent_s,
-            status=status,
-        )
+        return WorkerView.of(worker, self._age(worker.stamp), beating=beating)
 
     def _age(self, stamp: float) -> float:
-        return round(max(0.0, self._clock() + self._offset - stamp), 1)
+        return round(max(0.0, self.now() - stamp), 1)
 
     def _snapshot(self, workers: list[WorkerView]) -> Snapshot:
         spool = self._spool
         waiting = self._look_at_queue()
+        workers = [worker.timed(spool, self._age) for worker in workers]
+        held = {name: claims.held_by(spool, name) for name in claims.holders(spool)}
         return Snapshot(
             spool=spool.root,
             waiting=len(waiting),
             oldest_waiting_s=self._age(min(waiting)) if waiting else None,
-            claimed=sum(len(claims.held_by(spool, name)) for name in claims.holders(spool)),
+            claimed=sum(map(len, held.values())),
             results=len(spool.ids(spool.results.names())),
             refused=len(spool.refused.names()),
             tokens_per_s=round(sum((worker.tokens_per_s for worker in workers), 0.0), 1),
             ages_exact=any(worker.beating for worker in workers),
             workers=workers,
+            longest_wait=self._longest_wait(workers, held),
+            runs=list(self._runs()),
         )
+
+    def _longest_wait(
+        self, workers: list[WorkerView], held: dict[str, list[RequestFile]]
+    ) -> LongestWait | None:
+        waits: list[tuple[float, RequestFile]] = []
+        if queued := self._written_at:
+            oldest = min(queued, key=queued.__getitem__)
+            waits.append((self._age(queued[oldest]), claims.waiting(self._spool, oldest)))
+        for worker in workers:
+            files, seconds = held.get(worker.worker_id), reasons.held_up_s(worker, self.now())
+            if files and seconds is not None:
+                named = worker.status.held_up.ids if worker.status and worker.status.held_up else ()
+                first = (file for file in files if file.request_id in named[:1])
+                waits.append((round(seconds, 1), next(first, files[0])))
+        if not waits:
+            return None
+        seconds, file = max(waits, key=lambda wait: wait[0])
+        survey = Survey(self._spool, self.now, workers)
+        survey.places[file.request_id] = file
+        return LongestWait(seconds, survey.explain(file.request_id))
+
+    def _runs(self) -> Iterator[RunView]:
+        runs = self._spool.checkpoints
+        for name in sorted(runs.names()):
+            with suppress(OSError, WeightsError):  # a user's own file, or a damaged manifest
+                if head := manifest.head_of((runs / name).path):
+                    yield RunView(name, head.version, head.step)
 
     def _look_at_queue(self) -> list[float]:
         """When each waiting request was written. On NFS each `stat` is a round trip."""
@@ -132,9 +152,3 @@ class Observer:
             elif info := queue.stat(self._spool.file_name(request_id)):
                 self._written_at[request_id] = info.st_mtime
         return list(self._written_at.values())
-
-
-def _plausible(status: WorkerStatus) -> bool:
-    """JSON allows numbers that no float, chart or metric can hold."""
-    numbers = (v for v in msgspec.structs.astuple(status) if isinstance(v, int | float))
-    return all(0 <= number < 2**63 for number in numbers)

@@ -2,27 +2,21 @@
 
 import msgspec
 
-from rollout_spool.queue.heartbeat import WorkerStatus
+from rollout_client.core.survey import Explanation
+from rollout_client.core.worker_view import WorkerView
 
 
-class WorkerView(msgspec.Struct, kw_only=True, frozen=True):
-    worker_id: str
-    state: str  # its own word while it beats or once it has exited; otherwise silent or dead
-    beating: bool
-    silent_s: float
-    status: WorkerStatus | None  # as it last wrote it; None if that cannot be read
+class RunView(msgspec.Struct, frozen=True):
+    name: str
+    version: int  # its newest
+    step: int | None
 
-    @property
-    def serving(self) -> bool:
-        return self.beating and self.status is not None and self.state != "failed"
 
-    @property
-    def ended(self) -> bool:
-        return not self.beating and self.state != "silent"
+class LongestWait(msgspec.Struct, frozen=True):
+    """Of the requests that are queued, or claimed and not being drawn."""
 
-    @property
-    def tokens_per_s(self) -> float:
-        return self.status.tokens_per_s if self.status and self.beating else 0.0
+    seconds: float
+    request: Explanation
 
 
 class Snapshot(msgspec.Struct, kw_only=True, frozen=True):
@@ -35,6 +29,8 @@ class Snapshot(msgspec.Struct, kw_only=True, frozen=True):
     tokens_per_s: float
     ages_exact: bool  # False: no worker beats, so each age is only known to be at least this
     workers: list[WorkerView]
+    longest_wait: LongestWait | None = None
+    runs: list[RunView] = []
 
 
 class HealthLimits(msgspec.Struct, kw_only=True, frozen=True):
@@ -53,7 +49,7 @@ class HealthLimits(msgspec.Struct, kw_only=True, frozen=True):
         workers = list(filter(self.covers, snapshot.workers))
         if not any(worker.serving for worker in workers):
             found.append(self._why_unserved(workers))
-        waited = snapshot.oldest_waiting_s
+        waited = snapshot.longest_wait.seconds if snapshot.longest_wait else None
         if waited is not None and self.max_wait_s is not None and waited > self.max_wait_s:
             found.append(f"a request has waited {waited:.0f} s, over {self.max_wait_s:g} s")
         return found

@@ -18,7 +18,7 @@ from rollout_client.cli.monitor import view
 from rollout_client.cli.monitor.observer import Observer
 from rollout_client.cli.monitor.snapshot import HealthLimits, Snapshot
 from rollout_client.cli.reporting import SpoolOption, reporting
-from rollout_client.cli.text import duration, one_line
+from rollout_client.core.text import duration, one_line
 from rollout_spool.errors import SetupError
 from rollout_spool.fs.layout import Spool
 

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from rollout_client.cli.monitor.snapshot import Snapshot, WorkerView
-from rollout_client.cli.text import counted, duration, one_line
+from rollout_client.cli.monitor.snapshot import RunView, Snapshot
+from rollout_client.core.text import counted, duration, one_line
+from rollout_client.core.worker_view import WorkerView
 from rollout_spool.queue.heartbeat import WorkerStatus
 
 _ENDED_SHOWN = 3
 _ERRORS_SHOWN = 5
+_RUNS_SHOWN = 6
+_WAIT_SHOWN_S = 1.0
 _GAP = "  "
 _STATE_STYLES = {"busy": "green", "idle": "cyan", "stopped": "dim", "dead": "red", "failed": "red"}
 
@@ -61,7 +64,26 @@ def summary(snapshot: Snapshot, problems: list[str]) -> list[Text]:
         *(Text(one_line(problem), "red") for problem in problems),
         Text(f"{counted(serving, 'worker')} serving, {snapshot.tokens_per_s:,.0f} tokens/s"),
         Text(queue),
+        *_longest_wait(snapshot),
+        *_runs(snapshot.runs),
     ]
+
+
+def _longest_wait(snapshot: Snapshot) -> list[Text]:
+    if (wait := snapshot.longest_wait) is None or wait.seconds < _WAIT_SHOWN_S:
+        return []
+    name, age = one_line(wait.request.request_id, 80), _age(snapshot, wait.seconds)
+    return [Text(f"longest wait {age}: {wait.request.why} ({name})", "yellow")]
+
+
+def _runs(runs: list[RunView]) -> list[Text]:
+    shown = [
+        f"{one_line(run.name, 40)} at "
+        + (f"version {run.version}" if run.step is None else f"step {run.step}")
+        for run in sorted(runs, key=lambda run: run.step is None)[:_RUNS_SHOWN]
+    ]
+    more = f", and {len(runs) - len(shown):,} more" * (len(runs) > len(shown))
+    return [Text(f"runs: {', '.join(shown)}{more}")] if runs else []
 
 
 def workers(snapshot: Snapshot, width: int, most_rows: int | None = None) -> list[Text]:
@@ -149,9 +171,11 @@ def _span(widths: list[int]) -> int:
 
 def _cells(snapshot: Snapshot, worker: WorkerView, columns: list[_Column]) -> list[str]:
     state = one_line(worker.state, 12)
+    status = worker.status
     if not worker.beating:
         state += f" {_age(snapshot, worker.silent_s)}"
-    status = worker.status
+    elif status:
+        state += f" {duration(worker.state_s)}{'+' * (status.state_s is None)}"
     rest = [one_line(column.cell(worker, status), 40) if status else "-" for column in columns]
     return [one_line(worker.worker_id, 60), state, *rest]
 
