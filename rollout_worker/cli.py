@@ -31,7 +31,7 @@ def worker(
     serve(Spool(spool), settings, check_id(worker_id or new_worker_id()), parent_pid)
 
 
-add_flags(worker, WorkerSettings, typer.Option)
+add_flags(worker, WorkerSettings)
 app = new_app()
 app.command()(worker)
 

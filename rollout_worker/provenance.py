@@ -37,11 +37,8 @@ def _gpus() -> list[str]:
     """From nvidia-smi, since asking torch would create a CUDA context ahead of vLLM."""
     if not shutil.which("nvidia-smi"):
         return []
-    query = [
-        "nvidia-smi",
-        "--query-gpu=index,name,memory.total,driver_version",
-        "--format=csv,noheader",
-    ]
+    columns = "index,name,memory.total,driver_version"
+    query = ["nvidia-smi", f"--query-gpu={columns}", "--format=csv,noheader"]
     try:
         return subprocess.check_output(query, text=True, timeout=20).splitlines()
     except (OSError, subprocess.SubprocessError) as error:

@@ -59,9 +59,18 @@ class Sample:
 
     def after(self, count: int) -> "Sample":
         """A copy without the first `count` tokens."""
-        top, kept_ids = self.top and self.top[count:], self.kept_ids and self.kept_ids[count:]
+        top = None if self.top is None else self.top[count:]
+        kept_ids = None if self.kept_ids is None else self.kept_ids[count:]
         token_ids, logprobs = self.token_ids[count:], self.logprobs[count:]
         return replace(self, token_ids=token_ids, logprobs=logprobs, top=top, kept_ids=kept_ids)
+
+
+def empty_sample(sequence: Sequence) -> Sample:
+    """A sample for an engine to fill, with a list for each thing that the sequence asks for."""
+    options = sequence.sampling
+    sample = Sample(sequence.id, [], [], "length", [] if options.top_logprobs else None)
+    sample.kept_ids = [] if options.return_kept_ids else None
+    return sample
 
 
 class Engine(ABC):

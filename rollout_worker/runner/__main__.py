@@ -46,11 +46,8 @@ def main(command_fd: int, event_fd: int, code_digest: str) -> None:
         settings = msgspec.json.decode(pipe.readline(), type=WorkerSettings)
         threading.Thread(target=_read_commands, args=(pipe, commands), daemon=True).start()
         engine, reason = create_engine(settings)
-        events.send(
-            ipc.Ready(
-                engine.name, engine.version, reason, provenance.engine_stack(), engine.unsupported()
-            )
-        )
+        stack = provenance.engine_stack()
+        events.send(ipc.Ready(engine.name, engine.version, reason, stack, engine.unsupported()))
         EngineRunner(engine, commands, events.send).serve()
         engine.close()
     except BaseException as error:

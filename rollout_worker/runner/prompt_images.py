@@ -7,7 +7,7 @@ from typing import Any, cast
 from PIL.Image import Image
 
 from rollout_spool.errors import RequestError
-from rollout_spool.prompts import images
+from rollout_spool.prompts import images, processing
 from rollout_spool.records.request import Request
 from rollout_worker.engines.base import Engine, PromptImage
 from rollout_worker.model import Model
@@ -41,7 +41,8 @@ class PromptImages:
         self.turn.enter_context(_budget.holding(count))
         pixels = [images.load(source, self._folder) for source in sources]
         if isinstance(prompt[0], dict):
-            token_ids = self._model.vision.encode(cast(list[Any], prompt), pixels, template)
+            processor = self._model.vision.processor
+            token_ids = processing.encode_chat(processor, cast(list[Any], prompt), pixels, template)
         else:
             token_ids = cast(list[int], prompt)
         return token_ids, locate(self._model, token_ids, list(map(images.key, sources)), pixels)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 
 from rollout_spool.errors import RolloutError, SetupError
 from rollout_spool.fs.layout import Spool
@@ -77,6 +78,10 @@ def _keep_tidy(spool: Spool, older_than_s: float) -> None:
         time.sleep(min(older_than_s / 2, 3600))
 
 
+def _on_a_thread(call: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=call, args=arguments, daemon=True).start()
+
+
 def serve(spool: Spool, settings: WorkerSettings, worker_id: str, parent_pid: int | None) -> None:
     with logging_to(spool, worker_id, settings, stderr=parent_pid is None):
         try:
@@ -86,20 +91,13 @@ def serve(spool: Spool, settings: WorkerSettings, worker_id: str, parent_pid: in
                 signal.signal(signum, lifeline.on_signal)
             # A process inherits the mask of the thread that spawned it, and Ray's block SIGINT.
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGINT})
-            signal.signal(  # on a thread, since this one may be holding the log's lock
-                signal.SIGUSR1,
-                lambda *_: threading.Thread(target=_log_stacks, args=(supervisor,)).start(),
-            )
-            threading.Thread(target=lifeline.watch, name="lifeline", daemon=True).start()
+            # Stacks are logged on another thread, since this one may be holding the log's lock.
+            signal.signal(signal.SIGUSR1, lambda *_: _on_a_thread(_log_stacks, supervisor))
+            _on_a_thread(lifeline.watch)
             if settings.trainer:  # on its own thread, as the mount may hang
-                arguments = spool, settings.trainer, settings.lease_s
-                threading.Thread(
-                    target=lifeline.follow_trainer, args=arguments, daemon=True
-                ).start()
+                _on_a_thread(lifeline.follow_trainer, spool, settings.trainer, settings.lease_s)
             if settings.gc_after_s:
-                threading.Thread(
-                    target=_keep_tidy, args=(spool, settings.gc_after_s), daemon=True
-                ).start()
+                _on_a_thread(_keep_tidy, spool, settings.gc_after_s)
             supervisor.run()
         except Exception as error:
             if not isinstance(error, SetupError):  # the command prints that, in one line

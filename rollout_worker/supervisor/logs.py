@@ -64,13 +64,10 @@ class _SpoolFile(logging.Handler):
 
 
 class _BoundedQueueHandler(QueueHandler):
-    def __init__(self, lines: "queue.Queue[logging.LogRecord]") -> None:
-        super().__init__(lines)
-        self._lines = lines
-
     def enqueue(self, record: logging.LogRecord) -> None:
-        if self._lines.qsize() < _BACKLOG:  # the mount may be hung
-            self._lines.put(record)
+        assert isinstance(self.queue, queue.Queue)
+        if self.queue.qsize() < _BACKLOG:  # the mount may be hung
+            self.queue.put(record)
 
 
 class _UnhurriedListener(QueueListener):
@@ -90,10 +87,9 @@ def logging_to(
     handlers: list[logging.Handler] = [_SpoolFile(spool, worker_id, settings.log_max_mb * 1e6)]
     if stderr:
         handlers.append(logging.StreamHandler(sys.stderr))
+    formatter = _JsonFormatter() if settings.log_format == "json" else _TextFormatter()
     for handler in handlers:
-        handler.setFormatter(
-            _JsonFormatter() if settings.log_format == "json" else _TextFormatter()
-        )
+        handler.setFormatter(formatter)
     lines: queue.Queue[logging.LogRecord] = queue.Queue()
     root = logging.getLogger()
     root.setLevel(logging.INFO)

@@ -1,6 +1,5 @@
 """The `rollout-spool batch` command."""
 
-import json
 import os
 import sys
 from contextlib import ExitStack, closing
@@ -10,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from rollout_client.cli.display import show
 from rollout_client.cli.reporting import Json, SpoolOption, WorkerWait, open_once_made, reporting
 from rollout_client.client import RolloutClient
 from rollout_client.jsonl_batch import state
@@ -23,7 +23,7 @@ from rollout_client.jsonl_batch.run import GREETING, Run, discard_requests
 from rollout_client.jsonl_batch.state import State
 from rollout_client.openai.bodies import TO_THE_CONTEXTS_END
 from rollout_spool.checkpoints import weights
-from rollout_spool.errors import RequestError, SetupError, printable
+from rollout_spool.errors import RequestError, SetupError
 from rollout_spool.fs.files import nonce
 from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.flags import add_flags, flag, read_flags
@@ -94,7 +94,7 @@ def batch(
         _summarize(output, as_json)
 
 
-add_flags(batch, Request, typer.Option, _NO_FLAGS, hidden=_OTHER_NAMES)
+add_flags(batch, Request, without=_NO_FLAGS, hidden=_OTHER_NAMES)
 
 
 def _options(flags: dict[str, Any], max_tokens: int | None) -> dict[str, Any]:
@@ -138,9 +138,6 @@ def _begin(spool: Spool, output: OutputFile, asked: State) -> State:
 
 
 def _summarize(output: OutputFile, as_json: bool) -> None:
-    if as_json:
-        counts = {"rows": output.rows, "failed": output.errors, "first_error": output.first_error}
-        print(json.dumps(counts))
-    else:
-        failures = f"; {output.errors:,} failed, as did {output.first_error}" * bool(output.errors)
-        print(printable(f"{output.path} has all {output.rows:,} rows{failures}"))
+    counts = {"rows": output.rows, "failed": output.errors, "first_error": output.first_error}
+    failures = f"; {output.errors:,} failed, as did {output.first_error}" * bool(output.errors)
+    show(as_json, counts, f"{output.path} has all {output.rows:,} rows{failures}")

@@ -2,7 +2,6 @@
 
 import inspect
 import io
-import json
 import os
 import stat
 import sys
@@ -17,6 +16,7 @@ import typer
 from rollout_client.cli import display
 from rollout_client.cli import pool as pool_commands
 from rollout_client.cli.batch import batch
+from rollout_client.cli.display import show
 from rollout_client.cli.doctor.command import doctor
 from rollout_client.cli.engine_setup import TESTED_VLLM, build_engine_venv
 from rollout_client.cli.gateway import gateway
@@ -88,11 +88,11 @@ def submit(
             print(printable(f"rollout-spool: making a new spool in {spool}"), file=sys.stderr)
         request_id = RolloutClient(spool).submit(**fields, request_id=request_id)
         with _output_of(request_id):
-            _print(as_json, {"request_id": request_id}, request_id)
+            show(as_json, {"request_id": request_id}, request_id)
 
 
 for _command in (generate, submit):
-    add_flags(_command, Request, typer.Option, ("prompts", "part"), hidden=request.OTHER_APIS)
+    add_flags(_command, Request, without=("prompts", "part"), hidden=request.OTHER_APIS)
     app.command()(_command)
 
 
@@ -121,7 +121,7 @@ def cancel(request_id: str, spool: SpoolOption, as_json: Json = False) -> None:
     with reporting(as_json):
         done = RolloutClient(Spool(spool, create=False).root).cancel(request_id)
         text = f"{request_id} {'is cancelled' if done else 'had already ended'}"
-        _print(as_json, {"request_id": request_id, "cancelled": done}, text)
+        show(as_json, {"request_id": request_id, "cancelled": done}, text)
 
 
 @app.command()
@@ -130,7 +130,7 @@ def discard(request_id: str, spool: SpoolOption, as_json: Json = False) -> None:
     with reporting(as_json):
         done = RolloutClient(Spool(spool, create=False).root).discard(request_id)
         text = f"{request_id} {'is discarded' if done else 'is not in the spool'}"
-        _print(as_json, {"request_id": request_id, "discarded": done}, text)
+        show(as_json, {"request_id": request_id, "discarded": done}, text)
 
 
 @app.command()
@@ -149,9 +149,7 @@ def setup(
         place = (venv or engine_venv()).absolute()
         version = build_engine_venv(place, vllm, uv_arguments or [])
         how = "workers will find it" if place == engine_venv() else "give it as a worker's `python`"
-        _print(
-            as_json, {"venv": str(place), "vllm": version}, f"vLLM {version} is in {place}; {how}"
-        )
+        show(as_json, {"venv": str(place), "vllm": version}, f"vLLM {version} is in {place}; {how}")
 
 
 @app.command()
@@ -192,14 +190,9 @@ def _fields(
     return fields
 
 
-def _print(as_json: bool, record: Any, text: str) -> None:
-    plain = msgspec.to_builtins(record, enc_hook=lambda array: array.tolist())
-    print(json.dumps(plain) if as_json else printable(text))
-
-
 def _print_result(result: Result, as_json: bool) -> None:
     with _output_of(result.request_id):
-        _print(as_json, result, "") if as_json else display.show_result(result)
+        show(as_json, result, "") if as_json else display.show_result(result)
 
 
 @contextmanager

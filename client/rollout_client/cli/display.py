@@ -1,11 +1,14 @@
 """What the `rollout-spool` command shows to people."""
 
+import json
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
+import msgspec
 from rich.console import Console
 from rich.text import Text
 
@@ -15,6 +18,12 @@ from rollout_spool.queue.roster import Roster
 from rollout_spool.records.result import Result
 
 _LOG_EVERY_S = 10.0
+
+
+def show(as_json: bool, record: Any, text: str) -> None:
+    """Print a command's answer. It is flushed, since a Ray pool's driver goes on running."""
+    plain = msgspec.to_builtins(record, enc_hook=lambda array: array.tolist())
+    print(json.dumps(plain) if as_json else printable(text), flush=True)
 
 
 def show_result(result: Result) -> None:

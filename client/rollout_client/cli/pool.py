@@ -1,6 +1,5 @@
 """The `rollout-spool pool` commands."""
 
-import json
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,26 +7,18 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from rollout_client.cli.display import show
 from rollout_client.cli.reporting import Json, SpoolOption, reporting
 from rollout_client.cli.text import one_line
 from rollout_client.pools.pool import Pool, PoolStatus
 from rollout_client.pools.spec import PoolSettings
-from rollout_spool.errors import RolloutError, printable
+from rollout_spool.errors import RolloutError
 from rollout_spool.launch.flags import add_flags, read_flags
 from rollout_spool.launch.settings import WorkerSettings, layered_settings
 
 app = typer.Typer(help="Run named pools of workers: local, Slurm or Ray.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(help="The pool's name.")]
-_Flags = msgspec.defstruct(
-    "_Flags",
-    [
-        (field.name, field.type, field.default)
-        for record in (PoolSettings, WorkerSettings)
-        for field in msgspec.structs.fields(record)
-    ],
-    kw_only=True,
-)
 
 
 def launch(
@@ -51,13 +42,13 @@ def launch(
         if dry_run:
             plan = pool.plan(**settings)
             text = "\n".join(f"# worker {slot}\n{step}" for slot, step in enumerate(plan))
-            _print(as_json, {"name": name, "plan": plan}, text or "# no workers")
+            show(as_json, {"name": name, "plan": plan}, text or "# no workers")
         else:
-            _show(pool.launch(**settings), as_json)
+            _show_status(pool.launch(**settings), as_json)
             pool.hold()
 
 
-add_flags(launch, _Flags, typer.Option)
+add_flags(launch, PoolSettings, WorkerSettings)
 app.command()(launch)
 
 
@@ -75,7 +66,7 @@ def list_pools(spool: SpoolOption, as_json: Json = False) -> None:
         except RolloutError as error:
             records.append({"name": pool.name, "error": error.message, "error_code": error.code})
             lines.append(f"{pool.name}: {error.code}: {error.message}")
-    _print(as_json, records, "\n".join(lines) or "no pools")
+    show(as_json, records, "\n".join(lines) or "no pools")
     if any(isinstance(record, dict) for record in records):
         raise typer.Exit(1)
 
@@ -85,7 +76,7 @@ def resize(name: Name, size: int, spool: SpoolOption, as_json: Json = False) -> 
     """Add workers, or drain the last ones."""
     with reporting(as_json):
         pool = Pool(spool, name)
-        _show(pool.resize(size), as_json)
+        _show_status(pool.resize(size), as_json)
         pool.hold()
 
 
@@ -93,7 +84,7 @@ def resize(name: Name, size: int, spool: SpoolOption, as_json: Json = False) -> 
 def drain(name: Name, spool: SpoolOption, as_json: Json = False) -> None:
     """End every worker once its running requests are done, or its drain_s is up."""
     with reporting(as_json):
-        _show(Pool(spool, name).drain(), as_json)
+        _show_status(Pool(spool, name).drain(), as_json)
 
 
 @app.command()
@@ -101,7 +92,7 @@ def stop(name: Name, spool: SpoolOption, as_json: Json = False) -> None:
     """End every worker now, handing its requests back, and forget the pool."""
     with reporting(as_json):
         Pool(spool, name).stop()
-        _print(as_json, {"name": name, "stopped": True}, f"{name} is stopped")
+        show(as_json, {"name": name, "stopped": True}, f"{name} is stopped")
 
 
 @app.command()
@@ -109,16 +100,11 @@ def forget(name: Name, spool: SpoolOption, as_json: Json = False) -> None:
     """Drop the records of a pool whose scheduler is gone. No job is touched."""
     with reporting(as_json):
         Pool(spool, name).forget()
-        _print(as_json, {"name": name, "forgotten": True}, f"{name} is forgotten")
+        show(as_json, {"name": name, "forgotten": True}, f"{name} is forgotten")
 
 
-def _print(as_json: bool, record: Any, text: str) -> None:
-    """Flushed, since a Ray pool's driver goes on running."""
-    print(json.dumps(msgspec.to_builtins(record)) if as_json else printable(text), flush=True)
-
-
-def _show(status: PoolStatus, as_json: bool) -> None:
-    _print(as_json, status, _describe(status))
+def _show_status(status: PoolStatus, as_json: bool) -> None:
+    show(as_json, status, _describe(status))
 
 
 def _describe(status: PoolStatus) -> str:

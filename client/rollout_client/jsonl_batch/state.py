@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from rollout_spool.errors import SetupError
+from rollout_spool.fs.files import Folder
 from rollout_spool.launch.flags import flag
 
 
@@ -25,11 +26,9 @@ class State(msgspec.Struct, kw_only=True):
             if (was := self.options.get(name)) != now.options.get(name):
                 value = msgspec.json.encode(was).decode()
                 return f"no {flag(name)}" if was is None else f"{flag(name)} {value}"
-        if now.weights_id is None:
-            return (
-                None if now.weights_dir == self.weights_dir else f"the weights {self.weights_dir}"
-            )
-        if now.weights_id != self.weights_id:
+        if now.weights_id is None and now.weights_dir != self.weights_dir:
+            return f"the weights {self.weights_dir}"
+        if now.weights_id not in (None, self.weights_id):
             return f"the weights {self.weights_id}, then in {self.weights_dir}"
         return None
 
@@ -54,8 +53,4 @@ def write(path: Path, state: State) -> None:
         file.flush()
         os.fsync(file)
     draft.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    Folder(str(path.parent), mode=0).sync()

@@ -10,13 +10,15 @@ from rollout_client.pools.identity import Identity
 from rollout_client.pools.spec import BackendName, PoolSpec
 from rollout_spool.errors import SetupError
 
+PoolJobState = Literal["waiting", "running", "ending"]
+
 
 class PoolJob(msgspec.Struct, frozen=True):
     """One worker's place with the scheduler. A pool of n has the slots 0 to n - 1."""
 
     slot: int
     job_id: str
-    state: Literal["waiting", "running", "ending"]
+    state: PoolJobState
     detail: str = ""  # where it runs, or why it waits
 
 

@@ -72,9 +72,8 @@ class PendingWorkers:
         if jobs and len(jobs) > sum(w.alive and not w.serving for w in Roster(self._spool).look()):
             for (name, job_id), since in self._running_since.items():
                 if now - since < _FIRST_HEARTBEAT_S:
-                    return (
-                        f"job {job_id} of pool {name} is running, but its worker is not serving yet"
-                    )
+                    running = f"job {job_id} of pool {name} is running"
+                    return f"{running}, but its worker is not serving yet"
         return None
 
     def _jobs(self) -> Iterator[tuple[str, PoolJob]]:

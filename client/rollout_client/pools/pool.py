@@ -17,6 +17,7 @@ from rollout_spool.errors import CollectTimeoutError, SetupError
 from rollout_spool.fs.layout import Spool
 
 _ENDING_S = 120.0  # for a scheduler to clear a job away, once its worker has drained
+_Pick = Callable[[list[PoolJob]], list[PoolJob]]
 
 
 class PoolStatus(msgspec.Struct, frozen=True):
@@ -142,12 +143,7 @@ class Pool:
         self._end(backend, lambda jobs: surplus(jobs, size), spec.worker.drain_s)
         return self.status()
 
-    def _end(
-        self,
-        backend: Backend,
-        pick: Callable[[list[PoolJob]], list[PoolJob]],
-        drain_s: float | None,
-    ) -> None:
+    def _end(self, backend: Backend, pick: _Pick, drain_s: float | None) -> None:
         def ask(jobs: list[PoolJob]) -> list[PoolJob]:
             for job in (picked := pick(jobs)):  # each time, as a job may start or be requeued
                 backend.end(job, drain=drain_s is not None)
@@ -155,12 +151,7 @@ class Pool:
 
         self._wait(backend, ask, _ENDING_S + (drain_s or 0))
 
-    def _wait(
-        self,
-        backend: Backend,
-        awaited: Callable[[list[PoolJob]], list[PoolJob]],
-        limit_s: float = _ENDING_S,
-    ) -> list[PoolJob]:
+    def _wait(self, backend: Backend, awaited: _Pick, limit_s: float = _ENDING_S) -> list[PoolJob]:
         """The pool's jobs, once none of them is `awaited`."""
         deadline = time.monotonic() + limit_s
         while left := awaited(jobs := backend.jobs()):

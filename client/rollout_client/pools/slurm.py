@@ -5,12 +5,13 @@ import shutil
 import subprocess
 
 from rollout_client.pools import runner, sbatch
-from rollout_client.pools.backend import Backend, PoolJob
+from rollout_client.pools.backend import Backend, PoolJob, PoolJobState
 from rollout_client.pools.spec import PoolSpec
 from rollout_spool.errors import SetupError
 
 _ANSWER_S = 120.0
 _FILTERS = ("SQUEUE_", "SCANCEL_", "SLURM_CLUSTERS")  # a user's defaults could hide jobs from us
+_STATES: dict[str, PoolJobState] = {"RUNNING": "running", "COMPLETING": "ending"}
 
 
 class SlurmBackend(Backend):
@@ -27,11 +28,7 @@ class SlurmBackend(Backend):
         for line in done.stdout.splitlines():
             job_id, state, detail, name = [*line.split("|", 3), "", "", ""][:4]
             if job_id.isdecimal() and (slot := self.pool.slot_of(name)) is not None:
-                if state == "COMPLETING":
-                    jobs.append(PoolJob(slot, job_id, "ending", detail))
-                else:
-                    running = state == "RUNNING"
-                    jobs.append(PoolJob(slot, job_id, "running" if running else "waiting", detail))
+                jobs.append(PoolJob(slot, job_id, _STATES.get(state, "waiting"), detail))
         return sorted(jobs, key=lambda job: int(job.job_id))
 
     def start(self, spec: PoolSpec, slot: int) -> None:
@@ -40,9 +37,8 @@ class SlurmBackend(Backend):
     def end(self, job: PoolJob, *, drain: bool) -> None:
         if drain and job.state == "ending":
             return
-        how = (
-            ["--batch", f"--signal={runner.DRAIN.name}"] if drain and job.state == "running" else []
-        )
+        gently = drain and job.state == "running"
+        how = ["--batch", f"--signal={runner.DRAIN.name}"] if gently else []
         # It fails if the job has just ended. Any other failure shows as a job that does not end.
         _slurm("scancel", f"--name={self.pool.job_name(job.slot)}", *how, job.job_id)
 
@@ -54,9 +50,7 @@ def _slurm(program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             [program, f"--user={os.getuid()}", *arguments],
-            env={
-                name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)
-            },
+            env={k: value for k, value in os.environ.items() if not k.startswith(_FILTERS)},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",

@@ -10,8 +10,7 @@ from msgspec import Meta
 from rollout_client.pools.restarts import MAX_RESTARTS
 from rollout_spool.errors import SetupError
 from rollout_spool.launch.flags import write_flags
-from rollout_spool.launch.settings import WorkerSettings, parse_settings
-from rollout_spool.records.request import suggest
+from rollout_spool.launch.settings import Count, WorkerSettings, check_names, parse_settings
 
 BackendName = Literal["local", "slurm", "ray"]
 
@@ -38,14 +37,14 @@ class PoolSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True
     ] = None
     no_gpu: Annotated[bool, Meta(description="Give workers no GPU, and not `tp` each.")] = False
     cpus: Annotated[
-        Annotated[int, Meta(ge=1)] | None,
+        Count | None,
         Meta(description="Slurm and Ray: the CPUs for each worker. Default: 4 for each GPU."),
     ] = None
     max_restarts: Annotated[
         int, Meta(ge=0, description="Replace a worker that fails this many times in a row.")
     ] = MAX_RESTARTS
     time_min: Annotated[
-        Annotated[int, Meta(ge=1)] | None,
+        Count | None,
         Meta(description="Slurm: a job's time limit in minutes. Default: the partition's."),
     ] = None
     sbatch: Annotated[
@@ -85,9 +84,7 @@ class PoolSpec(msgspec.Struct, frozen=True):
 def parse_spec(given: dict[str, Any]) -> PoolSpec:
     """Sort the pool's settings from the worker's, and check both."""
     own = PoolSettings.__struct_fields__
-    known = own + WorkerSettings.__struct_fields__
-    if unknown := [name for name in given if name not in known]:
-        raise SetupError(f"unknown setting {unknown[0]!r}; {suggest(unknown[0], known)}")
+    check_names(given, own + WorkerSettings.__struct_fields__)
     pool = _parse_pool({name: value for name, value in given.items() if name in own})
     worker = parse_settings({name: value for name, value in given.items() if name not in own})
     if worker.gpus is not None and (pool.backend != "local" or pool.no_gpu):

@@ -147,7 +147,7 @@ class TransformersEngine(Engine):
             if sequence.sampling.return_routed_experts:
                 routed_experts.require_experts(self._model)
             if sequence.score_from is None:
-                self._waiting.append(SampleRow.of(sequence))
+                self._waiting.append(SampleRow(sequence))
             elif sequence.urgent:
                 self._to_score.appendleft(sequence)
             else:

@@ -112,9 +112,8 @@ class KvBatch:
     def _forward(
         self, model: Any, ids: list[list[int]] | torch.Tensor, positions: torch.Tensor, **more: Any
     ) -> torch.Tensor:
-        keyword = (
-            "cache" if "cache" in _arguments(model.__class__) else "past_key_values"
-        )  # its old name
+        # Some models still take the cache by an old name.
+        keyword = "cache" if "cache" in _arguments(model.__class__) else "past_key_values"
         logits: torch.Tensor = model(
             input_ids=torch.as_tensor(ids, device=model.device),
             attention_mask=self.mask,

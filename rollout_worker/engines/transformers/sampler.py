@@ -1,7 +1,6 @@
 """Logits to a sampled token, for the transformers engine."""
 
 import math
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,27 +8,18 @@ from numpy.typing import NDArray
 from torch.nn.functional import pad
 
 from rollout_spool.records.request import Sampling
-from rollout_worker.engines.base import Sample, Sequence
+from rollout_worker.engines.base import Sequence, empty_sample
 
 
-@dataclass
 class SampleRow:
     """A sequence, and its sample so far."""
 
-    sequence: Sequence
-    sample: Sample
-    stream: np.random.Generator | None  # None if it is greedy
-    to_skip: int = 0  # the draws that an earlier engine made from this stream
-    experts: list[NDArray[np.integer]] = field(default_factory=list)  # see routed_experts.py
-
-    @classmethod
-    def of(cls, sequence: Sequence) -> "SampleRow":
-        options = sequence.sampling
-        sample = Sample(sequence.id, [], [], "length")
-        sample.top = [] if options.top_logprobs else None
-        sample.kept_ids = [] if options.return_kept_ids else None
-        stream = np.random.default_rng(sequence.seed) if options.temperature else None
-        return cls(sequence, sample, stream, sequence.resumed)
+    def __init__(self, sequence: Sequence) -> None:
+        self.sequence, self.sample = sequence, empty_sample(sequence)
+        greedy = not sequence.sampling.temperature
+        self.stream = None if greedy else np.random.default_rng(sequence.seed)
+        self.to_skip = sequence.resumed  # the draws that an earlier engine made from this stream
+        self.experts: list[NDArray[np.integer]] = []  # see routed_experts.py
 
     @property
     def context(self) -> list[int]:
@@ -64,9 +54,8 @@ def advance(rows: list[SampleRow], logits: torch.Tensor, *, raw: bool) -> list[b
             sample.top += likeliest(reported[index : index + 1], sequence.sampling.top_logprobs)
         if sample.kept_ids is not None:
             sample.kept_ids.append(logprobs[index].isfinite().nonzero()[:, 0].tolist())
-        if token in sequence.stop_ids or (
-            sequence.find_stop and sequence.find_stop(sample.token_ids)
-        ):
+        find_stop = sequence.find_stop
+        if token in sequence.stop_ids or (find_stop and find_stop(sample.token_ids)):
             sample.finish_reason = "stop"
         ended.append(sample.finish_reason == "stop" or len(sample.token_ids) >= sequence.max_tokens)
     return ended

@@ -26,7 +26,7 @@ def engine_args(settings: WorkerSettings) -> dict[str, Any]:
         "logprobs_mode": "raw_logprobs" if settings.logprobs == "raw" else "processed_logprobs",
         "max_logprobs": MAX_TOP_LOGPROBS,
         "generation_config": "vllm",
-        "worker_extension_cls": "rollout_worker.engines.vllm.worker_calls.WorkerCalls",
+        "worker_extension_cls": "rollout_worker.engines.vllm.worker_extension.Extension",
     }
     known = {field.name for field in dataclasses.fields(EngineArgs)}
     for name in settings.engine_args:

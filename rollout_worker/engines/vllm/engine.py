@@ -190,11 +190,11 @@ class VllmEngine(Engine):
         print(describe_config(config), file=sys.stderr)
 
     def progress(self) -> dict[int, int]:
-        return {key: len(running.token_ids) for key, running in self._running.items()}
+        return {key: len(running.sample.token_ids) for key, running in self._running.items()}
 
     def unfinished(self, known: Mapping[int, int]) -> list[Sample]:
         return [
-            running.sample(start=count)
+            running.sample.after(count)
             for key, count in known.items()
             if (running := self._running.get(key)) and running.sequence.score_from is None
         ]

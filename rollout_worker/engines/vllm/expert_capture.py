@@ -87,8 +87,7 @@ def attach_after_loading() -> None:
         try:
             worker.expert_capture = None if worker.no_expert_capture else Capture(worker)
         except ValueError as error:
-            worker.no_expert_capture = (
-                f"vLLM cannot give `return_routed_experts` for this model: {error}"
-            )
+            reason = f"vLLM cannot give `return_routed_experts` for this model: {error}"
+            worker.no_expert_capture = reason
 
     Worker.load_model = load_and_attach

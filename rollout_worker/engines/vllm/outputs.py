@@ -6,11 +6,11 @@ fields are private to vLLM, and tests/worker/vllm_surface.py checks them.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from rollout_spool.errors import EngineError, RequestError, RolloutError
-from rollout_spool.records.result import FinishReason
-from rollout_worker.engines.base import Sample, Sequence
+from rollout_worker.engines.base import Sample, Sequence, empty_sample
 
 
 class CoreOutputs:
@@ -37,14 +37,7 @@ class RunningSequence:
 
     def __init__(self, sequence: Sequence, request_id: str) -> None:
         self.sequence, self.request_id = sequence, request_id
-        self.token_ids: list[int] = []
-        self._logprobs: list[float] = []
-        self._top: list[list[tuple[int, float]]] | None = None
-        self._kept_ids: list[list[int]] | None = None
-        if sequence.sampling.top_logprobs:
-            self._top = []
-        if sequence.sampling.return_kept_ids:
-            self._kept_ids = []
+        self.sample = empty_sample(sequence)
 
     def take(self, output: Any) -> Sample | None:
         """Add one step's output. Returns the sample if that ends it."""
@@ -54,13 +47,13 @@ class RunningSequence:
         if sequence.score_from is not None:
             if output.new_prompt_logprobs_tensors is not None:
                 self._add_scores(*output.new_prompt_logprobs_tensors[:2])
-            if reason and self.token_ids != sequence.prompt[sequence.score_from :]:
+            if reason and self.sample.token_ids != sequence.prompt[sequence.score_from :]:
                 raise RuntimeError("vLLM's logprobs do not line up with the tokens to score")
         elif output.new_token_ids:
             self._add_token(output)
-            if sequence.find_stop and sequence.find_stop(self.token_ids):
+            if sequence.find_stop and sequence.find_stop(self.sample.token_ids):
                 reason = "stop"
-        return self.sample(reason) if reason else None
+        return replace(self.sample, finish_reason=reason) if reason else None
 
     def _add_token(self, output: Any) -> None:
         """A row of logprobs lists its own token, then the likeliest in order."""
@@ -68,23 +61,23 @@ class RunningSequence:
         token_id = ids.item(0)
         if output.new_token_ids != [token_id]:
             raise RuntimeError("vLLM drew several tokens in one step, or gave another's logprob")
-        self.token_ids.append(token_id)
-        self._logprobs.append(logprobs.item(0))
-        if self._top is not None:
-            self._top += self._likeliest(ids, logprobs)
-        if self._kept_ids is not None:
+        self.sample.token_ids.append(token_id)
+        self.sample.logprobs.append(logprobs.item(0))
+        if self.sample.top is not None:
+            self.sample.top += self._likeliest(ids, logprobs)
+        if self.sample.kept_ids is not None:
             if output.new_sampling_mask is None:
                 raise RuntimeError("vLLM drew a token without its kept ids")
-            self._kept_ids.append(output.new_sampling_mask.token_ids.tolist())
+            self.sample.kept_ids.append(output.new_sampling_mask.token_ids.tolist())
 
     def _add_scores(self, ids: Any, logprobs: Any) -> None:
         """There is a row for each of the prompt's tokens but the first."""
         assert self.sequence.score_from
         first = self.sequence.score_from - 1
-        self.token_ids += ids[first:, 0].tolist()
-        self._logprobs += logprobs[first:, 0].tolist()
-        if self._top is not None:
-            self._top += self._likeliest(ids[first:], logprobs[first:])
+        self.sample.token_ids += ids[first:, 0].tolist()
+        self.sample.logprobs += logprobs[first:, 0].tolist()
+        if self.sample.top is not None:
+            self.sample.top += self._likeliest(ids[first:], logprobs[first:])
 
     def _likeliest(self, ids: Any, logprobs: Any) -> list[list[tuple[int, float]]]:
         columns = slice(1, 1 + self.sequence.sampling.top_logprobs)
@@ -100,12 +93,3 @@ class RunningSequence:
             f"vLLM could not compile this `{name}`, or found no token that fits it; "
             "the worker's log has vLLM's message"
         )
-
-    def sample(self, reason: FinishReason = "length", start: int = 0) -> Sample:
-        """The tokens from `start` on, at a cost that depends on them alone."""
-        sample = Sample(self.sequence.id, self.token_ids[start:], self._logprobs[start:], reason)
-        if self._top is not None:
-            sample.top = self._top[start:]
-        if self._kept_ids is not None:
-            sample.kept_ids = self._kept_ids[start:]
-        return sample

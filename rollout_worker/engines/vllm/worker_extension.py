@@ -11,6 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.platforms import current_platform
 
+from rollout_worker.engines.vllm import expert_capture, expert_layout, kept_ids
 from rollout_worker.engines.vllm.checkpoint_fixes import without_rival_files
 
 
@@ -31,12 +32,32 @@ def _keep_lora_off_the_experts() -> None:
         wrapper.can_replace_layer = lambda *_, **__: False
 
 
-if current_platform.is_cpu():  # each worker imports this before it builds the model
+# Each worker imports this module before it builds the model.
+expert_capture.attach_after_loading()
+expert_layout.accept_both()
+if current_platform.is_cpu():
     _keep_lora_off_the_experts()
 
 
 class Extension:
-    """Mixed into vLLM's worker class, so that calling it needs no pickle."""
+    """All that the engine can call there. vLLM mixes it into its worker, so no call is pickled."""
+
+    def check_device(self: Any) -> None:
+        """Compute on the device and read the answer. vLLM's own health check never touches it."""
+        torch.ones(2, device=self.device).sum().item()
+
+    def mask_on_request(self: Any) -> bool:
+        return kept_ids.mask_on_request(self.model_runner)
+
+    def why_no_routed_experts(self: Any) -> Any:
+        return self.no_expert_capture
+
+    def send_routed_experts(self: Any) -> None:
+        """From now on, the V2 runner sends them with each step that asks."""
+        self.model_runner.aux_output_connector = self.expert_capture
+
+    def read_routed_experts(self: Any, tokens: int) -> Any:
+        return self.expert_capture.read(tokens)
 
     def swap_weights(self: Any, folder: str) -> None:
         model = self.get_model()
@@ -92,7 +113,6 @@ def _repack_heads(model: Any) -> None:
     A tied head has no tensor of its own in the checkpoint, so a reload leaves that copy as it was.
     """
     for module in model.modules():
-        if isinstance(module, VocabParallelEmbedding) and isinstance(
-            module.quant_method, UnquantizedEmbeddingMethod
-        ):
+        is_head = isinstance(module, VocabParallelEmbedding)
+        if is_head and isinstance(module.quant_method, UnquantizedEmbeddingMethod):
             module.quant_method.process_weights_after_loading(module)

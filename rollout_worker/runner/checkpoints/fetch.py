@@ -7,9 +7,7 @@ from rollout_worker.faults import Fault, PassingError, fault_of
 
 _WANTED = ["model*.safetensors", "*.json", "*.model", "*.tiktoken", "*.jinja", "*.txt"]
 # Of what lies in subfolders, only chat templates are the model's own.
-_IN_SUBFOLDERS = [
-    f"*/*.{kind}" for kind in ("safetensors", "json", "model", "tiktoken", "txt", "py")
-]
+_UNWANTED = ["*/*.safetensors", "*/*.json", "*/*.model", "*/*.tiktoken", "*/*.txt", "*/*.py"]
 
 _fetched: dict[str, tuple[str, str]] = {}
 
@@ -20,12 +18,10 @@ def from_hub(hub_id: str, trust_remote_code: bool) -> tuple[str, str]:
 
     if hub_id not in _fetched:
         repo, _, revision = hub_id.partition("@")
+        wanted = _WANTED + ["*.py"] * trust_remote_code
         try:
             folder = snapshot_download(
-                repo,
-                revision=revision or None,
-                allow_patterns=_WANTED + ["*.py"] * trust_remote_code,
-                ignore_patterns=_IN_SUBFOLDERS,
+                repo, revision=revision or None, allow_patterns=wanted, ignore_patterns=_UNWANTED
             )
         except Exception as error:
             if fault_of(error) is Fault.WORKER:

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,12 @@ from rollout_spool.errors import WeightsError
 from rollout_spool.fs.files import list_names
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_worker.model import Model
+from rollout_worker.runner.checkpoints import tensor_check
 from rollout_worker.runner.checkpoints.adapter_check import inspect_adapter
 from rollout_worker.runner.checkpoints.architecture import Architecture
 from rollout_worker.runner.checkpoints.overrides import override
-from rollout_worker.runner.checkpoints.tensor_check import (
-    check_tensors,
-    check_tied_head,
-    is_quantized,
-)
 from rollout_worker.runner.checkpoints.tensor_table import TensorTable, read_tensor_table
-from rollout_worker.runner.checkpoints.tokenizer import load_tokenizer
+from rollout_worker.runner.checkpoints.tokenizer import encode, load_tokenizer
 from rollout_worker.runner.checkpoints.vision import Vision, load_vision
 
 # Every other key of a config is taken to affect the output. A Trainer rewrites the token ids.
@@ -61,22 +57,23 @@ def _inspect(folder: str, adapter_folder: str | None, settings: WorkerSettings) 
         _architectures[signature] = Architecture(config, settings.trust_remote_code)
     architecture = _architectures[signature]
     if (layout := _digest([signature, table.shapes, table.dtypes])) not in _checked:
-        check_tensors(table, architecture)
+        tensor_check.check_tensors(table, architecture)
         _checked.add(layout)
     if getattr(config, "tie_word_embeddings", False):
-        check_tied_head(table)
+        tensor_check.check_tied_head(table)
     speaks = adapter_folder if adapter_folder and tokenizer_files(adapter_folder) else folder
     tokenizer = load_tokenizer(speaks, config.model_type, settings.trust_remote_code)
     found = load_vision([adapter_folder or folder, folder], config, settings.trust_remote_code)
     if vision := found if isinstance(found, Vision) else None:
         parts["processor"] = vision.settings
+    processor = vision.processor if vision and processor_files(speaks) else None
     adapter = adapter_folder and inspect_adapter(adapter_folder, architecture, bool(vision))
     return Model(
         folder=folder,
         signature=_digest(parts),
         vocab_size=config.get_text_config().vocab_size,
         eos_ids=_eos_ids(folder, config) | tokenizer.eos_ids,
-        encode=vision.encode_text if vision and processor_files(speaks) else tokenizer.encode,
+        encode=partial(encode, processor) if processor else tokenizer.encode,
         decode=tokenizer.decode,
         tokenizer_folder=speaks,
         vocabulary_id=tokenizer.vocabulary_id,
@@ -113,7 +110,7 @@ def _signature_parts(
     parts = dict(flattened(config.to_dict()))
     if settings.dtype == "auto":
         parts["dtype"] = str(config.dtype or config.get_text_config().dtype)
-    if is_quantized(config):
+    if tensor_check.is_quantized(config):
         parts["quantized tensors"] = _digest([table.shapes, table.dtypes])
     for name in list_names(table.folder) if settings.trust_remote_code else ():
         if name.endswith(".py"):
@@ -127,14 +124,11 @@ def _digest(value: object) -> str:
 
 def _eos_ids(folder: str, config: PreTrainedConfig) -> frozenset[int]:
     """The only part of generation_config.json that counts."""
-    path = os.path.join(folder, "generation_config.json")
-    ids = None
-    if os.path.exists(path):
-        with open(path, "rb") as file:
-            try:
-                ids = json.load(file).get("eos_token_id")
-            except ValueError as error:
-                raise WeightsError(f"{path} is damaged: {error}") from None
+    path = Path(folder, "generation_config.json")
+    try:
+        ids = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
+    except ValueError as error:
+        raise WeightsError(f"{path} is damaged: {error}") from None
     if ids is None:
         ids = getattr(config.get_text_config(), "eos_token_id", None)
     return frozenset([ids] if isinstance(ids, int) else ids or [])

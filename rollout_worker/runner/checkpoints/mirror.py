@@ -9,14 +9,8 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from rollout_spool.checkpoints import delta, hashing, weights
-from rollout_spool.checkpoints.manifest import (
-    DELTA_FILE,
-    FileEntry,
-    Manifest,
-    read_manifest,
-    run_of,
-    sibling,
-)
+from rollout_spool.checkpoints import manifest as manifests
+from rollout_spool.checkpoints.manifest import DELTA_FILE, FileEntry, Manifest, read_manifest
 from rollout_spool.errors import WeightsError
 from rollout_spool.fs.files import is_gone
 from rollout_spool.launch.environment import scratch_folder
@@ -47,7 +41,7 @@ class Mirrors:
 
     def bring_to(self, location: str, manifest: Manifest) -> str:
         """A folder that holds this version, until the next call."""
-        mirror = self._by_run.pop(run := run_of(location), None) or _Mirror()
+        mirror = self._by_run.pop(run := manifests.run_of(location), None) or _Mirror()
         needed = sum(entry.size for entry in manifest.files.values()) - mirror.bytes_held
         while self._by_run and (len(self._by_run) >= self._most or mirror.lacks_room(needed)):
             self._by_run.pop(next(iter(self._by_run))).remove()
@@ -100,9 +94,8 @@ class _Mirror:
                 file.patch(patches.pop(name, []), need_entry=need_entry)
         for name in sorted(manifest.files.keys() | self._files.keys()):
             if not self._holds(name, manifest.files.get(name), blocks.get(name)):
-                raise WeightsError(
-                    f"{location}/{DELTA_FILE} does not give the {name} that it names"
-                )
+                path = f"{location}/{DELTA_FILE}"
+                raise WeightsError(f"{path} does not give the {name} that it names")
         self._chain = chain
 
     def _holds(self, name: str, entry: FileEntry | None, blocks_hash: str | None) -> bool:
@@ -153,7 +146,7 @@ def _chain_to(target: _Link, held: list[_Link]) -> list[_Link]:
     """From a full checkpoint to `target`. The part that is `held` is not read again."""
     tail = [target]
     while step := tail[0].manifest.delta:
-        folder = sibling(target.folder, step.base_version)
+        folder = manifests.sibling(target.folder, step.base_version)
         for index, link in enumerate(held):
             if (link.folder, link.manifest.weights_id) == (folder, step.base_id):
                 return held[: index + 1] + tail
@@ -167,14 +160,11 @@ def _chain_to(target: _Link, held: list[_Link]) -> list[_Link]:
 
 
 def _check(
-    path: str,
-    entry: FileEntry,
-    copy_to: BinaryIO | None = None,
-    block_hashes: list[bytes] | None = None,
+    path: str, entry: FileEntry, copy_to: BinaryIO | None = None, hashes: list[bytes] | None = None
 ) -> None:
     pieces = hashing.pieces_of(path)
-    if block_hashes is not None:
-        pieces = hashing.noting_blocks(pieces, block_hashes)
+    if hashes is not None:  # to be filled with the hash of each block
+        pieces = hashing.noting_blocks(pieces, hashes)
     try:
         found = hashing.digest(pieces, copy_to)
     except OSError as error:

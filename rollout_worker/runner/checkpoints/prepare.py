@@ -44,10 +44,7 @@ class _Files:
     manifest: Manifest | None = None
 
     def check_unchanged(self) -> None:
-        if (
-            self.fingerprint is not None
-            and (found := _fingerprint(self.folder)) != self.fingerprint
-        ):
+        if self.fingerprint and (found := _fingerprint(self.folder)) != self.fingerprint:
             if self.folder != self.wanted.location:
                 raise WorkerError(f"the worker's copy in {self.folder} was changed or removed")
             raise weights.changed_error(self.wanted.location, self.wanted.weights_id, found)
@@ -113,9 +110,8 @@ class Preparer:
         return known
 
     def _verify(self, wanted: Weights) -> _Files:
-        from rollout_worker.runner.checkpoints import (
-            mirror,  # it needs packages that plain folders do not
-        )
+        # Imported late, since it needs packages that plain folders do not.
+        from rollout_worker.runner.checkpoints import mirror
 
         manifest = read_manifest(wanted.location)
         if manifest is None or manifest.weights_id != wanted.weights_id:

@@ -1,43 +1,41 @@
 """Prompts to token ids and samples to text, by the same rules for every engine."""
 
 import hashlib
+from functools import partial
 from typing import Any, cast
 
 import msgspec
 from transformers import AutoTokenizer
 
-from rollout_spool.prompts import chat, tokenizing
+from rollout_spool.prompts import chat, processing, tokenizing
 from rollout_spool.records.request import Prompt
+
+
+def encode(tokenizer: Any, prompt: Prompt, template: dict[str, Any]) -> list[int]:
+    """The ids of a prompt without images. A processor, with its own template, will do too."""
+    if isinstance(prompt, str):
+        return tokenizing.encode_text(processing.tokenizer_of(tokenizer), prompt)
+    if isinstance(prompt[0], int):
+        return cast(list[int], prompt)
+    return processing.encode_chat(tokenizer, cast(list[chat.Message], prompt), [], template)
 
 
 class Tokenizer:
     """`encode` and `decode` may run on two threads at once. Tokenizing releases the GIL."""
 
-    def __init__(self, folder: str, trust_remote_code: bool) -> None:
-        self._tokenizer = tokenizing.load(
-            AutoTokenizer, folder, trust_remote_code=trust_remote_code
-        )
+    def __init__(self, folder: str, trusted: bool) -> None:
+        self._tokenizer = tokenizing.load(AutoTokenizer, folder, trust_remote_code=trusted)
+        self.encode = partial(encode, self._tokenizer)
         eos = self._tokenizer.eos_token_id
         self.eos_ids: frozenset[int] = frozenset([] if eos is None else [eos])
         self._size = len(self._tokenizer)
         vocabulary = msgspec.json.encode([self._tokenizer.get_vocab(), eos], order="sorted")
         self.vocabulary_id = hashlib.sha256(vocabulary).hexdigest()
 
-    def encode(self, prompt: Prompt, template: dict[str, Any]) -> list[int]:
-        if isinstance(prompt, str):
-            return tokenizing.encode_text(self._tokenizer, prompt)
-        if isinstance(prompt[0], int):
-            return cast(list[int], prompt)
-        text = chat.render(self._tokenizer, cast(list[chat.Message], prompt), template)
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
-
     def decode(self, token_ids: list[int], special_tokens: bool) -> str:
         known = [token for token in token_ids if token < self._size]  # heads have spare rows
-        return str(
-            self._tokenizer.decode(
-                known, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
-            )
-        )
+        options = {"skip_special_tokens": not special_tokens, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(known, **options))
 
 
 _last: dict[str, Tokenizer] = {}

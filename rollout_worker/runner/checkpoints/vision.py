@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import PIL.Image
 from PIL.Image import Image
@@ -13,9 +13,8 @@ from transformers import AutoImageProcessor, AutoProcessor, PreTrainedConfig
 
 from rollout_spool.checkpoints.weights import processor_files
 from rollout_spool.errors import RequestError, describe
-from rollout_spool.prompts import chat, processing, tokenizing
+from rollout_spool.prompts import processing, tokenizing
 from rollout_spool.prompts.vision_models import BACKEND_FILE, MODEL_TYPES
-from rollout_spool.records.request import Prompt
 
 
 class Vision:
@@ -35,19 +34,6 @@ class Vision:
         settings = self.processor.to_dict(), self.processor.image_processor.backend
         self.settings = json.dumps(settings, sort_keys=True, default=str)
         self.placeholders = functools.lru_cache(1024)(self._placeholders)
-
-    def encode(
-        self, messages: list[chat.Message], images: list[Image], template: dict[str, Any]
-    ) -> list[int]:
-        return processing.encode_chat(self.processor, messages, images, template)
-
-    def encode_text(self, prompt: Prompt, template: dict[str, Any]) -> list[int]:
-        """A prompt without images. The processor may have another template than its tokenizer."""
-        if isinstance(prompt, str):
-            return tokenizing.encode_text(self.processor.tokenizer, prompt)
-        if isinstance(prompt[0], int):
-            return cast(list[int], prompt)
-        return self.encode(cast(list[chat.Message], prompt), [], template)
 
     def tensors(self, images: Sequence[Image]) -> dict[str, Any]:
         """What the model's forward pass takes for these images, beside a prompt's tokens."""

@@ -9,10 +9,11 @@ import tempfile
 import threading
 from collections import deque
 from contextlib import suppress
+from subprocess import PIPE
 
 import msgspec
 
-from rollout_spool.launch.environment import SCRATCH_VARIABLE, engine_environment, engine_python
+from rollout_spool.launch import environment
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_worker import ipc
 from rollout_worker.supervisor.engine.pipes import Pipes
@@ -22,8 +23,8 @@ log = logging.getLogger("engine")
 # The guard leads the engine's process group. When the supervisor's end of its pipe closes, even by
 # kill -9, it kills the group: this works when the engine is too stuck to run any code of its own.
 # The folder is removed by a second process outside the group, once the guard is dead.
-_GUARD = "trap '' TERM INT HUP; read _; kill -KILL 0"
-_SWEEPER = "trap '' TERM INT HUP; read _; rm -rf -- \"$1\""
+_GUARD = ["/bin/sh", "-c", "trap '' TERM INT HUP; read _; kill -KILL 0"]
+_SWEEPER = ["/bin/sh", "-c", "trap '' TERM INT HUP; read _; rm -rf -- \"$1\"", "sweeper"]
 
 
 class EngineLauncher:
@@ -31,8 +32,8 @@ class EngineLauncher:
 
     def __init__(self, settings: WorkerSettings, selector: selectors.BaseSelector) -> None:
         self.settings, self.selector = settings, selector
-        self.python = engine_python(settings)
-        self.env = engine_environment(settings, self.python, os.environ)
+        self.python = environment.engine_python(settings)
+        self.env = environment.engine_environment(settings, self.python, os.environ)
         self.code_digest = ipc.code_digest()
 
     def launch(self) -> "EngineHandle":
@@ -40,11 +41,7 @@ class EngineLauncher:
 
     def make_scratch(self) -> tuple[str, dict[str, str]]:
         """A private temporary folder, and the environment that uses it."""
-        parent = self.settings.tmp_dir and os.path.abspath(
-            os.path.expanduser(self.settings.tmp_dir)
-        )
-        if parent:
-            os.makedirs(parent, exist_ok=True)
+        os.makedirs(parent := environment.temp_folder(self.settings), exist_ok=True)
         scratch = tempfile.mkdtemp(prefix="rollout-", dir=parent)
         # The engine imports this very copy of our code, and nothing else from our venv. So its own
         # venv needs no rollout-spool, and cannot hold another version.
@@ -54,7 +51,7 @@ class EngineLauncher:
             os.symlink(package, os.path.join(code, package.name))
         path = os.pathsep.join(filter(None, [code, self.env.get("PYTHONPATH")]))
         # TMPDIR itself must outlast the engine: torch keeps compiled kernels there for the next.
-        places = {"PYTHONPATH": path, "TMPDIR": os.path.dirname(scratch), SCRATCH_VARIABLE: scratch}
+        places = {"PYTHONPATH": path, "TMPDIR": parent, environment.SCRATCH_VARIABLE: scratch}
         return scratch, self.env | places
 
 
@@ -62,17 +59,9 @@ class EngineHandle:
     def __init__(self, launcher: EngineLauncher) -> None:
         self._output: deque[str] = deque(maxlen=40)
         scratch, env = launcher.make_scratch()
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            process_group=0,
-        )
-        self._sweeper = subprocess.Popen(
-            ["/bin/sh", "-c", _SWEEPER, "sweeper", scratch],
-            stdin=self._guard.stdout,
-            process_group=0,
-        )
+        self._guard = subprocess.Popen(_GUARD, stdin=PIPE, stdout=PIPE, process_group=0)
+        sweeper = [*_SWEEPER, scratch]
+        self._sweeper = subprocess.Popen(sweeper, stdin=self._guard.stdout, process_group=0)
         (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
         self._pipes = Pipes(launcher.selector, our_in, our_out)
         arguments = [str(their_in), str(their_out), launcher.code_digest]
@@ -81,7 +70,7 @@ class EngineHandle:
                 [launcher.python, "-m", "rollout_worker.runner", *arguments],
                 env=env,
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
+                stdout=PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=(their_in, their_out),
                 process_group=self._guard.pid,

@@ -46,11 +46,8 @@ class Slots:
 
     def of_the_kind(self, weights: Weights) -> list[int]:
         """The slots that hold adapters or, if `weights` are the base, the one that holds it."""
-        return [
-            slot
-            for slot, held in self.held.items()
-            if bool(held.weights.base) == bool(weights.base)
-        ]
+        is_adapter = bool(weights.base)
+        return [slot for slot, held in self.held.items() if bool(held.weights.base) == is_adapter]
 
     def free_for(self, weights: Weights, busy: Collection[int]) -> int | None:
         """An empty slot or, when there is none, the one that has been idle for longest."""

@@ -42,9 +42,8 @@ class Movable:
         A session's turn is mostly short, so it must first prove long to be moved from its history.
         """
         drawn = self.drawn_tokens / self.sequences
-        return min(
-            self.max_tokens - drawn, max(2 * drawn, 0 if self.in_session else _LEAST_STEPS_LEFT)
-        )
+        least = 0 if self.in_session else _LEAST_STEPS_LEFT
+        return min(self.max_tokens - drawn, max(2 * drawn, least))
 
 
 class Speedometer:
@@ -95,15 +94,11 @@ def plan_moves(jobs: list[Movable], held: int, curve: Curve, peers: list[Peer]) 
     moves = {}
     for index, job in sorted(enumerate(jobs), key=lambda j: j[1].drawn_tokens / j[1].sequences):
         tokens = job.prompt_tokens + job.drawn_tokens
-        ends = {
-            peer: (to_read[peer] + tokens) * prefill_s
-            + job.steps_left
-            * token_seconds(
-                peer.curve or curve, peer.sequences + job.sequences + given[peer] * donors
-            )
-            for peer in peers
-            if given[peer] < peer.room
-        }
+        ends = {}
+        for peer in (peer for peer in peers if given[peer] < peer.room):
+            batch = peer.sequences + job.sequences + given[peer] * donors
+            drawing_s = job.steps_left * token_seconds(peer.curve or curve, batch)
+            ends[peer] = (to_read[peer] + tokens) * prefill_s + drawing_s
         here = job.steps_left * token_seconds(curve, held)
         if ends and ends[best := min(ends, key=ends.__getitem__)] + _LEAST_GAIN_S < _MARGIN * here:
             moves[index] = best.worker_id

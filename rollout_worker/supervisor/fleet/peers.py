@@ -13,7 +13,6 @@ from rollout_spool.queue.roster import Roster, Worker
 _SAMPLE = 8  # how many peers one decision reads, however large the fleet
 _FRESH_S = 0.05
 _ANSWER_STANDS_S = 1.0
-_LEAVING = ("draining", "sleeping")
 
 
 class Peers:
@@ -91,8 +90,7 @@ class Fleet:
         """To find that none passes takes a look at all, so that stands longer in a large fleet."""
 
         def able(peer: Worker) -> bool:
-            status = peer.status if peer.alive else None
-            return status is not None and _is_awake(status) and test(status)
+            return bool(peer.alive and peer.status and _is_awake(peer.status) and test(peer.status))
 
         now = self._clock()
         self._answers = {q: answer for q, answer in self._answers.items() if answer[1] > now}
@@ -121,4 +119,4 @@ class Fleet:
 
 def _is_awake(status: WorkerStatus | None) -> bool:
     """It is serving, or soon will be."""
-    return status is not None and status.state not in (*_LEAVING, "stopped", "failed")
+    return status is not None and status.state not in ("draining", "sleeping", "stopped", "failed")

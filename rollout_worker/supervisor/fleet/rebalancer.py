@@ -38,11 +38,8 @@ class Rebalancer:
         fleet: Fleet,
         clock: Callable[[], float],
     ) -> None:
-        self._spool = spool
-        self._engine = engine
-        self._work = work
-        self._fleet = fleet
-        self._clock = clock
+        self._spool, self._engine, self._work = spool, engine, work
+        self._fleet, self._clock = fleet, clock
         self._looked_at = self._busy_at = -math.inf
         self._offers_due_at, self._offers_every_s = 0.0, _OFFERS_EVERY_S
         self._preloads: Counter[str] = Counter()
@@ -64,14 +61,12 @@ class Rebalancer:
         if len(self._engine.slots.held) > 1:  # peers know each other by one set of weights
             running = [job for job in running if job.can_use(loaded)]
         lasting = len(running) > 1 and now - running[0].since >= _LONG_S
-        self.offered = (
-            weights.portable(loaded.location, self._spool) if loaded and lasting else None
-        )
-        if self.offered:
+        self.offered = None
+        if loaded and lasting:
+            self.offered = weights.portable(loaded.location, self._spool)
             self._fleet.announce_offer()
-        if blocked := [
-            j for j in settled if j.state is JobState.READY and now - j.since >= _LONG_S
-        ]:
+        blocked = [j for j in settled if j.state is JobState.READY and now - j.since >= _LONG_S]
+        if blocked:
             self._give_to_idle(blocked)
         if running and self._engine.phase is Phase.READY:
             self._even_out(running)
@@ -81,11 +76,7 @@ class Rebalancer:
     def _give_to_idle(self, blocked: list[Job]) -> None:
         """Move jobs that wait here, as for a slow load, to idle peers that have their weights."""
         for status in self._equals():
-            fit = [
-                job
-                for job in blocked
-                if job.weights and job.weights.weights_id == status.weights_id
-            ]
+            fit = [j for j in blocked if j.weights and j.weights.weights_id == status.weights_id]
             room = status.room if status.state == "idle" else 0
             for job in fit[len(fit) // 2 :]:
                 # One that may crash engines must stay until it has been tried alone.
@@ -105,9 +96,8 @@ class Rebalancer:
         ]
         held = sum(job.sequences_left for job in self._work.jobs if job.state is JobState.RUNNING)
         movable = [_movable(job) for job in running] if peers else []
-        for index, worker_id in balance.plan_moves(
-            movable, held, self.speedometer.curve, peers
-        ).items():
+        moves = balance.plan_moves(movable, held, self.speedometer.curve, peers)
+        for index, worker_id in moves.items():
             self._move(running[index], worker_id)
 
     def _equals(self) -> list[WorkerStatus]:
@@ -141,9 +131,8 @@ class Rebalancer:
         self._offers_every_s = min(2 * self._offers_every_s, _OFFERS_AT_LEAST_EVERY_S)
         if not (offers := self._fleet.offers()):
             return
-        if (loaded := self._engine.loaded) and any(
-            o.weights_id == loaded.weights_id for o in offers
-        ):
+        loaded = self._engine.loaded
+        if loaded and any(offer.weights_id == loaded.weights_id for offer in offers):
             self._preloads.clear()
             return
         offer = max(offers, key=lambda status: status.sequences_left)
@@ -161,7 +150,5 @@ def _overrides(settings: dict[str, Any]) -> object:
 
 def _movable(job: Job) -> Movable:
     prompt_tokens = sum(map(len, job.prompt_token_ids or ()))
-    limit, in_session = max(job.request.token_limits), job.request.session is not None
-    return Movable(
-        job.sequences_left, prompt_tokens, job.samples.unfinished_tokens, limit, in_session
-    )
+    drawn, limit = job.samples.unfinished_tokens, max(job.request.token_limits)
+    return Movable(job.sequences_left, prompt_tokens, drawn, limit, job.request.session is not None)

@@ -23,6 +23,10 @@ _CACHES = {
 }
 
 
+def temp_folder(settings: WorkerSettings) -> str:
+    return os.path.abspath(os.path.expanduser(settings.tmp_dir or tempfile.gettempdir()))
+
+
 def scratch_folder(prefix: str) -> str:
     """In the engine's process: a new folder that is removed however the engine ends."""
     return tempfile.mkdtemp(prefix=prefix, dir=os.environ.get(SCRATCH_VARIABLE))

@@ -71,30 +71,28 @@ def _is_text(kind: types.Type) -> bool:
 
 def add_flags(
     command: Callable[..., None],
-    record: type[msgspec.Struct],
-    option: Callable[..., Any],
+    *records: type[msgspec.Struct],
     without: Collection[str] = (),
     hidden: Collection[str] = (),
 ) -> None:
-    """Show typer one `option` for each field, in place of the `**flags` that `command` takes.
+    """Show typer one option for each field, in place of the `**flags` that `command` takes.
 
     The `hidden` names are no fields. They become flags too, so that `command` can explain them.
     """
+    from typer import Option
+
     annotations: dict[str, Any] = {}
-    for field in msgspec.structs.fields(record):
+    for field in (field for record in records for field in msgspec.structs.fields(record)):
         if field.name not in without:
             value_type, metavar = _flag_type(field)
             shown = isinstance(field.default, str | int | float) and field.default is not False
-            details = option(
-                flag(field.name)
-                + (f"/--no{flag(field.name)[1:]}" if field.default is True else ""),
-                help=get_args(field.type)[1].description
-                + (f" Default: {field.default}." if shown else ""),
-                metavar=metavar,
-                show_default=False,
-            )
+            text = get_args(field.type)[1].description
+            text += f" Default: {field.default}." if shown else ""
+            names = flag(field.name)
+            names += f"/--no{names[1:]}" if field.default is True else ""
+            details = Option(names, help=text, metavar=metavar, show_default=False)
             annotations[field.name] = Annotated[value_type | None, details]
-    annotations |= {name: Annotated[str | None, option(flag(name), hidden=True)] for name in hidden}
+    annotations |= {name: Annotated[str | None, Option(flag(name), hidden=True)] for name in hidden}
     parameters = list(inspect.signature(command).parameters.values())[:-1] + [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         for name, annotation in annotations.items()

@@ -18,16 +18,14 @@ from rollout_spool.records.request import suggest
 
 ENV_PREFIX = "ROLLOUT_WORKER_"
 
-_Count = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=1)]
+_Positive = Annotated[float, Meta(gt=0)]
+_Engine = Annotated[str, Meta(pattern=r"^(auto|vllm|transformers|[\w.]+:\w+)$")]
 
 
 class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
     engine: Annotated[
-        str,
-        Meta(
-            pattern=r"^(auto|vllm|transformers|[\w.]+:\w+)$",
-            description="auto, vllm, transformers, or package.module:Class.",
-        ),
+        _Engine, Meta(description="auto, vllm, transformers, or package.module:Class.")
     ] = "auto"
     python: Annotated[
         str | None,
@@ -62,8 +60,7 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
         Meta(description="sampled: after temperature and filters. raw: the model's own."),
     ] = "sampled"
     witness_limit: Annotated[
-        Annotated[float, Meta(gt=0)] | None,
-        Meta(description="The largest witness gap to accept. Default: by dtype."),
+        _Positive | None, Meta(description="The largest witness gap to accept. Default: by dtype.")
     ] = None
     tmp_dir: Annotated[str | None, Meta(description="Where the engine puts temporary files.")] = (
         None
@@ -72,7 +69,7 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
         str | None, Meta(description="Where the engine keeps downloads and compiled kernels.")
     ] = None
     max_sequences: Annotated[
-        _Count | None,
+        Count | None,
         Meta(
             description="Claim no more while this many sequences are unfinished. "
             "Default: twice what the engine runs at once, and at least 512."
@@ -82,8 +79,7 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
         int, Meta(ge=1, le=256, description="How many adapters of one base run at once, beside it.")
     ] = 4
     max_mirrors: Annotated[
-        int,
-        Meta(ge=1, description="How many runs of deltas keep a whole checkpoint under `tmp_dir`."),
+        Count, Meta(description="How many runs of deltas keep a whole checkpoint under `tmp_dir`.")
     ] = 2
     poll_s: Annotated[
         float, Meta(gt=0, le=60, description="The longest wait between looks at the queue.")
@@ -129,11 +125,13 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
         return self.engine_args.get("hf_overrides") or {}
 
 
+def check_names(given: dict[str, Any], known: tuple[str, ...]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise SetupError(f"unknown setting {unknown[0]!r}; {suggest(unknown[0], known)}")
+
+
 def parse_settings(given: dict[str, Any]) -> WorkerSettings:
-    for name in given:
-        if name not in WorkerSettings.__struct_fields__:
-            hint = suggest(name, WorkerSettings.__struct_fields__)
-            raise SetupError(f"unknown setting {name!r}; {hint}")
+    check_names(given, WorkerSettings.__struct_fields__)
     if type(given.get("gpus")) is int:  # as `--gpus 1` does, it names one GPU
         given = given | {"gpus": [given["gpus"]]}
     try:

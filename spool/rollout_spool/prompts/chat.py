@@ -41,9 +41,8 @@ def render(
         try:
             return str(tokenizer.apply_chat_template(list(chat), tokenize=False, **arguments))
         except Exception as error:  # a template is a program, and can raise anything
-            raise RequestError(
-                f"the chat template refuses these messages: {describe(error)}"
-            ) from error
+            refusal = f"the chat template refuses these messages: {describe(error)}"
+            raise RequestError(refusal) from error
 
     chat = _best_form(apply, list(messages))
     text = apply(chat)
@@ -51,10 +50,8 @@ def render(
         # Content that is data, not text, cannot carry a marker.
         if message["role"] != "assistant" and not _is_plain(content := message.get("content")):
             rest = [part for part in content if _is_text(part)] if isinstance(content, list) else []
-            if (
-                apply([*chat[:index], message | {"content": rest or ""}, *chat[index + 1 :]])
-                == text
-            ):
+            without = [*chat[:index], message | {"content": rest or ""}, *chat[index + 1 :]]
+            if apply(without) == text:
                 raise _dropped(message)
     return text
 
@@ -88,7 +85,9 @@ def refuse_media(messages: Sequence[Message], with_images: bool) -> None:
 
 def as_string(content: Any) -> Any:
     """Text parts as one string, a line apart as in vLLM's server. Other content stays as it is."""
-    return "\n".join(texts) if (texts := _texts(content)) is not None else content
+    if isinstance(content, list) and all(map(_is_text, content)):
+        return "\n".join(part["text"] for part in content)
+    return "" if content is None else content
 
 
 def _as_parts(content: Any) -> Any:
@@ -104,15 +103,6 @@ def _is_plain(content: Any) -> bool:
     if isinstance(content, list):
         return all(_is_text(part) or images.is_part(part) for part in content)
     return content is None or isinstance(content, str)
-
-
-def _texts(content: Any) -> list[str] | None:
-    """The texts of some content, or None if there is more to it than text."""
-    if content is None or isinstance(content, str):
-        return [content or ""]
-    if isinstance(content, list) and all(map(_is_text, content)):
-        return [part["text"] for part in content]
-    return None
 
 
 def _best_form(apply: Callable[[Sequence[Message]], str], messages: list[Message]) -> list[Message]:
@@ -188,9 +178,7 @@ def _mark(chat: list[Message]) -> tuple[list[Message], list[Message]]:
         if isinstance(content, str) and (content or message["role"] == "tool"):
             return message | {"content": marker(message)}
         if isinstance(content, list) and _is_plain(content):
-            parts = [
-                part | {"text": marker(message)} if _is_text(part) else part for part in content
-            ]
+            parts = [p | {"text": marker(message)} if _is_text(p) else p for p in content]
             return message | {"content": [part | {"probe": _DUMPED} for part in parts]}
         return message
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -21,10 +22,9 @@ def load(auto_tokenizer: Any, source: str, **options: Any) -> Any:
         options["mistral_format"] = False
     tokenizer = auto_tokenizer.from_pretrained(source, **options)
     # Older vision models keep their template with the processor.
-    processors = os.path.join(source, "chat_template.json")
+    processors = Path(source, "chat_template.json")
     if not getattr(tokenizer, "chat_template", None) and os.path.exists(processors):
-        with open(processors, "rb") as file:
-            found = msgspec.json.decode(file.read(), type=_ProcessorTemplate)
+        found = msgspec.json.decode(processors.read_bytes(), type=_ProcessorTemplate)
         tokenizer.chat_template = found.chat_template
     # The first call clears any truncation saved in tokenizer.json. That write must not meet a
     # call on another thread.
@@ -39,8 +39,7 @@ def files_digest(folder: str) -> str:
         raise WeightsError(f"{folder} has no tokenizer files; call tokenizer.save_pretrained on it")
     state = hashlib.sha256()
     for path in paths:
-        with open(path, "rb") as file:
-            state.update(os.path.relpath(path, folder).encode() + file.read())
+        state.update(os.path.relpath(path, folder).encode() + Path(path).read_bytes())
     return state.hexdigest()
 
 

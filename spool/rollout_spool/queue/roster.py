@@ -143,9 +143,7 @@ class Roster:
         return None
 
     def _status_stands(self, known: Worker, unchanged: bool) -> bool:
-        if (
-            unchanged
-        ):  # a change within the stamp's tick leaves it as it was, so read until it's old
+        if unchanged:  # a change within the stamp's tick leaves it as it was, so read until old
             return known.silent_s > LONGEST_GAP_S
         if self._fresh_status or known.status is None:
             return False

@@ -106,12 +106,8 @@ def encode(result: PackedResult, record: bytes) -> Iterator[bytes]:
     for name, parts in tensors.items():  # wider dtypes come first, so each tensor is aligned
         size, first = sum(len(part.data) for part in parts), parts[0]
         shape = [sum(part.rows for part in parts), *first.row_shape]
-        header[name] = {
-            "dtype": first.dtype,
-            "shape": shape,
-            "data_offsets": [offset, offset + size],
-        }
-        offset += size
+        start, offset = offset, offset + size
+        header[name] = {"dtype": first.dtype, "shape": shape, "data_offsets": [start, offset]}
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     yield _LENGTH.pack(len(text)) + text

@@ -120,12 +120,8 @@ class Request(Sampling, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """A file in requests/. Its id is the file's stem."""
 
     weights_dir: Annotated[
-        str,
-        Meta(
-            min_length=1,
-            max_length=4096,
-            description="A checkpoint folder, absolute or relative to the spool; or a Hub id.",
-        ),
+        Annotated[str, Meta(min_length=1, max_length=4096)],
+        Meta(description="A checkpoint folder, absolute or relative to the spool; or a Hub id."),
     ]
     prompts: Annotated[
         list[Prompt], Meta(min_length=1, description="Each is text, token ids or chat messages.")
@@ -222,9 +218,8 @@ class Request(Sampling, kw_only=True, frozen=True, forbid_unknown_fields=True):
             images.check_count(len(found))
             return list(map(images.check_source, found))
         except RequestError as error:
-            raise RequestError(
-                f"prompt {self.first_prompt + prompt_index}: {error.message}", error.code
-            ) from None
+            name = f"prompt {self.first_prompt + prompt_index}"
+            raise RequestError(f"{name}: {error.message}", error.code) from None
 
 
 _OPTIONAL = {field.name for field in msgspec.structs.fields(Request) if not field.required}

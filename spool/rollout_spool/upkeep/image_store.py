@@ -31,12 +31,10 @@ def store(spool: Spool, data: bytes, *, check: bool = True) -> str:
         if check:
             images.decode(data)
         try:
-            spool.images.make()
-            spool.put(spool.images, images.file_name(source), data)
+            (folder := spool.images).make()
+            spool.put(folder, images.file_name(source), data)
         except NotADirectoryError:
-            message = (
-                f"{spool.images.path} is a link or a file; move it, so that images can be kept"
-            )
+            message = f"{folder.path} is a link or a file; move it, so that images can be kept"
             raise SetupError(message, "bad_spool") from None
     return source
 

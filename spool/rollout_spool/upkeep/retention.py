@@ -128,7 +128,7 @@ def _remove_unneeded(
     for location, follows in set(asked):
         named = version_at(spool, location)
         need(named or _base_of(spool, location))
-        for version in present if named and follows else []:
+        for version in present if follows else []:
             if named and version.run == named.run and version > named:
                 need(version)
 

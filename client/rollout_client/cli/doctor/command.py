@@ -1,6 +1,5 @@
 """`rollout-spool doctor`: run every check, and print each finding as it comes."""
 
-import json
 import os
 import signal
 import tempfile
@@ -9,16 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 import typer
 from rich.console import Console
 from rich.text import Text
 
 from rollout_client.cli import units
+from rollout_client.cli.display import show
 from rollout_client.cli.doctor.engine import check_engine
 from rollout_client.cli.doctor.filesystem import check_spool
 from rollout_client.cli.doctor.finding import Finding
-from rollout_client.cli.doctor.folders import check_folders, temp_folder
+from rollout_client.cli.doctor.folders import check_folders
 from rollout_client.cli.doctor.host import check_host
 from rollout_client.cli.doctor.proof import check_model
 from rollout_client.cli.doctor.stack import Stack
@@ -27,6 +26,7 @@ from rollout_client.cli.reporting import Json, SpoolOption, reporting
 from rollout_client.cli.text import counted, one_line
 from rollout_spool.errors import SetupError, printable
 from rollout_spool.fs.layout import Spool
+from rollout_spool.launch.environment import temp_folder
 from rollout_spool.launch.flags import add_flags
 from rollout_spool.launch.settings import WorkerSettings, layered_settings
 
@@ -65,35 +65,27 @@ def doctor(
                 findings.append(finding)
                 _show(console, finding)
     failures = sum(finding.verdict == "fail" for finding in findings)
-    if as_json:
-        print(json.dumps({"healthy": not failures, "findings": msgspec.to_builtins(findings)}))
-    else:
-        proved = any(finding.check == "model" for finding in findings)
-        why = "the engine must pass first" if model else "--model does that"
-        unproved = "" if proved else f"; logprobs were not checked: {why}"
-        print(f"\n{counted(failures, 'check')} failed{unproved}")
+    proved = any(finding.check == "model" for finding in findings)
+    why = "the engine must pass first" if model else "--model does that"
+    unproved = "" if proved else f"; logprobs were not checked: {why}"
+    summary = f"\n{counted(failures, 'check')} failed{unproved}"
+    show(as_json, {"healthy": not failures, "findings": findings}, summary)
     raise typer.Exit(UNHEALTHY if failures else 0)
 
 
-add_flags(
-    doctor, WorkerSettings, typer.Option, set(WorkerSettings.__struct_fields__) - _ENGINE_SETTINGS
-)
+add_flags(doctor, WorkerSettings, without=set(WorkerSettings.__struct_fields__) - _ENGINE_SETTINGS)
 
 
 def _examine(
-    spool: Spool,
-    settings: WorkerSettings,
-    min_free_bytes: float,
-    root: Path | None,
-    model: str | None,
+    spool: Spool, settings: WorkerSettings, min_bytes: float, root: Path | None, model: str | None
 ) -> Iterator[Finding]:
-    yield from check_spool(spool, min_free_bytes)
+    yield from check_spool(spool, min_bytes)
     try:
         stack = Stack(settings)
     except SetupError as error:
         yield Finding("engine", "fail", error.message, "Correct --python or --gpus.")
         return
-    yield from check_folders(settings, stack.env, min_free_bytes, root)
+    yield from check_folders(settings, stack.env, min_bytes, root)
     try:
         os.makedirs(temp_folder(settings), exist_ok=True)
         folder = tempfile.TemporaryDirectory(prefix="rollout-doctor-", dir=temp_folder(settings))

@@ -9,13 +9,10 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from rollout_client.cli.doctor.finding import Finding
+from rollout_spool.launch.environment import temp_folder
 from rollout_spool.launch.settings import WorkerSettings
 
 _NOEXEC = getattr(os, "ST_NOEXEC", 0)
-
-
-def temp_folder(settings: WorkerSettings) -> str:
-    return os.path.abspath(os.path.expanduser(settings.tmp_dir or tempfile.gettempdir()))
 
 
 def check_folders(

@@ -9,6 +9,7 @@ import os
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -23,9 +24,8 @@ from rollout_spool.records.result import Result
 # The mean and the largest gap that rounding can explain.
 TOLERANCES = {"float32": (0.002, 0.02), "float16": (0.03, 0.3), "bfloat16": (0.15, 1.5)}
 
-_TEMPERATURE = 0.7  # not 1, so that an engine that reports unscaled logprobs is caught
-_MAX_TOKENS = 16
-_SAMPLES = 4
+# The temperature is not 1, so that an engine that reports unscaled logprobs is caught.
+_OPTIONS: Any = {"max_tokens": 16, "n_samples_per_prompt": 4, "temperature": 0.7, "seed": 0}
 
 _SWAP_IS_WRONG = (
     "Do not train on this stack: something of the old weights survives a swap. Use the tested vLLM "
@@ -73,16 +73,9 @@ def _prepare(stack: Stack, scratch: Path, model: str) -> _Prepared:
         raise WeightsError(f"{location} is an adapter; name its base model")
     if os.path.isabs(location) and DELTA_FILE in os.listdir(location):
         raise WeightsError(f"{location} is a delta; name a full checkpoint")
-    return stack.ask(
-        scratch,
-        "prepare",
-        _Prepared,
-        model=location,
-        decoy=str(scratch / "decoy"),
-        max_model_len=stack.settings.max_model_len,
-        room=_MAX_TOKENS,
-        trust_remote_code=stack.settings.trust_remote_code,
-    )
+    lengths = {"max_model_len": stack.settings.max_model_len, "room": _OPTIONS["max_tokens"]}
+    decoy = str(scratch / "decoy")
+    return stack.ask(scratch, "prepare", _Prepared, model=location, decoy=decoy, **lengths)
 
 
 def _serve(
@@ -91,17 +84,7 @@ def _serve(
     """What one new worker makes of each checkpoint in turn."""
     with stack.worker(scratch / "spool"):
         client = RolloutClient(scratch / "spool")
-        return [
-            client.generate(
-                prepared.prompts,
-                weights_dir=checkpoint,
-                max_tokens=_MAX_TOKENS,
-                n_samples_per_prompt=_SAMPLES,
-                temperature=_TEMPERATURE,
-                seed=0,
-            )
-            for checkpoint in checkpoints
-        ]
+        return [client.generate(prepared.prompts, weights_dir=c, **_OPTIONS) for c in checkpoints]
 
 
 def _samples(result: Result) -> Iterator[tuple[list[int], list[int], list[float]]]:
@@ -115,22 +98,14 @@ def _gaps_from_forward_pass(
     stack: Stack, scratch: Path, prepared: _Prepared, dtype: str, results: list[Result]
 ) -> list[list[float]]:
     """For each result, how far each token's logprob is from that under the user's model."""
-    scores = stack.ask(
-        scratch,
-        "score",
-        list[list[float]],
-        folder=prepared.folder,
-        dtype=dtype,
-        temperature=_TEMPERATURE,
-        rows=[(prompt, tokens) for result in results for prompt, tokens, _ in _samples(result)],
-        trust_remote_code=stack.settings.trust_remote_code,
-    )
-    rows = iter(scores)
+    rows = [(prompt, tokens) for result in results for prompt, tokens, _ in _samples(result)]
+    model = {"folder": prepared.folder, "dtype": dtype, "temperature": _OPTIONS["temperature"]}
+    scores = iter(stack.ask(scratch, "score", list[list[float]], rows=rows, **model))
     return [
         [
             abs(reported - true)
             for _, _, logprobs in _samples(result)
-            for reported, true in zip(logprobs, next(rows), strict=True)
+            for reported, true in zip(logprobs, next(scores), strict=True)
         ]
         for result in results
     ]
@@ -138,10 +113,8 @@ def _gaps_from_forward_pass(
 
 def _gaps_between(first: Result, second: Result) -> list[float]:
     """Equal seeds draw equal tokens until rounding tips one draw. They compare only that far."""
-    gaps = []
-    for (_, tokens, ours), (_, others, theirs) in zip(
-        _samples(first), _samples(second), strict=True
-    ):
+    gaps, pairs = [], zip(_samples(first), _samples(second), strict=True)
+    for (_, tokens, ours), (_, others, theirs) in pairs:
         for token, other, a, b in zip(tokens, others, ours, theirs, strict=False):
             if token != other:
                 break

@@ -22,7 +22,7 @@ _TEXT = (
 _HUB_FILES = ["model*.safetensors", "*.json", "*.model", "*.tiktoken", "*.jinja", "*.txt"]
 
 
-def gpus() -> list[dict[str, Any]]:
+def gpus(**_: Any) -> list[dict[str, Any]]:
     found = []
     for index in range(torch.cuda.device_count()):
         free, total = torch.cuda.mem_get_info(index)
@@ -33,7 +33,7 @@ def gpus() -> list[dict[str, Any]]:
 
 
 def prepare(
-    model: str, decoy: str, max_model_len: int | None, room: int, trust_remote_code: bool
+    model: str, decoy: str, max_model_len: int | None, room: int, trusted: bool
 ) -> dict[str, Any]:
     """Write a checkpoint like `model` that differs from it in every tensor, and choose prompts."""
     from huggingface_hub import snapshot_download
@@ -42,11 +42,11 @@ def prepare(
 
     if not Path(model).is_absolute():
         repo, _, revision = model.partition("@")
-        wanted = _HUB_FILES + ["*.py"] * trust_remote_code
+        wanted = _HUB_FILES + ["*.py"] * trusted
         model = snapshot_download(
             repo, revision=revision or None, allow_patterns=wanted, ignore_patterns=["*/*"]
         )
-    config = AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+    config = AutoConfig.from_pretrained(model, trust_remote_code=trusted)
     if getattr(config, "quantization_config", None):
         sys.exit("a quantized checkpoint cannot be varied tensor by tensor")
     Path(decoy).mkdir()
@@ -56,7 +56,7 @@ def prepare(
             save_file(varied, Path(decoy, path.name), metadata={"format": "pt"})
         elif path.is_file() and path.stat().st_size < _LARGEST_SIDE_FILE:
             shutil.copyfile(path, Path(decoy, path.name))
-    tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
+    tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=trusted)
     context = max_model_len or getattr(config.get_text_config(), "max_position_embeddings", None)
     length = min(_LONG_PROMPT, context - room) if context else _LONG_PROMPT
     ids = tokenizer(_TEXT * 20)["input_ids"][: max(1, length)]
@@ -75,17 +75,13 @@ def _vary(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def score(
-    folder: str,
-    dtype: str,
-    temperature: float,
-    rows: list[tuple[list[int], list[int]]],
-    trust_remote_code: bool,
+    folder: str, dtype: str, temperature: float, rows: list[list[list[int]]], trusted: bool
 ) -> list[list[float]]:
     """The logprob of each completion's tokens, from one plain forward pass over each row."""
     from transformers import AutoModelForCausalLM
 
     model: Any = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, trust_remote_code=trust_remote_code, use_safetensors=True
+        folder, dtype=dtype, trust_remote_code=trusted, use_safetensors=True
     )
     size = model.get_memory_footprint()
     if torch.cuda.is_available() and 1.2 * size + 2e9 < torch.cuda.mem_get_info()[0]:
@@ -95,9 +91,8 @@ def score(
         for prompt, completion in rows:
             ids = torch.tensor([prompt + completion], device=model.device)
             logits = model.eval()(ids).logits[0, len(prompt) - 1 : -1].float() / temperature
-            scores.append(
-                logits.log_softmax(1).gather(1, ids[0, len(prompt) :, None])[:, 0].tolist()
-            )
+            chosen = logits.log_softmax(1).gather(1, ids[0, len(prompt) :, None])
+            scores.append(chosen[:, 0].tolist())
     return scores
 
 

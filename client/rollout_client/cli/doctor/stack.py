@@ -37,11 +37,10 @@ class Stack:
         path = scratch / f"{task}.json"
         done = subprocess.run(
             [self.python, _SCRIPT, task, path],
-            input=json.dumps(arguments).encode(),
+            input=json.dumps(arguments | {"trusted": self.settings.trust_remote_code}).encode(),
             env=self.env | {"TMPDIR": str(scratch)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            check=False,
         )
         if done.returncode:
             lines = done.stdout.decode(errors="replace").strip().splitlines()
