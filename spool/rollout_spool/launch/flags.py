@@ -86,7 +86,7 @@ def add_flags(
         if field.name not in without:
             value_type, metavar = _flag_type(field)
             shown = isinstance(field.default, str | int | float) and field.default is not False
-            text = get_args(field.type)[1].description
+            text = get_args(field.type)[-1].description
             text += f" Default: {field.default}." if shown else ""
             names = flag(field.name)
             names += f"/--no{names[1:]}" if field.default is True else ""
