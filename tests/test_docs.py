@@ -23,7 +23,7 @@ def test_each_option_has_a_row_with_its_default_and_meaning(record, page):
     for field in msgspec.structs.fields(record):
         value = field.default_factory() if callable(field.default_factory) else field.default
         default = "required" if field.required else f"`{msgspec.json.encode(value).decode()}`"
-        assert f"| `{field.name}` | {default} | {get_args(field.type)[1].description} |" in text
+        assert f"| `{field.name}` | {default} | {get_args(field.type)[-1].description} |" in text
 
 
 @pytest.mark.parametrize(
