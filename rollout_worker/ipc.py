@@ -113,6 +113,8 @@ class Loaded(_Message):
     max_model_len: int | None = None
     max_adapters: int = 0
     paused_seconds: float = 0.0  # the part of `seconds` in which the engine made no step
+    quantization: str | None = None
+    swapped: bool = False  # whether this process has ever replaced one whole model with another
 
 
 class LoadRefused(_Message):

@@ -1,5 +1,6 @@
 """What inspection finds in a checkpoint, and an engine is given to load."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -38,3 +39,9 @@ class Model:
     vision: "Vision | None" = None  # its processor
     why_no_vision: str = "these weights are a text model"
     hf_overrides: dict[str, Any] = field(default_factory=dict)  # to replace its config's values
+
+    @property
+    def quantization(self) -> str | None:
+        """The method that the checkpoint is stored in, if it is quantized."""
+        parts = self.signature_parts.items()
+        return next((json.loads(v) for key, v in parts if key.endswith(".quant_method")), None)

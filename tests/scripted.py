@@ -111,7 +111,8 @@ class ScriptedEngine(Engine):
         config = json.loads(Path(model.folder, "config.json").read_text())
         self.note("load", value=config["value"])
         act(config.get("on_load") or self.args.get("on_load", ""))
-        self.value = config["value"]
+        spoiled = config.get("spoiled_by_a_swap") and hasattr(self, "value")
+        self.value = math.nan if spoiled else config["value"]
 
     def add(self, sequences):
         for sequence in sequences:

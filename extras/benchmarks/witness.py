@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from extras.benchmarks import rivals
 from extras.benchmarks.measure import Figure, Setup
-from rollout_client import RolloutClient, spawn_worker
+from rollout_client import RolloutClient, mismatch, spawn_worker, to_tensors
 from rollout_client.publishing.witness import record_witness
 
 
@@ -34,12 +34,30 @@ def witness(setup: Setup) -> Iterator[Figure]:
     yield Figure("Witness gap, one step of 1e-6 behind", "nats", gap_to(before))
     train(19)
     yield Figure("Witness gap, 20 steps of 1e-6 behind", "nats", gap_to(before))
-    before.model.layers[5] = before.model.layers[6]
+    before.model.layers[5].load_state_dict(before.model.layers[6].state_dict())
     yield Figure("Witness gap, one layer wrong", "nats", gap_to(before))
     settings = {"python": setup.python, "env": rivals.ENV, "gpu_mem_util": rivals.MEMORY_SHARE}
     client = RolloutClient(spool)
-    for dtype in "float32", "float16", "bfloat16":
-        with spawn_worker(spool, engine="vllm", dtype=dtype, witness_limit=100, **settings):
-            weights = client.publish(model, tokenizer, dtype=dtype, keep=1)
-            gap = client.generate(["a"], weights_dir=weights, max_tokens=1).witness_gap
-        yield Figure(f"Witness gap, vLLM in {dtype}", "nats", [gap])
+    chat = [{"role": "user", "content": "Tell me a story about a fruit."}]
+    draw = {"max_tokens": 64, "n_samples_per_prompt": 8, "ignore_eos": True, "seed": 0}
+    engines = {dtype: {"dtype": dtype} for dtype in ("float32", "float16", "bfloat16")}
+    engines["FP8"] = {"dtype": "bfloat16", "quantization": "fp8_per_channel"}
+    for name, precision in engines.items():
+        with spawn_worker(spool, engine="vllm", witness_limit=100, **precision, **settings):
+            weights = client.publish(model, tokenizer, dtype=precision["dtype"], keep=1)
+            result = client.generate([chat], weights_dir=weights, **draw)
+            weights = client.publish(before, tokenizer, dtype=precision["dtype"], keep=1)
+            probe = record_witness(model, tokenizer, None)
+            wrong = client.score([probe.token_ids[:1]], [probe.token_ids[1:]], weights_dir=weights)
+        gap = (torch.tensor(wrong.logprobs[0][0]) - torch.tensor(probe.logprobs)).abs().mean()
+        yield Figure(f"Witness gap, vLLM in {name}", "nats", [result.witness_gap])
+        yield Figure(f"Witness gap, vLLM in {name}, one layer wrong", "nats", [float(gap)])
+        yield Figure(f"KL from the trainer, vLLM in {name}", "nats", [_kl(result, model)])
+
+
+@torch.no_grad()
+def _kl(result, model) -> float:
+    batch = to_tensors(result)
+    logits = model(batch.input_ids, attention_mask=batch.attention_mask).logits[:, :-1]
+    ours = logits.log_softmax(2).gather(2, batch.input_ids[:, 1:, None])[..., 0]
+    return mismatch(batch.logprobs[:, 1:], ours, batch.completion_mask[:, 1:]).kl

@@ -41,6 +41,7 @@ spec:
           command: [rollout-worker]
           args:
             - --spool=/shared/spool
+            - --engine=vllm # so that a pod without its GPU fails, and does not serve on the CPU
             - --python=/opt/engine
             - --cache-dir=/cache
             - --drain-s=30

@@ -1,4 +1,4 @@
-"""Sleep and wake: how much memory comes free, and whether the logprobs are the same afterwards."""
+"""Sleep, train and wake: how much memory comes free, and whether the logprobs stay the same."""
 
 import statistics
 import time
@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 import torch
+from transformers import AutoModelForCausalLM
 
 from extras.benchmarks.engines import fresh_prompts
 from extras.benchmarks.measure import seconds
@@ -55,7 +56,9 @@ def _trial(machine: Machine, engine: str, args: dict[str, Any]) -> tuple[list[st
         before = {weights: score(weights) for weights in (b, a)}
         awake = held()
         to_sleep_s = seconds(lambda: client.sleep(timeout=_PATIENCE_S))
-        asleep, began = held(), time.perf_counter()
+        asleep = held()
+        _train_a_step(a, machine)
+        began = time.perf_counter()
         client.wake(timeout=_PATIENCE_S)
         gap = _gap(score(a), before[a])
         to_result_s, woken = time.perf_counter() - began, held()
@@ -73,6 +76,17 @@ def _trial(machine: Machine, engine: str, args: dict[str, Any]) -> tuple[list[st
         faults.append(f"sleep freed {_size(awake - asleep)}, under {_size(must_free)}")
     times = [f"{to_sleep_s:.2f} s", f"{to_result_s:.2f} s"]
     return [*map(_size, (awake, asleep, woken)), *times, f"{gap:.2g}"], faults
+
+
+def _train_a_step(folder: Path, machine: Machine) -> None:
+    """On a GPU, it leaves torch's cache holding nearly all of the card, as a large step would."""
+    device = "cuda" if machine.on_gpu else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(folder).to(device)
+    ids = torch.tensor(fresh_prompts(2, 128), device=device)
+    model(ids, labels=ids).loss.backward()
+    torch.optim.AdamW(model.parameters()).step()
+    if machine.on_gpu:
+        torch.empty(int(0.9 * torch.cuda.mem_get_info(0)[0]), dtype=torch.uint8, device=device)
 
 
 def _device_bytes() -> int:

@@ -83,6 +83,8 @@ class Engine(ABC):
     max_sequences: int | None = None  # how many it runs at once; set by `load`, if it knows
     max_adapters: int = 0  # how many `load_slot` can hold beside the base; set by `load`
     can_keep_kv: bool = False  # whether a load honours `sampling.keep_kv`
+    can_quantize: bool = False  # whether it honours the setting `quantization`
+    quantization: str | None = None  # what makes it coarser than its dtype; set by `load`
 
     def __init__(self, settings: WorkerSettings) -> None:
         """Import what is needed and check the settings, so that mistakes show at start-up."""
@@ -107,6 +109,11 @@ class Engine(ABC):
     def can_swap_to(self, model: Model, *, same_base: bool) -> bool:
         """Asked once the signatures are known to match. If not, the model gets a new process."""
         return True
+
+    def why_no_swap(self, model: Model, *, same_base: bool) -> str | None:
+        """Implement this in the place of `can_swap_to`, to give the reason for a restart."""
+        fits = self.can_swap_to(model, same_base=same_base)
+        return None if fits else "the engine cannot make this swap in place"
 
     @abstractmethod
     def load(self, model: Model, *, same_base: bool) -> None:

@@ -31,6 +31,8 @@ def create_engine(settings: WorkerSettings) -> tuple[Engine, str]:
         kind = getattr(import_module(module), attribute)
     if not (isinstance(kind, type) and issubclass(kind, Engine)):
         raise SetupError(f"{name} is not a subclass of rollout_worker.Engine")
+    if settings.quantization and not kind.can_quantize:
+        raise SetupError(f"the {name} engine cannot quantize weights; `quantization` needs vLLM")
     return kind(settings), reason
 
 

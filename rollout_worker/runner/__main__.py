@@ -19,6 +19,7 @@ from rollout_worker.faults import Fault
 from rollout_worker.runner import scratch
 from rollout_worker.runner.event_writer import EventWriter
 from rollout_worker.runner.loop import CommandQueue, EngineRunner
+from rollout_worker.signals import ignore_stop_signals
 
 
 def _read_commands(pipe: BinaryIO, commands: CommandQueue) -> None:
@@ -30,9 +31,7 @@ def _read_commands(pipe: BinaryIO, commands: CommandQueue) -> None:
 
 
 def main(command_fd: int, event_fd: int, code_digest: str) -> None:
-    # A scheduler signals every process of a job. When to stop is the supervisor's decision.
-    for signum in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(signum, lambda *_: None)
+    ignore_stop_signals()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     for fd in (command_fd, event_fd):

@@ -43,6 +43,7 @@ class EngineRunner:
         self._batch = Batch(engine)
         self._loaded: Prepared | None = None  # the latest; all slots share its base and vocabulary
         self._slots: dict[int, Model] = {}
+        self._swapped = False
         self._ids = itertools.count()
         self._tokens_every_s = min(1.0, engine.settings.progress_every_s / 5)
         self._work_sent_at = self._tokens_sent_at = 0.0
@@ -107,7 +108,10 @@ class EngineRunner:
             return
         engine, seconds = self._engine, time.monotonic() - began_at
         limits = engine.max_sequences, engine.max_model_len, engine.max_adapters
-        self._send(ipc.Loaded(new.weights_id, engine.dtype, seconds, gap, *limits, paused))
+        loaded = ipc.Loaded(new.weights_id, engine.dtype, seconds, gap, *limits, paused)
+        loaded.quantization = engine.quantization or new.model.quantization
+        loaded.swapped = self._swapped
+        self._send(loaded)
         self._report(held_back)
 
     def _cannot_replace(self, new: Prepared) -> ipc.NeedsRestart | None:
@@ -118,11 +122,10 @@ class EngineRunner:
             keys = ", ".join(sorted({key for key, _ in changed})) or "its config"
             return ipc.NeedsRestart(f"the new checkpoint differs in {keys}")
         stranded = any(self._batch.attempts_in(slot) for slot in self._slots if slot)
-        stranded |= any(self._tokenizing.values())
-        same_base = old.base_id == new.base_id
-        if stranded or not self._engine.can_swap_to(new.model, same_base=same_base):
-            return ipc.NeedsRestart("the engine cannot make this swap in place")
-        return None
+        if stranded or any(self._tokenizing.values()):
+            return ipc.NeedsRestart("samples of other adapters are still running")
+        reason = self._engine.why_no_swap(new.model, same_base=old.base_id == new.base_id)
+        return ipc.NeedsRestart(reason) if reason else None
 
     def _cannot_share(self, new: Prepared) -> ipc.CannotShare | None:
         assert self._loaded
@@ -142,6 +145,7 @@ class EngineRunner:
         self._batch.name_weights(slot or 0, new.weights_id, new.version, new.step)
         if slot is None:
             same_base = self._loaded is not None and self._loaded.base_id == new.base_id
+            self._swapped |= self._loaded is not None and not same_base
             try:
                 self._engine.load(new.model, same_base=same_base)
             finally:

@@ -17,6 +17,7 @@ from rollout_worker.runner.prompt_images import locate
 # The mean gap in nats that each dtype's rounding stays well under. docs/publishing.md has the
 # measurements.
 _LIMITS = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.25}
+_QUANTIZED = 0.3  # to 8 bits
 
 
 class NotFiniteError(WeightsError):
@@ -56,14 +57,13 @@ def judge(witness: Witness, probe: Probe, logprobs: list[float], engine: Engine)
     """The mean gap between the engine's logprobs and the trainer's. Raises if it is too wide."""
     gap = statistics.fmean(abs(a - b) for a, b in zip(probe.logprobs, logprobs, strict=False))
     coarsest = max(_LIMITS.values())
-    limit = engine.settings.witness_limit or max(
-        _LIMITS.get(dtype, coarsest) for dtype in (*witness.dtypes, engine.dtype)
-    )
+    rounding = max(_LIMITS.get(dtype, coarsest) for dtype in (*witness.dtypes, engine.dtype))
+    limit = engine.settings.witness_limit or (_QUANTIZED if engine.quantization else rounding)
     if not gap <= limit:  # NaN too
         raise (WeightsError if math.isfinite(gap) else NotFiniteError)(
             f"its logprobs on {probe.name} are {gap:.3g} from the trainer's on average, over "
             f"the limit of {limit:g}. The engine does not compute what the trainer does; if it is "
-            "meant to be coarser, as when quantized, raise the worker's witness_limit",
+            "meant to be coarser, as with 4 bits, raise the worker's witness_limit",
             "witness_mismatch",
         )
     return gap

@@ -63,6 +63,15 @@ def test_a_worker_finishes_its_work_before_it_sleeps_and_takes_none_until_woken(
     assert site.collect(waiting).completions
 
 
+def test_the_trainers_cached_memory_is_freed_before_a_worker_wakes(site, monkeypatch):
+    worker, asleep_when_freed = site.worker(), []
+    flag = site.root / "sleep" / worker.worker_id
+    monkeypatch.setattr("torch.cuda.empty_cache", lambda: asleep_when_freed.append(flag.exists()))
+    site.client.sleep(timeout=60)
+    site.client.wake(timeout=60)
+    assert asleep_when_freed == [True]
+
+
 def test_a_failed_worker_is_named_once_the_others_sleep(site):
     healthy = site.worker()
     plant_worker(site.spool, "broken", state="failed", cause="no GPU", lease_s=1000)

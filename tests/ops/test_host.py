@@ -52,8 +52,8 @@ class Machine:
         findings = check_host(str(self.venv / "bin/python"), self.env | env, engine)
         return {finding.check: finding for finding in findings}
 
-    def setup(self):
-        command = [BIN / "rollout-spool", "setup", "--venv", self.venv, "--", "--offline"]
+    def setup(self, *flags):
+        command = [BIN / "rollout-spool", "setup", "--venv", self.venv, *flags, "--", "--offline"]
         return subprocess.run(command, env=self.env, capture_output=True, text=True)
 
 
@@ -88,6 +88,35 @@ def test_a_python_without_its_headers_fails(machine):
     finding = machine.check(PYTHONHOME=str(home))["compiler"]
     assert (finding.verdict, "has no Python.h" in finding.detail) == ("fail", True)
     assert f"python{sysconfig.get_python_version()}-dev" in finding.advice
+
+
+def test_an_nvcc_that_flashinfer_would_run_must_be_of_the_wheels_cuda(machine):
+    def kernels(release):
+        (nvcc := machine.folder / "cuda/bin/nvcc").parent.mkdir(parents=True, exist_ok=True)
+        nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V1'")
+        nvcc.chmod(0o755)
+        return machine.check(PATH=f"{nvcc.parent}:{os.environ['PATH']}").get("kernels")
+
+    assert kernels("11.8") is None
+    (machine.packages / "flashinfer.py").touch()
+    old = kernels("11.8")
+    assert (old.verdict, "of CUDA 11.8" in old.detail, "--kernels" in old.advice) == (
+        "fail",
+        True,
+        True,
+    )
+    assert [kernels(release).verdict for release in ("13.0", "?")] == ["warn", "fail"]
+    assert "kernels" not in machine.check(CUDA_HOME=str(machine.folder / "none"))
+    (machine.packages / "flashinfer_jit_cache.py").touch()
+    assert kernels("11.8") is None
+
+
+def test_setup_has_vllm_download_the_kernels_with_a_uv_to_install_them(machine):
+    (command := machine.venv / "bin/vllm").write_text('#!/bin/sh\nuv --version > "$0.$1"')
+    command.chmod(0o755)
+    machine.env["PATH"] = os.defpath
+    assert machine.setup("--kernels").returncode == 0
+    assert command.with_suffix(".download-kernels").read_text().startswith("uv ")
 
 
 def test_what_would_not_be_used_only_gets_a_warning(machine):

@@ -50,7 +50,14 @@ def test_each_second_of_a_request_goes_under_one_name():
 
     [source] = bench.results.answer.call_args.args[1].provenance
     drawn = 4 + 32 + 64 - 3 + 128
-    assert times(source) == dict(wall=255, queue=1, load=18, restart=8, swap=3, draw=drawn)
+    assert times(source) == {
+        "wall": 255,
+        "queue": 1,
+        "load": 18,
+        "restart": 8,
+        "swap": 3,
+        "draw": drawn,
+    }
     assert source.restart_cause == "the engine was killed"
     assert bench.work.histograms.summary()["restart"].seconds == 8
     assert job.reloaded

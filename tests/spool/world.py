@@ -80,7 +80,8 @@ class World:
 
     def _draw(self, job, *, finish):
         """Each token is new, and its logprob names the token before, so that a mixture shows."""
-        drawn = job.begin(0, "w", WorkerSettings(), 0).drawn.get(0, [])
+        loaded = ipc.Loaded("w", "float32", 0, None, None)
+        drawn = job.begin(0, loaded, WorkerSettings(), 0).drawn.get(0, [])
         job.accept(ipc.Accepted(0, [[1]], [], True))
         while len(drawn) < (LENGTH if finish else LENGTH - 1):
             token, logprob = next(self._tokens), -float(drawn[-1] if drawn else 0)

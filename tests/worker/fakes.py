@@ -54,6 +54,9 @@ class FakeLauncher:
     def __init__(self):
         self.processes = []
 
+    def keep_to(self, engine):
+        pass
+
     def launch(self):
         self.processes.append(FakeProcess())
         return self.processes[-1]

@@ -160,3 +160,22 @@ def test_a_full_disk_beneath_a_running_engine_is_the_workers_fault(bench, how):
     bench.hear(ipc.Stopped(job.attempt_id))
     assert (bench.handed_back(), bench.errors()) == ([("job-0", None)], [])
     assert "No space left" in bench.backoff.cause
+
+
+def test_tokens_do_not_outlive_a_swap_that_gave_nan_or_go_on_under_other_quantization(bench):
+    def loaded(**fields):
+        return bench.hear(ipc.Loaded(OLD.weights_id, "float32", 1, None, None, **fields))
+
+    jobs = [bench.add(), bench.add()]
+    bench.hear(), loaded(swapped=True)
+    bench.hear(*(ipc.Accepted(job.attempt_id, [[1]], [], True) for job in jobs))
+    bench.hear(*(tokens(job, 0, [5]) for job in jobs))
+    bench.hear(ipc.Stepped([ipc.Output(jobs[0].attempt_id, 0, 1, [6], [float("nan")])]))
+    bench.restart()
+    assert ([add.drawn for add in loaded()], bench.errors()) == ([{}, {}], [])
+
+    bench.work.drop(jobs[1])
+    for quantization, kept in (None, {0: [7]}), ("fp8", {}):
+        bench.hear(tokens(jobs[0], 0, [7]), CRASH)
+        bench.restart()
+        assert [add.drawn for add in loaded(quantization=quantization)] == [kept]

@@ -71,6 +71,17 @@ def test_nan_is_an_error_that_names_its_place(site):
         site.generate("fine", "nan")
 
 
+def test_nan_after_a_swap_gets_a_fresh_engine_before_the_weights_are_blamed(site):
+    site.worker()
+    site.generate()
+    result = site.generate(weights_dir=scripted.save(site.b, 2, spoiled_by_a_swap=True))
+    assert set(result.logprobs[0][0]) == {-2}
+    assert result.provenance[0].restart_cause == "logprobs after a swap were not finite"
+    with pytest.raises(EngineError, match="hold NaN"):
+        site.generate("nan")
+    assert len(site.journal("start")) == 3
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["raise", "crash", "hang"])
 def test_after_a_failed_load_only_a_fresh_engine_serves(site, fault):

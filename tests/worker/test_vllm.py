@@ -5,9 +5,12 @@ import subprocess
 
 import pytest
 
-from rollout_client import RolloutClient, WorkerError
+from rollout_client import RolloutClient, WorkerError, spawn_worker
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import read_status
 from tests import models
 from tests import small_models as small
+from tests.processes import kill_descendant
 from tests.support import REPO, VLLM_PYTHON, all_gone, family, until
 from tests.worker.contract.test_checkpoints import assert_a_b_a_is_exact
 
@@ -37,8 +40,34 @@ def test_tensor_parallel_2_under_torchrun_in_an_awkward_place(tmp_path, monkeypa
         assert_a_b_a_is_exact(generate, a, b)
         processes = family(worker.pid)
         assert sum("Worker" in " ".join(p.cmdline()) for p in processes) == 2
+        options = {"weights_dir": a, "max_tokens": 200, "ignore_eos": True}
+        request_id = client.submit(["a"], **options)
+        for process in processes[1:]:  # as a scheduler signals all of a job
+            process.terminate()
+        result = client.collect(request_id)
+        assert result.provenance[0].engine_pid in [process.pid for process in processes]
+        assert models.gap(result, a) < models.TOLERANCE
         processes[0].kill()
         until(lambda: all_gone(processes), timeout=5)
+
+
+@pytest.mark.skipif(models.VLLM_ON_GPU, reason="it hides a CPU")
+def test_a_worker_that_loses_its_device_fails_and_does_not_turn_to_another_engine(tmp_path):
+    """vLLM finds a CPU by the "+cpu" in its own version, so a record without it hides the CPU."""
+    (record := tmp_path / "path/vllm-0.32.0.dist-info").parent.mkdir()
+    env = models.VLLM_ENV | {"PYTHONPATH": str(record.parent)}
+    with spawn_worker(tmp_path / "spool", python=VLLM_PYTHON, env=env) as worker:
+
+        def status():
+            return read_status(Spool(tmp_path / "spool"), worker.worker_id)
+
+        until(lambda: status().engine == "vllm")
+        record.mkdir()
+        (record / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0")
+        kill_descendant(status().engine_pid, worker.pid)
+        until(lambda: status().state == "failed", timeout=300)
+        assert "vLLM finds no device" in status().cause
+        assert status().engine_reason.startswith("auto: vLLM is installed and supports")
 
 
 def test_a_mistaken_engine_argument_is_a_start_up_error(tmp_path):

@@ -142,12 +142,15 @@ def setup(
         Path | None, typer.Option(help="Build here, and not where workers look by default.")
     ] = None,
     vllm: Annotated[str, typer.Option(help="The vLLM to install.")] = TESTED_VLLM,
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="Also download FlashInfer's compiled kernels.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Build the engine's venv, with vLLM in it."""
     with reporting(as_json):
         place = (venv or engine_venv()).absolute()
-        version = build_engine_venv(place, vllm, uv_arguments or [])
+        version = build_engine_venv(place, vllm, uv_arguments or [], kernels)
         how = "workers will find it" if place == engine_venv() else "give it as a worker's `python`"
         show(as_json, {"venv": str(place), "vllm": version}, f"vLLM {version} is in {place}; {how}")
 

@@ -18,7 +18,7 @@ TESTED_VLLM = "vllm==0.32.0"
 _CHECK = "import msgspec, transformers, vllm, xxhash, zstandard; print(vllm.__version__)"
 
 
-def build_engine_venv(venv: Path, requirement: str, uv_arguments: list[str]) -> str:
+def build_engine_venv(venv: Path, requirement: str, uv_arguments: list[str], kernels: bool) -> str:
     """Create or update the venv, and return the version of vLLM in it."""
     python = venv / "bin" / "python"
     uv = find_uv_bin()
@@ -31,6 +31,10 @@ def build_engine_venv(venv: Path, requirement: str, uv_arguments: list[str]) -> 
     packages = [requirement, "transformers>=5", "msgspec>=0.19", "xxhash", "zstandard"]
     install = [uv, "pip", "install", "--python", str(python), *packages, *uv_arguments]
     _run(install, f"install {requirement}")
+    if kernels:  # FlashInfer installs them with the uv that it finds on PATH
+        path = os.pathsep.join([os.path.dirname(uv), os.environ.get("PATH", os.defpath)])
+        download = ["env", f"PATH={path}", str(venv / "bin" / "vllm"), "download-kernels"]
+        _run(download, "download the kernels")
     _check_host(venv, str(python))
     return _run([str(python), "-I", "-c", _CHECK], "import vLLM").splitlines()[-1]
 

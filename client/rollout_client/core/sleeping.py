@@ -1,5 +1,6 @@
 """Sleep and wake, through the spool: a worker sleeps while sleep/<its id> exists."""
 
+import sys
 import time
 
 from rollout_client.core.deadline import Deadline
@@ -18,6 +19,8 @@ def switch(spool: Spool, worker_id: str | None, *, asleep: bool, timeout: float 
     chosen = {w.worker_id for w in alive() if worker_id in (None, w.worker_id)}
     if not chosen:
         raise WorkerError(f"{spool.root} has no live worker{f' {worker_id}' if worker_id else ''}")
+    if not asleep and (torch := sys.modules.get("torch")):
+        torch.cuda.empty_cache()  # it holds the last step's memory, which the engine must now have
     with spool_errors(spool):
         for name in chosen:
             spool.put(spool.sleep, name, b"") if asleep else spool.sleep.remove(name)

@@ -12,7 +12,7 @@ from vllm.triton_utils import HAS_TRITON
 from rollout_spool.errors import SetupError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.records.request import MAX_TOP_LOGPROBS, suggest
-from rollout_worker.engines.vllm import refused
+from rollout_worker.engines.vllm import quantization, refused
 from rollout_worker.model import Adapter
 
 
@@ -43,7 +43,7 @@ def engine_args(settings: WorkerSettings) -> dict[str, Any]:
             # A seeded sequence whose prefill is cut in two crashes the V1 runner, which tries to
             # rewind a generator as only CUDA's can be.
             defaults["enable_chunked_prefill"] = False
-    arguments = defaults | settings.engine_args | fixed
+    arguments = defaults | settings.engine_args | quantization.engine_args(settings) | fixed
     arguments.pop("return_sampling_mask", None)  # each request asks for itself; see kept_ids.py
     return arguments
 

@@ -27,26 +27,27 @@ os.environ.setdefault(
 )
 
 import vllm
-from vllm import LLMEngine
+from vllm import EngineArgs, LLMEngine
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from rollout_spool.errors import RequestError, SetupError
-from rollout_spool.launch.settings import WorkerSettings
+from rollout_spool.launch.settings import UNPROVED_SWAP, WorkerSettings
 from rollout_spool.records.request import Sampling
 from rollout_worker.engines import routing
 from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
-from rollout_worker.engines.vllm import kept_ids, routed_experts
+from rollout_worker.engines.vllm import kept_ids, quantization, routed_experts
 from rollout_worker.engines.vllm.adapters import Adapters
 from rollout_worker.engines.vllm.arguments import engine_args, with_lora_args
 from rollout_worker.engines.vllm.checkpoint_fixes import fit_to_vllm
 from rollout_worker.engines.vllm.config import build_config, describe_config, uses_v2_runner
 from rollout_worker.engines.vllm.convert import sampling_params
 from rollout_worker.engines.vllm.images import ImageInputs, why_no_images
-from rollout_worker.engines.vllm.model_args import reloads_in_place, with_model_args
+from rollout_worker.engines.vllm.model_args import with_model_args
 from rollout_worker.engines.vllm.outputs import CoreOutputs, RunningSequence
 from rollout_worker.engines.vllm.scheduling import Scheduling
+from rollout_worker.engines.vllm.swaps import SetUp
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
 
@@ -56,7 +57,7 @@ _RUN, _CHECKED = ("0.26", "0.32"), ("0.35",)
 class VllmEngine(Engine):
     name = "vllm"
     version = vllm.__version__
-    can_keep_kv = True
+    can_keep_kv = can_quantize = True
 
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
@@ -109,19 +110,23 @@ class VllmEngine(Engine):
         assert self._images
         return self._images.prepare(model, prompt, images)
 
-    def can_swap_to(self, model: Model, *, same_base: bool) -> bool:
-        config, lora = self._llm.model_config, self._llm.vllm_config.lora_config
-        if model.vocabulary_id != self._vocabulary_id:  # grammars are compiled against the first
-            return False
+    def why_no_swap(self, model: Model, *, same_base: bool) -> str | None:
+        lora = self._llm.vllm_config.lora_config
+        if model.vocabulary_id != self._vocabulary_id:
+            return "grammars are compiled for another vocabulary"
         if self._would_strand_images(model):
-            return False
+            return "samples with images are running, and the new weights cannot take those"
         if self._running and bool(model.adapter) != (0 in self._adapters.requests):
-            return False  # each sequence is bound to having an adapter, or to having none
-        if model.adapter:
-            return bool(same_base and lora and model.adapter.rank <= lora.max_lora_rank)
-        if same_base or lora:  # some models' loaders cannot see through LoRA layers
-            return same_base
-        return reloads_in_place(config)
+            return "running samples are bound to having an adapter, or to having none"
+        if model.adapter and not (lora and model.adapter.rank <= lora.max_lora_rank):
+            return f"vLLM was not started for an adapter of rank {model.adapter.rank}"
+        if same_base:
+            return None
+        if lora:  # some models' loaders cannot see through LoRA layers
+            return "with LoRA on, vLLM cannot take another whole model"
+        if self._unproved:
+            return f"{UNPROVED_SWAP} {', '.join(self._unproved)}"
+        return None
 
     def load(self, model: Model, *, same_base: bool) -> None:
         if self._llm is None:
@@ -185,6 +190,8 @@ class VllmEngine(Engine):
             self._no_kept_ids = "vLLM cannot give `return_kept_ids` for this model"
         self._vocabulary_id = model.vocabulary_id
         self.dtype = str(config.model_config.dtype).removeprefix("torch.")
+        self.quantization = quantization.describe(config)
+        self._unproved = _set_up(config, self._args).unproved(self.settings.proved_swaps)
         self.max_model_len = config.model_config.max_model_len
         self.max_sequences = config.scheduler_config.max_num_seqs
         print(describe_config(config), file=sys.stderr)
@@ -277,6 +284,21 @@ class VllmEngine(Engine):
     def close(self) -> None:
         if self._llm is not None:
             self._llm.engine_core.shutdown()
+
+
+def _set_up(config: Any, arguments: dict[str, Any]) -> SetUp:
+    model, drafts = config.model_config, config.speculative_config
+    return SetUp(
+        release=".".join(vllm.__version__.split(".")[:2]),
+        device=current_platform.device_name,
+        model_type=model.hf_config.model_type,
+        compiled=not model.enforce_eager,
+        tp=config.parallel_config.tensor_parallel_size,
+        has_experts=model.is_moe,
+        quantization=quantization.of_weights(model),
+        drafts=drafts and drafts.method,
+        arguments=[k for k, value in arguments.items() if value != getattr(EngineArgs, k, None)],
+    )
 
 
 def _reseeded(sequence: Sequence) -> Sequence:

@@ -43,13 +43,6 @@ def with_model_args(arguments: dict[str, Any], model: Model) -> dict[str, Any]:
     return arguments
 
 
-def reloads_in_place(model_config: Any) -> bool:
-    if model_config.hf_config.model_type == "gpt_oss":
-        return False  # a reload leaves its experts and attention sinks as they were
-    # On CPU a compiled graph may hold on to the packed weights that it was traced with.
-    return not current_platform.is_cpu() or bool(model_config.enforce_eager)
-
-
 def _longrope_length(wanted: int | None, rope: dict[str, Any]) -> int:
     original: int = rope["original_max_position_embeddings"]
     if wanted is not None and wanted > original:

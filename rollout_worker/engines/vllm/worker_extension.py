@@ -1,5 +1,6 @@
 """The code that runs inside vLLM's workers, one for each tensor parallel rank."""
 
+import multiprocessing
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
 
-from rollout_worker.engines.vllm import expert_capture, expert_layout, kept_ids
+from rollout_worker.engines.vllm import expert_capture, expert_layout, kept_ids, quantization
 from rollout_worker.engines.vllm.checkpoint_fixes import without_rival_files
+from rollout_worker.signals import ignore_stop_signals
 
 
 def _keep_lora_off_the_experts() -> None:
@@ -37,6 +40,8 @@ expert_capture.attach_after_loading()
 expert_layout.accept_both()
 if current_platform.is_cpu():
     _keep_lora_off_the_experts()
+if multiprocessing.parent_process():  # vLLM has just made these end the process
+    ignore_stop_signals()
 
 
 class Extension:
@@ -63,13 +68,17 @@ class Extension:
         model = self.get_model()
         if current_platform.is_cpu():
             _drop_expert_kernels(model)
+        if current_platform.is_cpu() and self.model_config.quantization:
+            quantization.keep_int8_scales()
         # A reload keeps the old value of a parameter that a model's loader writes to directly.
         # So each is marked first, with a value that no weight has, which must be overwritten.
         marked = {} if self.model_config.quantization else _first_values(model)
         with torch.inference_mode():
             for value in marked.values():
                 value.fill_(torch.finfo(value.dtype).min)
-        self.reload_weights(weights_path=without_rival_files(folder))
+        # As at the first load, since some quantized kernels take their output's dtype from this.
+        with set_default_torch_dtype(self.model_config.dtype):
+            self.reload_weights(weights_path=without_rival_files(folder))
         for name, value in _first_values(model).items():
             if name in marked and value == torch.finfo(value.dtype).min:
                 raise RuntimeError(f"vLLM did not reload {name}, so this model needs a restart")

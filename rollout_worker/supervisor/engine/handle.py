@@ -36,6 +36,11 @@ class EngineLauncher:
         self.env = environment.engine_environment(settings, self.python, os.environ)
         self.code_digest = ipc.code_digest()
 
+    def keep_to(self, engine: str) -> None:
+        """`auto` chooses once. Else a worker that lost its GPU would come back on the CPU."""
+        if self.settings.engine == "auto":
+            self.settings = msgspec.structs.replace(self.settings, engine=engine)
+
     def launch(self) -> "EngineHandle":
         return EngineHandle(self)
 

@@ -164,7 +164,11 @@ class EngineManager:
     def _apply(self, message: ipc.Event) -> EngineEvent | None:
         match message:
             case ipc.Ready(engine=name, version=version, reason=reason):
-                log.info("the engine is %s %s, since %s", name, version, reason)
+                if self.info is None:
+                    log.info("the engine is %s %s, since %s", name, version, reason)
+                    self._launcher.keep_to(name)
+                else:
+                    message.reason = self.info.reason
                 self._enter(Phase.READY)
                 self.info, self.start_failure = message, None
             case ipc.Loaded():

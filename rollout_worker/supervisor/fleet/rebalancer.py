@@ -104,12 +104,12 @@ class Rebalancer:
         """The peers that would refuse, cut short or draw again nothing that this worker serves."""
         info, loaded = self._engine.info, self._engine.loaded
         assert info
-        overrides = _overrides(public_settings(self._engine.settings))
+        changes = _changes(public_settings(self._engine.settings))
         return [
             status
             for status in self._fleet.sample()
             if status.logprobs == self._engine.settings.logprobs
-            and _overrides(status.provenance.get("settings", {})) == overrides
+            and _changes(status.provenance.get("settings", {})) == changes
             and status.unsupported.keys() <= info.unsupported.keys()
             and (status.max_model_len or 0) >= ((loaded and loaded.max_model_len) or 0)
         ]
@@ -144,8 +144,11 @@ class Rebalancer:
                 self._engine.load(weights.identify(location, self._spool.root))
 
 
-def _overrides(settings: dict[str, Any]) -> object:
-    return settings.get("engine_args", {}).get("hf_overrides") or None
+def _changes(settings: dict[str, Any]) -> tuple[object, ...]:
+    """How a worker changes every checkpoint that it loads."""
+    given = settings.get("engine_args", {})
+    quantization = settings.get("quantization") or given.get("quantization")
+    return given.get("hf_overrides") or {}, quantization, given.get("kv_cache_dtype", "auto")
 
 
 def _movable(job: Job) -> Movable:

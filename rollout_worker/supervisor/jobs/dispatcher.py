@@ -238,14 +238,15 @@ class Dispatcher:
 
     def _start(self, job: Job, slot: int) -> None:
         assert job.weights
-        stamp, found = job.request.weights_id, self._engine.slots.held[slot].loaded.weights_id
+        loaded = self._engine.slots.held[slot].loaded
+        stamp, found = job.request.weights_id, loaded.weights_id
         if job.weights.on_hub and stamp not in (None, found):  # known only once they are loaded
             self.fail(job, weights.changed_error(job.location, stamp, found))
             return
         if job in self._suspects:
             self._results.mark_alone(job)
         settings, job.slot = self._engine.settings, slot
-        self._engine.send(job.begin(next(self._attempt_ids), found, settings, self._clock()))
+        self._engine.send(job.begin(next(self._attempt_ids), loaded, settings, self._clock()))
         self._enter(job, JobState.RUNNING)
         self._in_engine[job.attempt_id] = job
 
@@ -272,14 +273,25 @@ class Dispatcher:
         try:
             job.take(output)
         except EngineError as error:
-            self._engine.tainted = True
-            self.fail(job, error)
-            if len(self._engine.slots.held) > 1:
-                log.info("restarting the engine, so that no other weights meet NaNs in its memory")
-                self._engine.stop(cause="some weights gave logprobs that were not finite")
-                self._interrupt()
+            self._bad_output(job, error)
         else:
             self._answer_if_done(job)
+
+    def _bad_output(self, job: Job, error: EngineError) -> None:
+        """Only a fresh engine can show that the fault lies in the weights, and not in a swap."""
+        job.bad_outputs += 1
+        if self._engine.slots.held[job.slot].loaded.swapped and job.bad_outputs <= CRASHES_ALLOWED:
+            log.warning("restarting the engine, since logprobs after a swap were not finite")
+            self._engine.stop(cause="logprobs after a swap were not finite")
+            for suspect in self._interrupt():
+                suspect.discard_all()
+            return
+        self._engine.tainted = True
+        self.fail(job, error)
+        if len(self._engine.slots.held) > 1:
+            log.info("restarting the engine, so that no other weights meet NaNs in its memory")
+            self._engine.stop(cause="some weights gave logprobs that were not finite")
+            self._interrupt()
 
     def _answer_if_done(self, job: Job) -> None:
         if job.sequences_left:

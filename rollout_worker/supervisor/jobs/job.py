@@ -90,6 +90,7 @@ class Job:
     max_concurrent_jobs: float = math.inf  # itself included, while it runs
     was_overtaken: bool = False  # other jobs have started while it waited for its weights' load
     crashes_alone: int = 0
+    bad_outputs: int = 0
     advanced: bool = False  # whether its latest start has brought any tokens
     reloaded: bool = False  # whether weights were loaded for it
     tallied: tuple[float, float, float] | None = None  # the `Downtime` reading that `times` is of
@@ -152,7 +153,7 @@ class Job:
         return same_version and self.weights.weights_id == weights.weights_id
 
     def begin(
-        self, attempt_id: int, weights_id: str, settings: WorkerSettings, now: float
+        self, attempt_id: int, loaded: ipc.Loaded, settings: WorkerSettings, now: float
     ) -> ipc.Add:
         """The command that has the engine draw what is missing."""
         asked = self.request
@@ -160,9 +161,10 @@ class Job:
         seed = self.origin.seed if self.origin else asked.seed
         origin = progress.Origin(
             secrets.randbits(53) if seed is None else seed,
-            None if asked.follow else weights_id,
+            None if asked.follow else loaded.weights_id,
             "raw" if asked.completions else settings.logprobs,
             settings.hf_overrides,
+            loaded.quantization,
         )
         if origin != self.origin:  # its folder was overwritten, or other settings drew its samples
             self.origin, self.samples, self.unsaved = origin, Samples(), []
@@ -196,6 +198,9 @@ class Job:
             self.unsaved = [piece for piece in self.unsaved if piece.index not in lost]
         for index in lost:
             self.samples.discard(index)
+
+    def discard_all(self) -> None:
+        self.samples, self.unsaved = Samples(), []
 
     def accept(self, event: ipc.Accepted) -> None:
         sent: list[Any] = self.prompt_token_ids or self.request.prompts
@@ -259,6 +264,7 @@ class Job:
         provenance = msgspec.structs.replace(
             source,
             hf_overrides=self.origin.hf_overrides,
+            quantization=self.origin.quantization,
             attempt=self.saved.attempts + self.starts,
             earlier_workers=[other for other in self.earlier_workers if other != source.worker_id],
             first_prompt=self.request.first_prompt,

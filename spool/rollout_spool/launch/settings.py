@@ -17,6 +17,7 @@ from rollout_spool.launch.flags import read_flags
 from rollout_spool.records.request import suggest
 
 ENV_PREFIX = "ROLLOUT_WORKER_"
+UNPROVED_SWAP = "a swap in place is not proved for"  # and then what `proved_swaps` would take
 
 Count = Annotated[int, Meta(ge=1)]
 _Positive = Annotated[float, Meta(gt=0)]
@@ -45,6 +46,10 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
             description="auto is the checkpoint's dtype, but vLLM runs float32 in half precision."
         ),
     ] = "auto"
+    quantization: Annotated[
+        str | None,
+        Meta(description="vLLM: quantize weights as they load, as with fp8 or fp8_per_channel."),
+    ] = None
     max_model_len: Annotated[
         Annotated[int, Meta(ge=-1)] | None,
         Meta(description="The most tokens in a prompt plus its sample. -1 is the most that fit."),
@@ -60,8 +65,13 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
         Meta(description="sampled: after temperature and filters. raw: the model's own."),
     ] = "sampled"
     witness_limit: Annotated[
-        _Positive | None, Meta(description="The largest witness gap to accept. Default: by dtype.")
+        _Positive | None,
+        Meta(description="The largest witness gap to accept. Default: by dtype."),
     ] = None
+    proved_swaps: Annotated[
+        list[str],
+        Meta(description="vLLM: further parts of a set-up that may swap weights in place."),
+    ] = []
     tmp_dir: Annotated[str | None, Meta(description="Where the engine puts temporary files.")] = (
         None
     )
@@ -141,6 +151,8 @@ def parse_settings(given: dict[str, Any]) -> WorkerSettings:
         raise SetupError(f"bad worker setting: {error}") from None
     if not isinstance(settings.hf_overrides, dict):
         raise SetupError("`hf_overrides` in engine_args must be a dictionary of config keys")
+    if settings.quantization and "quantization" in settings.engine_args:
+        raise SetupError("`quantization` is given twice; leave it out of engine_args")
     if settings.max_model_len == 0:
         raise SetupError("max_model_len is 0; give a length, or -1 for the most that fit")
     if settings.gpus and len(set(settings.gpus)) < settings.tp:

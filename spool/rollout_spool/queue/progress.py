@@ -36,6 +36,7 @@ class Origin(msgspec.Struct, frozen=True):
     weights_id: str | None  # None if the request follows its run: then each span names its own
     logprob_convention: str
     hf_overrides: dict[str, Any] = {}
+    quantization: str | None = None
 
 
 class Times(msgspec.Struct, omit_defaults=True):

@@ -74,6 +74,7 @@ class Provenance(msgspec.Struct, kw_only=True):
     engine_version: str | None = None
     engine_pid: int | None = None
     dtype: str | None = None
+    quantization: str | None = None  # of the checkpoint, or what the engine made of it
     hf_overrides: dict[str, Any] = {}  # what the worker changed in the weights' config
     attempt: int = 1  # how often an engine has begun on it, on any worker
     earlier_workers: list[str] = []  # others that drew some of its tokens

@@ -18,6 +18,7 @@ class Host(msgspec.Struct, frozen=True):
     wheel_cuda: tuple[int, int] | None
     gpu_vllm: bool
     triton: bool
+    nvcc: tuple[str, tuple[int, int] | None] | None
     python: str
     include: str
     has_header: bool
@@ -42,6 +43,20 @@ def check_host(python: str, env: Mapping[str, str], engine: str) -> Iterator[Fin
         yield _driver(host.driver_cuda, host.wheel_cuda, "fail" if needed else "warn")
     if host.triton:
         yield _compiler(host, "fail" if on_gpu and runs_vllm else "warn")
+    if host.nvcc and host.wheel_cuda:
+        yield _kernels(*host.nvcc, host.wheel_cuda, "fail" if on_gpu and runs_vllm else "warn")
+
+
+def _kernels(
+    nvcc: str, cuda: tuple[int, int] | None, wheel: tuple[int, int], lack: Literal["warn", "fail"]
+) -> Finding:
+    detail = f"FlashInfer's kernels are not installed, so it would build them with {nvcc}"
+    advice = "`rollout-spool setup --kernels` downloads them, which takes several GB."
+    if cuda and cuda[0] == wheel[0]:
+        return Finding("kernels", "warn", f"{detail}, for minutes at each fresh start", advice)
+    found = "of CUDA {}.{}".format(*cuda) if cuda else "broken"
+    detail += ", which is {}; the engine is built for CUDA {}.{}".format(found, *wheel)
+    return Finding("kernels", lack, detail, f"{advice} Or set CUDA_HOME to a toolkit that fits.")
 
 
 def _driver(

@@ -6,6 +6,7 @@ It imports neither torch nor Triton, which may be what is broken.
 import ctypes
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -40,6 +41,19 @@ def has_gpu_vllm() -> bool:
     return any("+cpu" not in found.version for found in metadata.distributions(name="vllm"))
 
 
+def compiles_with() -> tuple[str, tuple[int, ...] | None] | None:
+    """The nvcc that FlashInfer would run at start-up, found as vLLM finds it, and its CUDA."""
+    if find_spec("flashinfer") is None or find_spec("flashinfer_jit_cache"):
+        return None
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    on_path = None if home else shutil.which("nvcc")
+    if not (nvcc := on_path or shutil.which(os.path.join(home or "/usr/local/cuda", "bin/nvcc"))):
+        return None
+    said = subprocess.run([nvcc, "--version"], capture_output=True, errors="replace").stdout
+    release = re.search(r"release (\d+)\.(\d+)", said)
+    return nvcc, tuple(map(int, release.groups())) if release else None
+
+
 def compile_error(compiler: str, include: str) -> str | None:
     """Build a library that includes Python.h, with the flags that Triton builds its own with."""
     with tempfile.TemporaryDirectory() as folder:
@@ -62,6 +76,7 @@ def main() -> None:
         "wheel_cuda": wheel_cuda(),
         "gpu_vllm": has_gpu_vllm(),
         "triton": find_spec("triton") is not None,
+        "nvcc": compiles_with(),
         "python": sysconfig.get_python_version(),
         "include": include,
         "has_header": Path(include, "Python.h").exists(),

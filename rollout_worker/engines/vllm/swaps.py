@@ -1,0 +1,72 @@
+"""The set-ups in which vLLM takes new whole weights in place. Any other restarts the engine.
+
+A reload that goes wrong raises nothing, and the logprobs that follow look sound. So a set-up is
+named part by part, and each part needs a row of `PROVED`. This module does not import vLLM.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+_TABLE = "tests/families/test_table.py"
+_IMAGES = "tests/families/test_images.py"
+_CONTRACT = "tests/worker/contract/test_published.py"
+_QUANTIZED = "tests/worker/test_quantized.py"
+
+# The parts, and the test that swaps with them and counts the engine's starts.
+_EVIDENCE = {
+    "vllm:0.26 vllm:0.32 vllm:0.36 device:cpu": _CONTRACT,
+    # Not run. A GPU reloads by the same code, and each swap checks that every parameter was written
+    # where CUDA graphs read it. `make gpu-check` runs the test there.
+    "device:cuda tp:cuda": _CONTRACT,
+    "tp:cpu": "tests/worker/test_vllm.py",
+    "model:llama model:llama4 model:qwen2 model:qwen3 model:qwen3_moe model:qwen3_5 "
+    "model:qwen3_5_text model:qwen3_5_moe model:qwen2_5_vl model:qwen3_vl model:gemma3 "
+    "model:gemma4 model:mistral3 model:deepseek_v3 model:glm4_moe model:phi3 model:granite": _TABLE,
+    "model:qwen2_vl model:qwen3_vl_moe": _IMAGES,
+    "model:idefics3": "tests/worker/contract/test_with_images.py",
+    "quantized:cpu:fp8_per_channel quantized:cpu:compressed-tensors/float8 "
+    "quantized:cpu:compressed-tensors/int8 quantized:cpu:compressed-tensors/int4": _QUANTIZED,
+}
+PROVED = {part: test for parts, test in _EVIDENCE.items() for part in parts.split()}
+
+# Engine arguments that bear on where weights lie, or on what is computed from them ahead of time.
+# With offloading, for one, a reload writes to a buffer that the next pass fills with the old ones.
+ARGUMENTS = {
+    *("cpu_offload_gb", "cpu_offload_params", "offload_backend", "offload_group_size"),
+    *("offload_num_in_group", "offload_params", "offload_prefetch_step", "engram_config"),
+    *("enable_expert_parallel", "enable_ep_weight_filter", "expert_placement_strategy"),
+    *("all2all_backend", "kernel_config", "linear_backend", "moe_backend", "model_impl"),
+    *("additional_config", "quantization_config", "kv_cache_dtype", "dcp_q_replicate"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetUp:
+    release: str
+    device: str
+    model_type: str
+    compiled: bool = False
+    tp: int = 1
+    has_experts: bool = False
+    quantization: str | None = None
+    drafts: str | None = None
+    arguments: Collection[str] = ()  # those that differ from vLLM's defaults
+
+    def parts(self) -> Iterator[str]:
+        yield f"vllm:{self.release}"
+        yield f"device:{self.device}"
+        yield f"model:{self.model_type}"
+        if self.compiled and self.device != "cuda":  # a graph may hold the packed weights it traced
+            yield f"compiled:{self.device}"
+        if self.tp > 1:
+            yield f"tp:{self.device}"
+        if self.quantization:
+            yield f"quantized:{self.device}:{self.quantization}"
+        if self.quantization and self.has_experts:  # 0.32 frees what their CUDA graphs point to
+            yield f"quantized-experts:{self.device}:{self.quantization}"
+        if self.drafts:
+            yield f"drafts:{self.drafts}"
+        yield from (f"argument:{name}" for name in sorted(ARGUMENTS.intersection(self.arguments)))
+
+    def unproved(self, also_proved: Collection[str] = ()) -> list[str]:
+        return [part for part in self.parts() if part not in PROVED and part not in also_proved]
