@@ -94,7 +94,7 @@ class Supervisor:
         self._event_at = self._reported_at = -math.inf
         self._steps = self._tokens = 0
         self._token_rate = Rate(window_s=30)
-        self._public_settings = provenance.public_settings(settings)
+        self._public_settings = {"settings": provenance.public_settings(settings)}
         self._last_complaint = ""
 
     def stop(self, cause: str, within_s: float) -> None:
@@ -153,9 +153,8 @@ class Supervisor:
             self._sleep_control.look(busy=bool(self._work.jobs))
             self._intake.review_claims(taking=(taking := self._is_taking()))
             if taking:
-                soon_s = self._intake.take_share(
-                    self._capacity(), 0 if arrived else self._sleep_s / 2
-                )
+                list_every_s = 0 if arrived else self._sleep_s / 2
+                soon_s = self._intake.take_share(self._capacity(), list_every_s)
                 self._sleep_s = min(self._sleep_s, soon_s)
             self._intake.make_way(for_sleep=self._sleep_control.wanted)
             self._end_what_is_due()
@@ -237,11 +236,10 @@ class Supervisor:
     def _status(self) -> WorkerStatus:
         engine, jobs = self.engine, self._work.jobs
         state = _STATES.get(engine.phase, "busy" if jobs else "idle")
+        cannot_load = self._load_backoff.failed and not jobs and state != "sleeping"
         if self._stop_cause:
             state = "draining"
-        elif engine.start_failure or (
-            self._load_backoff.failed and not jobs and state != "sleeping"
-        ):
+        elif engine.start_failure or cannot_load:
             state = "failed"
         held = sum(job.sequences_left for job in jobs)
         trouble = engine.start_failure.message if engine.start_failure else self._load_backoff.cause
@@ -274,8 +272,5 @@ class Supervisor:
             engine_restarts=max(0, engine.starts - 1),
             tokens_per_s=self._token_rate(self._tokens, time.monotonic()),
             recent_errors=tuple(self._results.recent_errors),
-            provenance={
-                "settings": self._public_settings,
-                **(engine.info.stack if engine.info else {}),
-            },
+            provenance=(engine.info.stack if engine.info else {}) | self._public_settings,
         )

@@ -176,14 +176,11 @@ def split(whole: Draft, request_id: str, count: int, *, spread: bool) -> dict[st
     seed = secrets.randbits(53) if outline.seed is None else outline.seed
     # Part ids are never reused, so what is left of an earlier batch cannot pass for this one.
     stem = f"{request_id[:120]}.{nonce()}"
-    return {
-        f"{stem}.{index}": _checked(
-            whole.select(
-                slice(first, end), seed=seed, part=Part(request_id, outline.first_prompt + first)
-            )
-        )
-        for index, (first, end) in enumerate(pairwise(bounds))
-    }
+    parts = {}
+    for index, (first, end) in enumerate(pairwise(bounds)):
+        part = Part(request_id, outline.first_prompt + first)
+        parts[f"{stem}.{index}"] = _checked(whole.select(slice(first, end), seed=seed, part=part))
+    return parts
 
 
 def _first_rows(sizes: list[int], count: int, most_rows: int) -> Iterator[int]:

@@ -22,14 +22,10 @@ def partial(spool: Spool, request_id: str) -> Result | None:
     """
     while (file := claims.find(spool, request_id)) and claims.is_open(spool, file):
         with ignoring_gone(), file.folder.reader(file.name) as stream:  # else it has just moved
-            data, mtime_ns = (
-                stream.read(request.MAX_BYTES + 1),
-                os.fstat(stream.fileno()).st_mtime_ns,
-            )
-            key = progress.request_key(request.digest(data), mtime_ns)
-            return _as_result(
-                request_id, request.parse(data), progress.read(spool, request_id, key)
-            )
+            data = stream.read(request.MAX_BYTES + 1)
+            key = progress.request_key(request.digest(data), os.fstat(stream.fileno()).st_mtime_ns)
+            saved = progress.read(spool, request_id, key)
+            return _as_result(request_id, request.parse(data), saved)
     return None
 
 

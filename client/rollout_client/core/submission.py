@@ -43,7 +43,7 @@ class Summaries:
         self.by_id[summary.request_id] = summary
         if len(self.by_id) >= self._sweep_at:
             with suppress(OSError):  # the request is queued, so its id must reach the caller
-                for request_id in claims.absent(spool, set(self.by_id)):
+                for request_id in set(self.by_id) - claims.all_ids(spool):
                     self.by_id.pop(request_id, None)
             self._sweep_at = max(_SUMMARIES_BEFORE_A_SWEEP, 2 * len(self.by_id))
 

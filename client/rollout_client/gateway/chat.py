@@ -11,11 +11,7 @@ from typing import Any
 import msgspec
 
 from rollout_client.agents.bridge import MovedMessageError, Reply, bridge
-from rollout_client.agents.parse import (
-    PROMPT_TAIL,
-    call_opening,
-    decode,
-)
+from rollout_client.agents.parse import PROMPT_TAIL, call_opening, decode
 from rollout_client.gateway.call import Call, as_events, node_of, tokenized
 from rollout_client.gateway.history import History, Node, Prompt
 from rollout_client.gateway.images import check_sizes, on_image_thread, take_images

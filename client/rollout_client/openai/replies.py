@@ -81,10 +81,7 @@ def reply_message(
     )
     last = "content" if message["content"] else "reasoning_content"
     if last in message:
-        ending, keep = (
-            decode(tokenizer, sampled[-1:], True),
-            body.include_stop_str_in_output,
-        )
+        ending, keep = (decode(tokenizer, sampled[-1:], True), body.include_stop_str_in_output)
         message[last] = cut_at_stop(message[last], ending, stop_reason, keep)
     if "tool_calls" in message and not body.parallel_tool_calls:
         message["tool_calls"] = message["tool_calls"][:1]

@@ -84,10 +84,7 @@ def _image_probe(processor: Any) -> tuple[str, Any, int] | None:
         except RequestError:
             return None
     inputs = processor(
-        text=[f"{text} {_WRITTEN}"],
-        images=[[image]],
-        add_special_tokens=False,
-        return_tensors="pt",
+        text=[f"{text} {_WRITTEN}"], images=[[image]], add_special_tokens=False, return_tensors="pt"
     )
     count = len(tokenizer.encode(f" {_WRITTEN}", add_special_tokens=False))
     return images.to_data_url(file.getvalue()), inputs, count

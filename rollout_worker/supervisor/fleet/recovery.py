@@ -79,8 +79,7 @@ class ClaimRecovery:
 
     def _requeue(self, worker_id: str) -> None:
         for file in claims.held_by(self._spool, worker_id):
-            tag = {"request_id": file.request_id}
-            log.warning("%s is dead; requeueing request %r", worker_id, file.request_id, extra=tag)
+            log.warning("%s is dead; requeueing %r", worker_id, file.request_id, extra=file.tag)
             progress.mark_lost(self._spool, file.request_id, file.claim_id)
             if not claims.hand_back(self._spool, file):
                 claims.clear_late_progress(self._spool, file.request_id)

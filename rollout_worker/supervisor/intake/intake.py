@@ -50,13 +50,8 @@ class Intake:
     ) -> None:
         self.backlog = Backlog()
         self.claimed_at = 0.0
-        self._spool = spool
-        self._worker_id = worker_id
-        self._work = work
-        self._results = results
-        self._fleet = fleet
-        self._us = us
-        self._clock = clock
+        self._spool, self._worker_id, self._clock = spool, worker_id, clock
+        self._work, self._results, self._fleet, self._us = work, results, fleet, us
         self._claims = spool.claimed / worker_id
         self._claims_listing, self._listing = Listing(self._claims), Listing(spool.requests)
         self._listed_at = self._reviewed_at = self._session_at = -math.inf
@@ -193,9 +188,8 @@ class Intake:
         except OSError as error:
             log.warning("cannot read request %r: %s", file.request_id, error)
             parsed = Parsed()
-        if parsed.error and not (
-            self._is_unfinished(parsed) or self._is_for_a_later_release(parsed)
-        ):
+        may_pass = self._is_unfinished(parsed) or self._is_for_a_later_release(parsed)
+        if parsed.error and not may_pass:
             self._results.fail(file, parsed.digest, parsed.error)
             return None
         if not (parsed.content and parsed.head and parsed.digest and parsed.stat):

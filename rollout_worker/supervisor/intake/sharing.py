@@ -18,10 +18,7 @@ class Sharing:
     def __init__(
         self, spool: Spool, engine: EngineManager, work: Dispatcher, clock: Callable[[], float]
     ) -> None:
-        self._spool = spool
-        self._engine = engine
-        self._work = work
-        self._clock = clock
+        self._spool, self._engine, self._work, self._clock = spool, engine, work, clock
         self._found: dict[str, Weights | None] = {}  # by weights key
         self._forget_at = 0.0
 

@@ -50,11 +50,8 @@ class Dispatcher:
         source: Provenance,
         clock: Callable[[], float],
     ) -> None:
-        self._engine = engine
-        self._results = results
-        self._backoff = backoff
-        self._source = source
-        self._clock = clock
+        self._engine, self._results, self._backoff = engine, results, backoff
+        self._source, self._clock = source, clock
         self._attempt_ids = itertools.count()
         self._in_engine: dict[int, Job] = {}  # by attempt id
         self._load_failures: Counter[str] = Counter()  # by weights id

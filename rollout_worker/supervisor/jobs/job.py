@@ -99,14 +99,10 @@ class Job:
         self.origin, self.samples = self.saved.origin, self.saved.samples
         self.prompt_token_ids = self.saved.prompt_token_ids
         self.earlier_workers = self.saved.workers
+        self.tag = self.file.tag
         self.is_background = self.request.priority == BACKGROUND_PRIORITY
         self._packs = array_record.is_wanted(self.request)
         self._columns = result_columns(self.request)
-
-    @property
-    def tag(self) -> dict[str, str]:
-        """The `extra` of a log message about it."""
-        return {"request_id": self.file.request_id}
 
     @property
     def in_engine(self) -> bool:

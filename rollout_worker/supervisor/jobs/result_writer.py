@@ -30,10 +30,6 @@ _RETRY_S = 0.5
 _QUICK_S, _SLOW_S = 0.003, 1.0
 
 
-def _tag(file: RequestFile) -> dict[str, str]:
-    return {"request_id": file.request_id}
-
-
 def _in_pieces(result: Result) -> Iterator[bytes]:
     """A result's JSON, in pieces. To join many samples would hold up the heartbeat."""
     fields = {name: getattr(result, name) for name in Result.__struct_fields__}
@@ -91,13 +87,8 @@ class ResultWriter:
         self._add(file, _encode(result))
 
     def fail(self, file: RequestFile, digest: str | None, error: RolloutError) -> None:
-        log.warning(
-            "request %r failed (%s): %s",
-            file.request_id,
-            error.code,
-            error.message,
-            extra=_tag(file),
-        )
+        why = error.code, error.message
+        log.warning("request %r failed (%s): %s", file.request_id, *why, extra=file.tag)
         self.errors += 1
         error = error_for(error.code, error.message, error.detail or traceback_tail(error))
         record = error_record(file.request_id, digest, error)
@@ -127,10 +118,10 @@ class ResultWriter:
             if worker_id:
                 claims.hand_over(self._spool, file, worker_id)
             else:
-                log.info("handing back request %r", file.request_id, extra=_tag(file))
+                log.info("handing back request %r", file.request_id, extra=file.tag)
                 claims.hand_back(self._spool, file)
         except OSError as error:
-            log.error("cannot hand back request %r: %s", file.request_id, error, extra=_tag(file))
+            log.error("cannot hand back request %r: %s", file.request_id, error, extra=file.tag)
 
     def forget(self, job: Job) -> None:
         """The job's claim is gone. If it has ended, a save that came too late must not stay."""
@@ -193,10 +184,8 @@ class ResultWriter:
             stem = claims.settle(self._spool, file, *record)
         except OSError as error:
             if not self._failing:
-                log.error(
-                    "cannot answer request %r yet: %s", file.request_id, error, extra=_tag(file)
-                )
+                log.error("cannot answer %r yet: %s", file.request_id, error, extra=file.tag)
             return error
         outcome = "answered request %r" if stem else "request %r is no longer ours to answer"
-        log.info(outcome, file.request_id, extra=_tag(file))
+        log.info(outcome, file.request_id, extra=file.tag)
         return stem

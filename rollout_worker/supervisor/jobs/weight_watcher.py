@@ -30,10 +30,7 @@ class WeightWatcher:
     def __init__(
         self, spool: Spool, engine: EngineManager, work: Dispatcher, clock: Callable[[], float]
     ) -> None:
-        self._spool = spool
-        self._engine = engine
-        self._work = work
-        self._clock = clock
+        self._spool, self._engine, self._work, self._clock = spool, engine, work, clock
         self._failing: dict[Job, tuple[float, float]] = {}  # when to look again, and to give up
         self._followed_at = self._prefetched_at = -math.inf
         self._prefetched: str | None = None
@@ -96,10 +93,8 @@ class WeightWatcher:
 
     def _prefetch(self, loaded: Weights) -> None:
         with suppress(WeightsError):  # a request for them will be told
-            if (newest := manifest.newest(loaded.location)) not in (
-                loaded.location,
-                self._prefetched,
-            ):
+            newest = manifest.newest(loaded.location)
+            if newest not in (loaded.location, self._prefetched):
                 self._prefetched = newest
                 self._engine.send(ipc.Prefetch(self._identify(newest)))
 

@@ -9,19 +9,23 @@ makes the request's one answer. From then on anyone can deliver it, any number o
 at any step loses nothing, and a worker that lost its claim cannot answer.
 """
 
+import errno
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
+from typing import TypeVar
 
 import msgspec
 
 from rollout_spool.errors import CancelledError
-from rollout_spool.fs.files import Folder, nonce
+from rollout_spool.fs.files import Folder, is_gone, nonce
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import progress
 from rollout_spool.records.result import error_record
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,11 @@ class RequestFile:
     def claim_id(self) -> str:
         """Tells this claim on the request from every other."""
         return self.name.rpartition(".")[2]
+
+    @property
+    def tag(self) -> dict[str, str]:
+        """The `extra` of a log message about it."""
+        return {"request_id": self.request_id}
 
 
 def _unique(request_id: str) -> str:
@@ -68,12 +77,36 @@ def held_by(spool: Spool, worker_id: str) -> list[RequestFile]:
     return listed_in(folder, folder.names())
 
 
-def open_requests(spool: Spool) -> Iterator[RequestFile]:
-    """Those that wait, then those that are claimed. One that is handed back meanwhile is missed."""
-    for request_id in spool.ids(spool.requests.names()):
-        yield waiting(spool, request_id)
+def listings(spool: Spool, *, ended: bool = True) -> Iterator[list[RequestFile]]:
+    """Each folder's requests, in the order in which files move, and so ending with the records.
+
+    Only a request that is handed back meanwhile is missed, and a second round finds it.
+    """
+    yield [waiting(spool, request_id) for request_id in spool.ids(spool.requests.names())]
     for worker_id in holders(spool):
-        yield from held_by(spool, worker_id)
+        yield held_by(spool, worker_id)
+    if ended:
+        yield [RequestFile(_id_of(s), spool.settling, f"{s}.request") for s in undelivered(spool)]
+        answered = spool.ids(spool.results.names())
+        yield [RequestFile(each, spool.results, spool.file_name(each)) for each in answered]
+
+
+def open_requests(spool: Spool) -> Iterator[RequestFile]:
+    return chain.from_iterable(listings(spool, ended=False))
+
+
+def read_each(
+    walk: Callable[[], Iterable[RequestFile]], read: Callable[[RequestFile], T]
+) -> Iterator[T]:
+    """Read each file once. One that slips away from the first round is caught by the second."""
+    done: set[RequestFile] = set()
+    for place in (place for _ in range(2) for place in walk() if place not in done):
+        try:
+            yield read(place)
+            done.add(place)
+        except OSError as error:  # a link or a FIFO is never served
+            if not (is_gone(error) or error.errno in (errno.ELOOP, errno.EINVAL)):
+                raise
 
 
 def listed_in(folder: Folder, names: list[str]) -> list[RequestFile]:
@@ -186,13 +219,17 @@ def find(spool: Spool, request_id: str, *, sure: bool = True) -> RequestFile | N
     return None
 
 
-def absent(spool: Spool, request_ids: set[str]) -> set[str]:
-    """Those that `find` would not find, in the same two rounds for them all."""
+def unfinished_ids(spool: Spool) -> set[str]:
+    """Those that have no record in results/ yet. It takes two rounds, as `find` does."""
+    ids: set[str] = set()
     for _ in range(2):
-        request_ids = request_ids - {place.request_id for place in open_requests(spool)}
-        request_ids -= set(map(_id_of, undelivered(spool)))
-        request_ids -= set(spool.ids(spool.results.names()))
-    return request_ids
+        ids.update(place.request_id for place in open_requests(spool))
+        ids.update(map(_id_of, undelivered(spool)))
+    return ids
+
+
+def all_ids(spool: Spool) -> set[str]:
+    return unfinished_ids(spool) | set(spool.ids(spool.results.names()))
 
 
 def is_open(spool: Spool, place: RequestFile | None) -> bool:

@@ -140,7 +140,7 @@ def _requests(spool: Spool) -> Iterator[_Item]:
     results = {name: info for name, info in results.items() if authorship.is_result(spool, name)}
     saved = _stats(spool.progress)
     issued = _by_id(spool, _files(spool.tickets))
-    unfinished = _unfinished(spool)
+    unfinished = claims.unfinished_ids(spool)
     for request_id, info in issued.items():
         if not (parts := _parts(spool, request_id)):
             continue
@@ -178,16 +178,6 @@ def _requests(spool: Spool) -> Iterator[_Item]:
 
 def _by_id(spool: Spool, files: _Stats) -> _Stats:
     return {request_id: files[spool.file_name(request_id)] for request_id in spool.ids([*files])}
-
-
-def _unfinished(spool: Spool) -> set[str]:
-    ids: set[str] = set()
-    for _ in range(2):  # as in `claims.find`: in the order in which files move, and once more
-        ids.update(spool.ids(spool.requests.names()))
-        for worker_id in claims.holders(spool):
-            ids.update(place.request_id for place in claims.held_by(spool, worker_id))
-        ids.update(stem.rpartition(".")[0] for stem in claims.undelivered(spool))
-    return ids
 
 
 def _parts(spool: Spool, request_id: str) -> list[tickets.RequestSummary]:

@@ -5,18 +5,19 @@ what is young or named. It renames the rest aside, and puts back any that was st
 So either the sweep sees the stamp, or the other side sees that the file is gone, and writes it.
 """
 
-import errno
 import os
 import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 from rollout_spool.errors import SetupError
-from rollout_spool.fs.files import Folder, ignoring_gone, is_gone, nonce
+from rollout_spool.fs.files import ignoring_gone, nonce
 from rollout_spool.fs.layout import Spool
 from rollout_spool.prompts import images
 from rollout_spool.queue import claims
+from rollout_spool.queue.claims import RequestFile
 from rollout_spool.upkeep import authorship
 
 _NAMED = re.compile(rb"sha256(?::|\\u003[aA])([0-9a-f]{64})")
@@ -76,36 +77,22 @@ def remove(spool: Spool, name: str, seen: os.stat_result) -> bool:
 
 def needed(spool: Spool) -> set[str]:
     """The keys of the images that a request names, or a result that has not been collected."""
-    keys, read = set[str](), set[tuple[Folder, str]]()
-    for _ in range(2):  # a file that slips away from one look is caught by the next
-        for folder, name in _holders(spool):
-            if (folder, name) in read:
-                continue
-            try:
-                keys.update(_named_in(folder, name))
-                read.add((folder, name))
-            except OSError as error:
-                if not (is_gone(error) or error.errno in (errno.ELOOP, errno.EINVAL)):
-                    raise
-    return keys
+    return set[str]().union(*claims.read_each(lambda: _holders(spool), _named_in))
 
 
-def _holders(spool: Spool) -> Iterator[tuple[Folder, str]]:
-    """In the order in which files move."""
-    yield from ((spool.tmp, name) for name in spool.tmp.names() if authorship.is_temp_file(name))
-    yield from ((spool.requests, name) for name in spool.requests.names())
-    for worker_id in claims.holders(spool):
-        yield from ((place.folder, place.name) for place in claims.held_by(spool, worker_id))
-    yield from ((spool.settling, name) for name in spool.settling.names())
-    for request_id in spool.ids(spool.results.names()):
-        if authorship.is_result(spool, request_id):
-            yield spool.results, spool.file_name(request_id)
+def _holders(spool: Spool) -> Iterator[RequestFile]:
+    staged = filter(authorship.is_temp_file, spool.tmp.names())
+    yield from (RequestFile("", spool.tmp, name) for name in staged)
+    for place in chain.from_iterable(claims.listings(spool)):
+        if place.folder != spool.results or authorship.is_result(spool, place.request_id):
+            yield place
 
 
-def _named_in(folder: Folder, name: str) -> Iterator[str]:
+def _named_in(place: RequestFile) -> set[str]:
     """By its bytes, so that it may be any size or format, or a later release's."""
-    text = b""
-    with folder.reader(name) as file:
+    keys, text = set[str](), b""
+    with place.folder.reader(place.name) as file:
         while piece := file.read(_PIECE_BYTES):
             text = text[-_OVERLAP_BYTES:] + piece.replace(b"\0", b"")  # UTF-16 too
-            yield from map(bytes.decode, _NAMED.findall(text))
+            keys.update(map(bytes.decode, _NAMED.findall(text)))
+    return keys

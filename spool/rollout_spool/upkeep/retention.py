@@ -6,7 +6,6 @@ makes that visible (a request, a manifest, a pin), then removes any such folders
 pruner sees the need, or its rename fails, or the other side sees that the version is gone.
 """
 
-import errno
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ from dataclasses import dataclass, replace
 from rollout_spool.checkpoints import pins, weights
 from rollout_spool.checkpoints.manifest import read_manifest, sibling, version_name, versions_in
 from rollout_spool.errors import RequestError, SetupError, WeightsError
-from rollout_spool.fs.files import Folder, ignoring_gone, is_gone, nonce
+from rollout_spool.fs.files import Folder, ignoring_gone, nonce
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import claims, tickets
 from rollout_spool.records import request_head
@@ -176,26 +175,16 @@ def _asked_for(spool: Spool) -> Iterator[tuple[str, bool]]:
                     yield asked
                 if len(ticket.parts) > 1:
                     parts |= {part.request_id: asked for part in ticket.parts}
-    read: set[claims.RequestFile] = set()
-    # A file that slips away from one look is caught by the next, whichever way it moved.
-    for _ in range(2):
-        for place in claims.open_requests(spool):
-            if place not in read and (need := parts.get(place.request_id) or _read(spool, place)):
-                read.add(place)
-                yield need
 
-
-def _read(spool: Spool, place: claims.RequestFile) -> tuple[str, bool] | None:
-    try:
-        with place.folder.reader(place.name) as file:
-            asked = request_head.read(file)
-    except RequestError:
+    def read(place: claims.RequestFile) -> tuple[str, bool] | None:
+        if place.request_id in parts:
+            return parts[place.request_id]
+        with suppress(RequestError), place.folder.reader(place.name) as file:
+            head = request_head.read(file)
+            return weights.locate(head.weights_dir, spool.root), head.follow
         return None
-    except OSError as error:
-        if is_gone(error) or error.errno in (errno.ELOOP, errno.EINVAL):  # never to be served
-            return None
-        raise
-    return weights.locate(asked.weights_dir, spool.root), asked.follow
+
+    yield from filter(None, claims.read_each(lambda: claims.open_requests(spool), read))
 
 
 def _abandoned(run: Folder, now: float) -> Iterator[Folder]:
