@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, cast
 
+import PIL.Image
 from PIL.Image import Image
 
 from rollout_spool.errors import RequestError
@@ -14,6 +15,8 @@ from rollout_worker.model import Model
 from rollout_worker.runner.pixel_budget import PixelBudget
 
 _budget = PixelBudget()
+# malloc keeps smaller blocks for the thread that freed them, so each thread would hold a budget.
+PIL.Image.core.set_block_size(64 * 2**20)
 
 
 class PromptImages:

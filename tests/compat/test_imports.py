@@ -12,12 +12,7 @@ from tests.support import BIN, REPO
 
 
 def test_the_import_contracts_hold():
-    command = [
-        BIN / "lint-imports",
-        "--no-cache",
-        "--config",
-        Path(__file__).with_name("imports.ini"),
-    ]
+    command = [BIN / "lint-imports", "--no-cache", Path(__file__).with_name("imports.ini")]
     done = subprocess.run(command, cwd=REPO, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

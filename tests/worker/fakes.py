@@ -7,7 +7,7 @@ from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.queue import progress
 from rollout_spool.queue.claims import RequestFile
 from rollout_spool.records.request import Request
-from rollout_spool.records.result import Provenance
+from rollout_spool.records.result import Provenance, Span
 from rollout_worker import ipc
 from rollout_worker.supervisor.engine.manager import EngineManager
 from rollout_worker.supervisor.jobs.dispatcher import Dispatcher
@@ -118,6 +118,7 @@ class Bench:
 def tokens(job, start, token_ids, *, index=0, last=False):
     reason = "length" if last else None
     logprobs = [-1.0] * len(token_ids)
-    return ipc.Stepped(
-        [ipc.Output(job.attempt_id, index, start, token_ids, logprobs, finish_reason=reason)]
-    )
+    output = ipc.Output(job.attempt_id, index, start, token_ids, logprobs, finish_reason=reason)
+    if job.request.follow:
+        output.spans = [Span(start, start + len(token_ids), OLD.version, OLD.weights_id)]
+    return ipc.Stepped([output])

@@ -9,7 +9,7 @@ from rollout_client.agents.episode import Episode, Turn
 from rollout_spool.records.result import Result, Span
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Tensors:
     """Arrays of [row, token]. Each sample is its prompt and then its completion.
 
@@ -19,9 +19,9 @@ class Tensors:
 
     input_ids: Any
     attention_mask: Any = None  # unless packed: with one, transformers attends across samples
-    completion_mask: Any
-    logprobs: Any
-    prompt_index: Any  # [sample]: which prompt, counted through all the results, or which episode
+    completion_mask: Any = None
+    logprobs: Any = None
+    prompt_index: Any = None  # [sample]: which episode, or which prompt of all the results
     position_ids: Any = None  # if packed
     cu_seqlens: Any = None  # if packed: where each sample starts, and where the last ends
     routed_experts: Any = None  # [row, token, layer, k]; -1 for a token that no model has read

@@ -23,8 +23,10 @@ def encode(tokenizer: Any, prompt: Prompt, template: dict[str, Any]) -> list[int
 class Tokenizer:
     """`encode` and `decode` may run on two threads at once. Tokenizing releases the GIL."""
 
-    def __init__(self, folder: str, trusted: bool) -> None:
-        self._tokenizer = tokenizing.load(AutoTokenizer, folder, trust_remote_code=trusted)
+    def __init__(self, folder: str, trust_remote_code: bool) -> None:
+        self._tokenizer = tokenizing.load(
+            AutoTokenizer, folder, trust_remote_code=trust_remote_code
+        )
         self.encode = partial(encode, self._tokenizer)
         eos = self._tokenizer.eos_token_id
         self.eos_ids: frozenset[int] = frozenset([] if eos is None else [eos])

@@ -31,8 +31,8 @@ episode = Episode()
 episode.add_sample(result := client.generate([[4, 0]], follow=True, timeout=120, **usual))
 (folder / "buffer.pickle").write_bytes(pickle.dumps((result, episode, newest, client)))
 
-for name, options in {"lists": {"follow": True}, "arrays": {"arrays": True}}.items():
-    client.submit([[5000, 0]], request_id=name, **usual, **options)
+for name in "lists", "arrays":
+    client.submit([[5000, 0]], request_id=name, follow=True, arrays=name == "arrays", **usual)
     while not len(client.partial(name).completions[0][0]):
         time.sleep(0.02)
 
