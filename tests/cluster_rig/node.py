@@ -26,7 +26,7 @@ hostname localhost
 _PENDING = """
 import sys
 from rollout_client.pools.pending import PendingWorkers
-from rollout_spool.layout import Spool
+from rollout_spool.fs.layout import Spool
 print(PendingWorkers(Spool(sys.argv[1])).reason())
 assert "ray" not in sys.modules
 """
