@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,19 @@ from transformers import PreTrainedModel
 from rollout_client.publishing import tensors
 from rollout_client.publishing.source import Source, Stream
 from rollout_client.publishing.witness import record_witness
-from rollout_spool.checkpoints import weights
+from rollout_spool.checkpoints import lora, weights
+from rollout_spool.checkpoints.configs import quantization_of
 from rollout_spool.checkpoints.manifest import FILE_NAME
 from rollout_spool.errors import WeightsError
 from rollout_spool.prompts.vision_models import BACKEND_FILE
 
 State = dict[str, torch.Tensor]
 
+BITSANDBYTES = "bitsandbytes"
+
 _WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
 _BLOCK = re.compile(r".*?\.\d+\.")
+_OF_AN_ADAPTER = re.compile(r"\.lora_\w+\.")
 
 
 def unwrap(model: Any) -> Any:
@@ -37,13 +41,40 @@ def unwrap(model: Any) -> Any:
         )
     if any("_fsdp_wrapped_module" in n or hasattr(p, "ds_id") for n, p in model.named_parameters()):
         raise WeightsError(
-            "FSDP1 and ZeRO-3 are not supported: save the model and publish the folder"
+            "a model under FSDP1 or ZeRO-3 cannot be published: use FSDP2 or ZeRO-2, or save the "
+            "model and publish the folder"
         )
     return model
 
 
 def is_sharded(model: Any) -> bool:
     return any(isinstance(tensor, DTensor) for tensor in model.state_dict().values())
+
+
+def class_of(model: Any) -> Any:
+    """FSDP2 gives a model a new class, which derives from its own."""
+    return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
+
+
+def has_plain_adapter(model: Any) -> bool:
+    configs = getattr(model, "peft_config", None)
+    return bool(configs and not lora.unserved_option(configs[_active_adapter(model)].to_dict()))
+
+
+def under_adapter(model: Any) -> tuple[Any, State]:
+    """The transformers model, and its tensors as they would be named without any adapter."""
+    inner = model if isinstance(model, PreTrainedModel) else model.get_base_model()
+    own = {name: t for name, t in _state(inner).items() if not _OF_AN_ADAPTER.search(name)}
+    return inner, _to_save(inner, {n.replace(".base_layer.", "."): t for n, t in own.items()})
+
+
+def from_base(model: Any, state: State, tokenizer: Any) -> Source:
+    """A checkpoint of what `under_adapter` gives, under the names that it has in memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        _save_config(model, folder, tensors.main_dtype(state.items()))
+        files = _with_tokenizer(folder, tokenizer)
+    files[weights.SINGLE_FILE] = _stream(state, lambda s: s, lambda _, tensor: tensor.dtype)
+    return Source(files)
 
 
 def from_model(model: Any, tokenizer: Any, dtype: torch.dtype | None, *, witness: bool) -> Source:
@@ -54,23 +85,17 @@ def from_model(model: Any, tokenizer: Any, dtype: torch.dtype | None, *, witness
     is_adapter = bool(getattr(model, "peft_config", None))
     if tokenizer is None and not is_adapter:
         raise WeightsError("a model is published with its tokenizer: publish(model, tokenizer)")
+    if not is_adapter and quantization_of(model.config):
+        raise WeightsError("a quantized model must be saved first; publish the folder")
     source = Source(witness=record_witness(model, tokenizer, dtype) if witness else None)
-    state = _adapter_state(model) if is_adapter else _model_state(model)
+    state = _adapter_state(model) if is_adapter else _to_save(model, _state(model))
     cast = tensors.cast_rule(dtype, state.items(), None if is_adapter else model)
     with tempfile.TemporaryDirectory() as folder:
         if is_adapter:
             source.base = _save_adapter_config(model, folder)
         else:
             _save_config(model, folder, dtype or tensors.main_dtype(state.items()))
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-        if getattr(getattr(tokenizer, "image_processor", None), "backend", None) == "pil":
-            Path(folder, BACKEND_FILE).write_text('{"backend": "pil"}\n')
-        for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
-            name = path.relative_to(folder).as_posix()
-            if not re.match(FILE_NAME, name):
-                raise WeightsError(f"the tokenizer saves {name}, which a checkpoint cannot hold")
-            source.files[name] = Stream.of_bytes(path.read_bytes())
+        source.files = _with_tokenizer(folder, tokenizer)
     if is_adapter:
         source.files[weights.ADAPTER_FILE] = _stream(state, lambda s: s, cast)
     else:
@@ -82,31 +107,53 @@ def from_model(model: Any, tokenizer: Any, dtype: torch.dtype | None, *, witness
     return source
 
 
+def whole_blocks(state: State) -> Iterator[State]:
+    """One block at a time is gathered. With a sharded model, every rank must read to the end."""
+    return ({name: _gathered(t.detach()) for name, t in block.items()} for block in _blocks(state))
+
+
+def _with_tokenizer(folder: str, tokenizer: Any) -> dict[str, Stream]:
+    """Save the tokenizer into the folder, and return all that the folder then holds."""
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if getattr(getattr(tokenizer, "image_processor", None), "backend", None) == "pil":
+        Path(folder, BACKEND_FILE).write_text('{"backend": "pil"}\n')
+    files = {}
+    for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+        name = path.relative_to(folder).as_posix()
+        if not re.match(FILE_NAME, name):
+            raise WeightsError(f"the tokenizer saves {name}, which a checkpoint cannot hold")
+        files[name] = Stream.of_bytes(path.read_bytes())
+    return files
+
+
 def _stream(state: State, as_saved: Callable[[State], State], cast: tensors.Cast) -> Stream:
+    def named(blocks: Iterable[State]) -> tensors.Named:
+        return (item for block in blocks for item in as_saved(block).items())
+
+    empty = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in state.items()}
+    return tensors.stream(named(_blocks(empty)), named(whole_blocks(state)), cast)
+
+
+def _blocks(state: State) -> Iterable[State]:
     blocks: dict[str, State] = defaultdict(dict)
     for name, tensor in state.items():
         blocks[match[0] if (match := _BLOCK.match(name)) else name][name] = tensor
-
-    def each(whole: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-        for block in blocks.values():  # one block at a time is gathered and converted
-            yield from as_saved({name: whole(t.detach()) for name, t in block.items()}).items()
-
-    outline = each(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
-    return tensors.stream(outline, each(_gathered), cast)
+    return blocks.values()
 
 
 def _gathered(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    on_device: Any = tensor.to(tensors.compute_device(tensor))  # NCCL gathers no CPU tensors
+    return on_device.full_tensor()
 
 
 def _state(model: Any) -> State:
     return {_WRAPPERS.sub("", n): t for n, t in model.state_dict(keep_vars=True).items()}
 
 
-def _model_state(model: Any) -> State:
-    if getattr(model.config, "quantization_config", None):
-        raise WeightsError("a quantized model must be saved first; publish the folder")
-    state = _state(model)
+def _to_save(model: Any, state: State) -> State:
     tied = [n for n, to in model.all_tied_weights_keys.items() if state.get(n) is state.get(to)]
     skipped = {*tied, *(model._keys_to_ignore_on_save or ())}
     return {name: tensor for name, tensor in state.items() if name not in skipped}
@@ -135,7 +182,9 @@ def _save_adapter_config(model: Any, folder: str) -> str:
             setattr(config, name, sorted(value))
     config.save_pretrained(folder)
     base = config.base_model_name_or_path
-    return weights.locate(base, os.getcwd()) if base else ""
+    location = weights.locate(base, os.getcwd()) if base else ""
+    is_pinned = location and config.revision and not os.path.isabs(location)
+    return f"{location}@{config.revision}" if is_pinned else location
 
 
 def _save_config(model: Any, folder: str, dtype: torch.dtype) -> None:
@@ -143,7 +192,7 @@ def _save_config(model: Any, folder: str, dtype: torch.dtype) -> None:
     for part in config, *(getattr(config, name) for name in config.sub_configs):
         if part is not None:
             part.dtype = tensors.dtype_name(dtype)
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.architectures = [class_of(model).__name__]
     if model.is_remote_code():
         from transformers.dynamic_module_utils import custom_object_save
 

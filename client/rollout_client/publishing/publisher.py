@@ -4,9 +4,13 @@ import logging
 import os
 import threading
 from collections import defaultdict
+from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
+
+import msgspec
 
 from rollout_client.publishing.ownership import check_still_ours
 from rollout_spool.checkpoints import weights
@@ -18,6 +22,7 @@ from rollout_spool.records.request import check_id
 from rollout_spool.upkeep import retention
 
 if TYPE_CHECKING:  # these need numpy or torch, so they are imported on first use
+    from rollout_client.publishing.base_check import BaseCheck
     from rollout_client.publishing.ranks import Ranks
     from rollout_client.publishing.source import Source
     from rollout_client.publishing.weights_copy import WeightsCopy
@@ -27,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _DELETE_WAIT_S = 2.0
 _DENSE_BEFORE_A_WARNING = 2
+_MISMATCHES = "quantization", "weights", "config"
 
 
 class PublishOptions(TypedDict, total=False):
@@ -38,6 +44,7 @@ class PublishOptions(TypedDict, total=False):
     keep: int | None
     witness: bool
     base: str | os.PathLike[str] | None
+    allow_mismatch: str | Collection[str]
 
 
 class Published(os.PathLike[str]):
@@ -75,6 +82,7 @@ class _Run:
     too_dense: int = 0  # how many deltas in a row have come out as full checkpoints
     newest: Manifest | None = None  # that this client wrote
     latest: "tuple[int | None, Future[Published]] | None" = None  # its last call's step and outcome
+    base_check: "BaseCheck | None" = None
 
 
 def _delete_in_background(folders: list[Folder]) -> None:
@@ -103,14 +111,20 @@ class Publisher:
         keep: int | None = 3,
         witness: bool = True,
         base: str | os.PathLike[str] | None = None,
+        allow_mismatch: str | Collection[str] = (),
     ) -> "Future[Published]":
         if full_every < 1 or (keep is not None and keep < 1):
             raise SetupError("`full_every` and `keep` must be at least 1")
         if step is not None and not (hasattr(step, "__index__") and 0 <= step < 2**53):
             raise SetupError(f"`step` must be a whole number from 0 on, not {step!r}")
         step = None if step is None else int(step)
+        allowed = {allow_mismatch} if isinstance(allow_mismatch, str) else allow_mismatch
+        if not isinstance(allowed, Collection) or not all(name in _MISMATCHES for name in allowed):
+            raise SetupError(f"`allow_mismatch` takes {_MISMATCHES}, not {allow_mismatch!r}")
         state, outcome = self._runs[check_id(run)], Future[Published]()
         source, ranks = self._source(model, tokenizer, dtype, witness)
+        if source.base is not None and not isinstance(model, str | os.PathLike):
+            base = self._check_base(run, model, tokenizer, source, base, allowed)
         new: Future[NewVersion] = Future()
         state.lock.acquire()
         try:
@@ -164,7 +178,7 @@ class Publisher:
             from rollout_client.publishing import live, ranks, tensors
 
             model = live.unwrap(model)
-            sharing = ranks.Ranks() if live.is_sharded(model) else None
+            sharing = ranks.Ranks("write") if live.is_sharded(model) else None
             cast_to = None if dtype is None else tensors.parse_dtype(dtype)
             return live.from_model(model, tokenizer, cast_to, witness=witness), sharing
         from rollout_client.publishing.source import from_folder
@@ -177,6 +191,41 @@ class Publisher:
 
             tensors.cast_folder(source, os.path.abspath(model), tensors.parse_dtype(dtype))
         return source, None
+
+    def _check_base(
+        self,
+        run: str,
+        model: Any,
+        tokenizer: Any,
+        source: "Source",
+        given: str | os.PathLike[str] | None,
+        allowed: Collection[str],
+    ) -> str | os.PathLike[str] | None:
+        """Returns the base of a live adapter, and adds to the witness how the trainer's differs."""
+        from rollout_client.publishing import live
+        from rollout_client.publishing.base_check import BaseCheck
+
+        if not live.has_plain_adapter(model := live.unwrap(model)):
+            return given  # a worker will refuse it, and name the option
+        state = self._runs[run]
+        state.base_check = state.base_check or BaseCheck(partial(self._publish_base, run))
+        find = partial(self._find_base, source, given)
+        checked = state.base_check.check(
+            model, tokenizer, find, allowed, may_replace_base=given is None
+        )
+        if witness := source.witness:
+            dtypes = witness.dtypes + ([checked.quantization] if checked.quantization else [])
+            source.witness = msgspec.structs.replace(witness, dtypes=dtypes, config=checked.config)
+        return checked.base or given
+
+    def _publish_base(self, run: str, source: "Source") -> str:
+        from rollout_client.publishing.writer import NewVersion
+
+        state = self._runs[run := check_id(f"{run}.quantized-base")]
+        new = NewVersion(source.files, base=None, witness=None, deltas_follow=False)
+        with state.lock, spool_errors(self._spool):
+            manifest = self._write(run, state, new, source, keep=1)
+        return (self._spool.checkpoints / run / version_name(manifest.version)).path
 
     def _new_version(
         self,
@@ -220,13 +269,16 @@ class Publisher:
             if given is not None:
                 raise WeightsError("`base` is for adapters, and this is a whole model")
             return None
+        found = self._find_base(source, given)
+        return Base(weights.portable(found.location, self._spool), found.weights_id)
+
+    def _find_base(self, source: "Source", given: str | os.PathLike[str] | None) -> weights.Weights:
         location = weights.locate(os.fspath(given), os.getcwd()) if given else source.base
         if not location:
             raise WeightsError(
                 "the adapter names no base model; publish that, and pass it as `base`"
             )
-        found = weights.identify(location, self._spool.root, as_base=True)
-        return Base(weights.portable(location, self._spool), found.weights_id)
+        return weights.identify(location, self._spool.root, as_base=True)
 
     def _write(
         self, run: str, state: _Run, new: "NewVersion", source: "Source", keep: int | None

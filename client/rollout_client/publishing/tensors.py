@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
+from torch.distributed.tensor import DTensor
 
 from rollout_client.publishing.source import Source, Stream
 from rollout_spool.checkpoints.hashing import PIECE_BYTES
@@ -42,6 +43,13 @@ def parse_dtype(dtype: object) -> torch.dtype:
 
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def compute_device(tensor: torch.Tensor) -> torch.device:
+    """Where it is used. Under FSDP2 with CPU offload, that is not where its shard lies."""
+    if isinstance(tensor, DTensor) and tensor.device_mesh.device_type != tensor.device.type:
+        return torch.device(tensor.device_mesh.device_type)
+    return tensor.device
 
 
 def main_dtype(tensors: Named) -> torch.dtype:
@@ -94,13 +102,18 @@ def stream(outline: Named, tensors: Named, cast: Cast) -> Stream:
     return Stream(8 + len(header) + end, pieces())
 
 
+def read_file(path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors are mapped, so the disk is read only as far as their values are used."""
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118
+            yield key, file.get_tensor(key)
+
+
 def cast_folder(source: Source, folder: str, dtype: torch.dtype) -> None:
     """Make a source that was read from `folder` deliver its tensors in `dtype`."""
 
     def read(name: str) -> Iterator[tuple[str, torch.Tensor]]:
-        with safe_open(f"{folder}/{name}", "pt") as file:
-            for key in file.keys():  # noqa: SIM118
-                yield key, file.get_tensor(key)  # mapped, so the outline reads nothing
+        return read_file(f"{folder}/{name}")
 
     model_class = None
     if "config.json" in source.files:

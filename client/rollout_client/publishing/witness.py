@@ -8,7 +8,8 @@ import torch
 from PIL import Image, ImageDraw
 from transformers import ProcessorMixin
 
-from rollout_client.publishing.tensors import dtype_name
+from rollout_client.publishing.tensors import compute_device, dtype_name
+from rollout_spool.checkpoints.architecture import for_inference
 from rollout_spool.checkpoints.manifest import ImageProbe, Witness
 from rollout_spool.errors import RequestError, WeightsError
 from rollout_spool.prompts import chat, images, processing
@@ -30,7 +31,8 @@ def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> W
     else:
         for_text = tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer
         token_ids = for_text.encode(_PROBE)[:_LENGTH]
-    ids = torch.tensor([token_ids], device=model.device)
+    device = compute_device(next(model.parameters()))
+    ids = torch.tensor([token_ids], device=device)
     dtypes = {dtype_name(p.dtype) for p in model.parameters() if p.is_floating_point()}
     dtypes.add(dtype_name(cast_to or model.dtype))
     if ids.is_cuda:
@@ -43,7 +45,8 @@ def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> W
     def logprobs_of(inputs: Mapping[str, torch.Tensor], count: int) -> list[float]:
         """Those of the last `count` tokens."""
         logits = model(**inputs, use_cache=False).logits[0, -count - 1 : -1]
-        found = logits.float().log_softmax(1).gather(1, inputs["input_ids"][0, -count:, None])
+        chosen = inputs["input_ids"][0, -count:, None].to(logits.device)
+        found = logits.float().log_softmax(1).gather(1, chosen)
         if not found.isfinite().all():
             raise WeightsError("the model's logprobs are not finite, so it was not published")
         return list(found[:, 0].tolist())
@@ -55,12 +58,12 @@ def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> W
         if is_tree:
             model.config._attn_implementation = "eager"
         with torch.no_grad(), model.get_output_embeddings().register_forward_hook(note_dtype):
-            model.eval()
+            for_inference(model)
             logprobs = logprobs_of({"input_ids": ids}, len(token_ids) - 1)
             sees = processing.is_processor(tokenizer) and model.config.model_type in MODEL_TYPES
             if sees and (probe := _image_probe(tokenizer)):
                 image, inputs, count = probe
-                inputs = inputs.to(device=model.device, dtype=model.dtype)
+                inputs = inputs.to(device=device, dtype=model.dtype)
                 read = inputs["input_ids"][0].tolist()
                 with_image = ImageProbe(image, read, logprobs_of(inputs, count))
     finally:

@@ -11,6 +11,7 @@ import torch
 import transformers
 from transformers import AutoConfig
 
+from rollout_spool.checkpoints.architecture import for_inference, model_class
 from rollout_spool.errors import RequestError, SetupError, WeightsError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.records.request import Sampling
@@ -20,7 +21,6 @@ from rollout_worker.engines.transformers import images, lora, routed_experts
 from rollout_worker.engines.transformers.kv_batch import KvBatch, padding_of
 from rollout_worker.engines.transformers.sampler import SampleRow, advance, likeliest
 from rollout_worker.model import Model
-from rollout_worker.runner.checkpoints.architecture import model_class
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
 from rollout_worker.runner.checkpoints.overrides import override
 
@@ -136,7 +136,7 @@ class TransformersEngine(Engine):
             # The tensors map the checkpoint file, and would change if it were overwritten.
             for tensor in itertools.chain(loaded.parameters(), loaded.buffers()):
                 tensor.data = tensor.data.clone()
-        self._model = loaded.to(self._device).eval()
+        self._model = for_inference(loaded.to(self._device))
         self.dtype = str(loaded.dtype).removeprefix("torch.")
         self.max_model_len = _context_length(loaded.config, self.settings.max_model_len)
 

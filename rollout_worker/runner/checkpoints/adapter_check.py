@@ -11,10 +11,10 @@ from safetensors.torch import save
 from transformers.pytorch_utils import Conv1D
 
 from rollout_spool.checkpoints import lora
+from rollout_spool.checkpoints.architecture import Architecture, Shapes
 from rollout_spool.checkpoints.weights import ADAPTER_CONFIG, ADAPTER_FILE
 from rollout_spool.errors import WeightsError
 from rollout_worker.model import Adapter
-from rollout_worker.runner.checkpoints.architecture import Architecture, Shapes
 from rollout_worker.runner.checkpoints.tensor_table import read_tensor_table
 
 TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<half>[AB])\.weight")

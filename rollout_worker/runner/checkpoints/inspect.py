@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
+from rollout_spool.checkpoints.architecture import Architecture
+from rollout_spool.checkpoints.configs import quantization_of, settings_of
 from rollout_spool.checkpoints.weights import processor_files, tokenizer_files
 from rollout_spool.errors import WeightsError
 from rollout_spool.fs.files import list_names
@@ -17,18 +17,10 @@ from rollout_spool.launch.settings import WorkerSettings
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints import tensor_check
 from rollout_worker.runner.checkpoints.adapter_check import inspect_adapter
-from rollout_worker.runner.checkpoints.architecture import Architecture
 from rollout_worker.runner.checkpoints.overrides import override
 from rollout_worker.runner.checkpoints.tensor_table import TensorTable, read_tensor_table
 from rollout_worker.runner.checkpoints.tokenizer import encode, load_tokenizer
 from rollout_worker.runner.checkpoints.vision import Vision, load_vision
-
-# Every other key of a config is taken to affect the output. A Trainer rewrites the token ids.
-_HARMLESS_KEYS = {
-    *("_name_or_path", "transformers_version", "use_cache"),
-    *("bos_token_id", "eos_token_id", "pad_token_id"),
-    *("attention_dropout", "initializer_range", "output_router_logits", "router_aux_loss_coef"),
-}
 
 _architectures: dict[str, Architecture] = {}  # the last one, by signature
 _checked: set[str] = set()
@@ -54,7 +46,7 @@ def _inspect(folder: str, adapter_folder: str | None, settings: WorkerSettings) 
     signature = _digest(parts)
     if signature not in _architectures:
         _architectures.clear()
-        _architectures[signature] = Architecture(config, settings.trust_remote_code)
+        _architectures[signature] = Architecture.of_checkpoint(config, settings.trust_remote_code)
     architecture = _architectures[signature]
     if (layout := _digest([signature, table.shapes, table.dtypes])) not in _checked:
         tensor_check.check_tensors(table, architecture)
@@ -97,20 +89,10 @@ def _signature_parts(
     config: PreTrainedConfig, table: TensorTable, settings: WorkerSettings
 ) -> dict[str, str]:
     """What an engine is built around. The config fixes the tensors, whatever their names."""
-
-    def flattened(values: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-        for key, value in values.items():
-            if isinstance(value, dict):
-                yield from flattened(value, f"{prefix}{key}.")
-            elif key == "type" and "rope_type" in values:  # an older spelling, left beside it
-                continue
-            elif key not in _HARMLESS_KEYS and key != "dtype":
-                yield f"{prefix}{key}", json.dumps(value, sort_keys=True, default=str)
-
-    parts = dict(flattened(config.to_dict()))
+    parts = settings_of(config)
     if settings.dtype == "auto":
         parts["dtype"] = str(config.dtype or config.get_text_config().dtype)
-    if tensor_check.is_quantized(config):
+    if quantization_of(config):
         parts["quantized tensors"] = _digest([table.shapes, table.dtypes])
     for name in list_names(table.folder) if settings.trust_remote_code else ():
         if name.endswith(".py"):

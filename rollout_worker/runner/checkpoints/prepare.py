@@ -92,6 +92,8 @@ class Preparer:
             raise WeightsError(f"{wanted.location}: {describe(error)}") from error
         top = adapter or base
         witness = top.manifest.witness if top.manifest else None
+        if witness and model.signature_parts:  # an engine may inspect in a way of its own
+            _check_config(witness.config, model.signature_parts, wanted)
         return Prepared(
             model,
             top.weights_id,
@@ -152,6 +154,18 @@ class Preparer:
         for copy in set(self._adapter_copies) - set(keep):
             shutil.rmtree(copy, ignore_errors=True)
         self._adapter_copies = keep
+
+
+def _check_config(trainers: dict[str, str], ours: dict[str, str], adapter: Weights) -> None:
+    """The trainer may have held the text model alone, whose settings have no prefix."""
+    for key, value in trainers.items():
+        if (found := ours.get(f"text_config.{key}", ours.get(key, "not set"))) != value:
+            raise WeightsError(
+                f"{adapter.location} was trained with {key}={value}, and for its base that is "
+                f"{found}. Set it in the base's config.json or in the worker's hf_overrides, or "
+                'publish with allow_mismatch="config"',
+                "witness_mismatch",
+            )
 
 
 def _fingerprint(folder: str) -> str:

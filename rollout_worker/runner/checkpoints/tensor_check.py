@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
-from transformers import PreTrainedConfig
 
+from rollout_spool.checkpoints.architecture import Architecture, Shapes
+from rollout_spool.checkpoints.configs import quantization_of
 from rollout_spool.errors import WeightsError
-from rollout_worker.runner.checkpoints.architecture import Architecture, Shapes
 from rollout_worker.runner.checkpoints.tensor_table import TensorTable
 
 _WRAPPER = re.compile(
@@ -23,10 +23,6 @@ _UNQUANTIZED = {"F64", "F32", "F16", "BF16"}
 _SCALE = re.compile(r"scale|absmax|SCB")
 _NOT_WEIGHT_SCALE = re.compile(r"(input|activation|output|[qkv])_(global_)?scale")
 _NOT_VALUES = re.compile(r"scale|absmax|zero|g_idx|shape|quant_state|format")
-
-
-def is_quantized(config: PreTrainedConfig) -> bool:
-    return any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config()))
 
 
 def check_tensors(table: TensorTable, architecture: Architecture) -> None:
@@ -46,7 +42,7 @@ def check_tensors(table: TensorTable, architecture: Architecture) -> None:
         if found.setdefault(name, saved) != saved:
             raise WeightsError(f"{table.folder} holds {name} twice: as {found[name]} and {saved}")
 
-    if quantized := is_quantized(architecture.model.config):
+    if quantized := quantization_of(architecture.model.config):
         for name in _quantized_weights(table, found, needed):
             del needed[name], known[name]
     if missing := [n for n in needed if n not in found and not architecture.may_be_missing(n)]:

@@ -145,11 +145,12 @@ class Job:
         self.times.draw -= seconds
 
     def can_use(self, weights: Weights | None) -> bool:
-        """Equal content will do, except that the spans of a follower must name the version."""
+        """Equal content with an equal witness will do, but a follower's spans name the version."""
         if self.weights is None or weights is None:
             return False
         same_version = self.weights.version == weights.version or not self.request.follow
-        return same_version and self.weights.weights_id == weights.weights_id
+        same_witness = self.weights.witness_id == weights.witness_id
+        return same_version and same_witness and self.weights.weights_id == weights.weights_id
 
     def begin(
         self, attempt_id: int, weights_id: str, settings: WorkerSettings, now: float

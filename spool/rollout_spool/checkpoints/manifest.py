@@ -60,6 +60,8 @@ class Witness(msgspec.Struct, frozen=True, omit_defaults=True):
     logprobs: list[float]  # of token_ids[1:]
     dtypes: list[str]  # all that the weights were computed in or cast to
     with_image: ImageProbe | None = None
+    # Where the model under an adapter had other settings than its base, as in `configs.settings_of`.
+    config: dict[str, str] = {}
 
 
 class Manifest(msgspec.Struct, kw_only=True, frozen=True):
@@ -77,6 +79,10 @@ class Manifest(msgspec.Struct, kw_only=True, frozen=True):
     @property
     def step(self) -> int | None:
         return self.history.step if self.history else None
+
+    @property
+    def witness_id(self) -> str | None:
+        return self.witness and hashlib.sha256(msgspec.json.encode(self.witness)).hexdigest()[:32]
 
     @property
     def kind(self) -> Literal["full", "delta", "adapter"]:

@@ -36,6 +36,7 @@ class Weights(msgspec.Struct, frozen=True):
     version: int | None = None  # if they were published
     base: "Weights | None" = None  # if they are an adapter
     step: int | None = None  # if they were published with one
+    witness_id: str | None = None  # trainers that hold the same files may still compute otherwise
 
     @property
     def on_hub(self) -> bool:
@@ -93,7 +94,8 @@ def identify(location: str, root: str, *, as_base: bool = False) -> Weights:
             return Weights(location, f"{own}+{base.weights_id}" if base else own, None, base)
         if manifest.base and base and manifest.base.weights_id != base.weights_id:
             raise changed_error(base.location, manifest.base.weights_id, base.weights_id)
-        return Weights(location, manifest.weights_id, manifest.version, base, manifest.step)
+        marks = manifest.step, manifest.witness_id
+        return Weights(location, manifest.weights_id, manifest.version, base, *marks)
     except (ValueError, RecursionError) as error:  # from a name or a file made to be awkward
         raise WeightsError(f"cannot read the checkpoint folder {location}: {error}") from None
     except OSError as error:

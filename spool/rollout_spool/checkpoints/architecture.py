@@ -1,15 +1,14 @@
 """The model that a config describes, built without weights, and the names its tensors go by.
 
 One model is saved under many names: its makers' own, those of older releases of transformers, and
-those it has in memory. transformers knows them all, but not through a public call. This is the
-worker's one use of its conversion tables, written for releases 5.19 to 5.27 and tested in
-tests/families.
+those it has in memory. transformers knows them all, but not through a public call. This is our
+one use of its conversion tables, written for releases 5.19 to 5.27 and tested in tests/families.
 """
 
 import copy
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -36,15 +35,32 @@ def model_class(config: PreTrainedConfig) -> Any:
     raise WeightsError(f"{name or config.model_type} is not a decoder-only language model")
 
 
+def for_inference(model: Any) -> Any:
+    """`model.eval()`, but for the 4-bit layers of bitsandbytes, which have no dropout.
+
+    On some CPUs those would round their scales to bfloat16 for good, at the first forward pass.
+    """
+    for module in model.eval().modules():
+        if type(module).__name__ == "Linear4bit":
+            module.training = True
+    return model
+
+
 class Architecture:
-    def __init__(self, config: PreTrainedConfig, trust_remote_code: bool) -> None:
-        kind, config = model_class(config), copy.deepcopy(config)  # building writes to the config
-        self.model: Any
+    @classmethod
+    def of_checkpoint(cls, config: PreTrainedConfig, trust_remote_code: bool) -> Self:
+        if (kind := model_class(config)) is not AutoModelForCausalLM:
+            return cls.of_class(kind, config)
         with torch.device("meta"):
-            if kind is AutoModelForCausalLM:
-                self.model = kind.from_config(config, trust_remote_code=trust_remote_code)
-            else:
-                self.model = kind._from_config(config)
+            return cls(kind.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
+
+    @classmethod
+    def of_class(cls, kind: Any, config: PreTrainedConfig) -> Self:
+        with torch.device("meta"):
+            return cls(kind._from_config(copy.deepcopy(config)))  # building writes to the config
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
         rules = get_model_conversion_mapping(self.model)
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
@@ -64,11 +80,10 @@ class Architecture:
             name, _ = rule.rename_source_key(name)
         return name
 
-    def tensors(self, renamed: Collection[str]) -> tuple[Shapes, Shapes]:
-        """The tensors that it needs, and the tied ones that it can do without.
+    def split_as_in(self, renamed: Collection[str]) -> None:
+        """Where memory holds one tensor for all experts, files may hold that or one for each.
 
-        Where memory holds one tensor for all experts, files may hold that or one for each. These
-        are split wherever the checkpoint with the names `renamed` splits them.
+        From now on, tensors are split wherever the checkpoint with these names splits them.
         """
         self.model._weight_conversions = [
             rule
@@ -76,13 +91,19 @@ class Architecture:
             if any(rule.rename_source_key(name)[1] is not None for name in renamed)
         ]
 
-        def as_saved(state: dict[str, torch.Tensor]) -> Shapes:
-            state = revert_weight_conversion(self.model, state)
-            return {name: tuple(tensor.shape) for name, tensor in state.items()}
+    def as_saved(self, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return revert_weight_conversion(self.model, state)
+
+    def tensors(self, renamed: Collection[str]) -> tuple[Shapes, Shapes]:
+        """The tensors that this checkpoint needs, and the tied ones that it can do without."""
+        self.split_as_in(renamed)
+
+        def shapes(state: dict[str, torch.Tensor]) -> Shapes:
+            return {name: tuple(tensor.shape) for name, tensor in self.as_saved(state).items()}
 
         state = self.model.state_dict()
         tied = {name: state.pop(name) for name in self.model.all_tied_weights_keys if name in state}
-        return as_saved(state), as_saved(tied)
+        return shapes(state), shapes(tied)
 
     def may_be_transposed(self, renamed: str) -> bool:
         """Whether transformers takes this tensor either way round, as with Qwen3-VL's experts."""
