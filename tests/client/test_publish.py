@@ -80,6 +80,9 @@ def test_ddp_and_fsdp2_on_two_ranks_publish_the_same_bytes(site):
     assert seen[0]["fsdp"] == [1, "full", expected.weights_id]
     assert seen[0]["background"][:2] == [2, "delta"]
     assert "Not a directory" in seen[0]["failure"]
+    assert seen[0]["adapters"] == [1, 2]
+    assert "experts.3.w2.weight has other values" in seen[0]["changed"]
+    assert seen[0]["gathered on"] == "meta"
     sharded = read_manifest(str(site.root / "checkpoints/fsdp/00000001")).witness
     assert sharded.logprobs == pytest.approx(
         read_manifest(expected.path).witness.logprobs, abs=1e-4

@@ -5,11 +5,12 @@ import copy
 import pytest
 import torch
 import trl
+from accelerate.utils import DeepSpeedPlugin
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
-from rollout_client import RolloutClient
-from rollout_client.trl import DistillationTrainer, GRPOTrainer, RLOOTrainer
+from rollout_client import RolloutClient, SetupError
+from rollout_client.trl import AsyncGRPOTrainer, DistillationTrainer, GRPOTrainer, RLOOTrainer
 from tests import models
 from tests import small_models as small
 from tests import small_vision as vision
@@ -103,9 +104,13 @@ def test_each_batch_is_drawn_from_the_weights_of_that_moment(client, tmp_path, k
 
 
 def with_images(kind, client, folder):
+    """The model's favourite token is the image token, which a forward pass cannot read back."""
     model = vision.tiny(1)
-    with torch.no_grad():  # so that `top_k` keeps out the image token, which cannot be read back
-        model.lm_head.weight[vision.IMAGE_TOKEN] = 0
+    with torch.no_grad():
+        model.get_input_embeddings().weight[:, 0] = 3
+        model.lm_head.weight[vision.IMAGE_TOKEN, 0] = 1
+    first = vision.logits_of(model, vision.inputs_of(vision.chat(vision.picture(0), "?")), [5])
+    assert first.argmax() == vision.IMAGE_TOKEN
     rows = [
         {
             "prompt": [{"role": "user", "content": f"What is picture {n}?"}],
@@ -152,5 +157,35 @@ def test_the_others_train_on_images(client, tmp_path, kind, repeats):
             inputs = vision.inputs_of(chat)
             assert inputs["input_ids"][0].tolist() == result.prompt_token_ids[row]
             logits = cooled(vision.logits_of(current, inputs, ids))
+            logits[:, vision.IMAGE_TOKEN] = -torch.inf
             true = logits[range(len(ids)), ids] - logits.topk(8).values.logsumexp(1)
             assert true.tolist() == pytest.approx(logprobs, abs=models.TOLERANCE)
+
+
+@pytest.mark.parametrize("trainer", [*TRAINERS.values(), AsyncGRPOTrainer])
+def test_zero3_and_fsdp1_are_refused_before_the_model_loads(trainer, tmp_path, monkeypatch):
+    def config(**options):
+        kind = getattr(trl, trainer.__name__.replace("Trainer", "Config"))
+        return kind(str(tmp_path), use_cpu=True, bf16=False, report_to="none", **options)
+
+    def refusal(args, **launch):
+        """The model does not exist, so loading it is an error too."""
+        with monkeypatch.context() as patch, pytest.raises((SetupError, OSError)) as caught:
+            for name, value in launch.items():  # as `accelerate launch` does
+                patch.setenv(name, value)
+            trainer(str(tmp_path / "no model"), reward, args, spool=tmp_path / "spool")
+        return str(caught.value) if caught.type is SetupError else ""
+
+    monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "false")  # which a config would leave set
+    zero = {stage: config() for stage in (2, 3)}
+    for stage, args in zero.items():  # `deepspeed=` would make this, but it needs the package
+        args.deepspeed_plugin = DeepSpeedPlugin({"zero_optimization": {"stage": stage}})
+    fsdp = {"ACCELERATE_USE_FSDP": "true"}
+    deepspeed = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"}
+    for said in refusal(zero[3]), refusal(None, **deepspeed):
+        assert "ZeRO stage 2" in said and 'fsdp_config={"version": 2}' in said
+    for said in refusal(config(fsdp=True, fsdp_config={"version": 1})), refusal(None, **fsdp):
+        assert "FSDP1" in said and "`fsdp_version: 2`" in said
+    assert refusal(zero[2]) == ""
+    assert refusal(config(fsdp=True, fsdp_config={"version": 2})) == ""
+    assert refusal(config(), **fsdp, FSDP_VERSION="2") == ""

@@ -3,13 +3,16 @@
 import json
 import os
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from peft import LoraConfig, get_peft_model
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-from rollout_client import RolloutClient
+from rollout_client import RolloutClient, WeightsError
+from rollout_client.publishing import live
 from tests.models import tiny, tokenizer
 
 root, store, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
@@ -39,5 +42,22 @@ second = client.publish_in_background(model, tokenizer(), run="fsdp", delta=True
 model(ids, labels=ids).loss.backward()
 for name, published in ("fsdp", first), ("background", second.result()):
     seen[name] = [published.version, published.kind, published.weights_id]
+
+model = tiny(0, "mixtral", tie_word_embeddings=True, num_local_experts=4, num_experts_per_tok=2)
+adapted = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+offloaded = {"mesh": init_device_mesh("cpu", (2,)), "offload_policy": CPUOffloadPolicy(False)}
+for module in [*model.model.layers, adapted]:
+    fully_shard(module, **offloaded)
+seen["adapters"] = [client.publish(adapted, run="lora", base=first).version for _ in range(2)]
+if rank == 1:  # in a shard that the rank which writes does not hold
+    model.model.layers[0].mlp.experts.down_proj.data.to_local()[-1, 0, 0] += 1
+try:
+    client.publish(adapted, run="lora", base=first)
+except WeightsError as error:
+    seen["changed"] = str(error)
+# `meta` stands in for a GPU, so that the shards lie on another device than the one that computes.
+with mock.patch.object(DeviceMesh, "device_type", "meta"):
+    [block] = live.whole_blocks({"norm": model.model.layers[0].input_layernorm.weight})
+seen["gathered on"] = block["norm"].device.type
 print(json.dumps(seen))
 dist.destroy_process_group()

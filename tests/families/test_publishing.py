@@ -6,10 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoProcessor, AutoTokenizer, Gemma3ImageProcessorPil, Gemma3Processor
+from transformers import (
+    AutoModelForCausalLM,
+    AutoProcessor,
+    AutoTokenizer,
+    Gemma3ImageProcessorPil,
+    Gemma3Processor,
+)
 
-from rollout_client import RolloutClient
+from rollout_client import RolloutClient, WeightsError
 from rollout_spool.checkpoints.manifest import read_manifest
 from tests.families.catalog import FAMILIES
 from tests.families.tiny import TEMPLATE, prompt_of, save, tokenizer
@@ -112,3 +119,22 @@ def test_bfloat16_blocks_under_a_float32_tied_head_are_served(client, published,
     result = client.generate([prompt_of(40)], weights_dir=weights, max_tokens=8, timeout=400)
     assert result.provenance[0].dtype == "bfloat16"
     assert gap(result, model) < 0.1
+
+
+@pytest.mark.parametrize("key", FAMILIES)
+def test_an_adapters_base_is_recognised_in_each_layout_until_a_weight_changes(site, published, key):
+    family = FAMILIES[key]
+    loaded = family.model_class.from_pretrained(published(key), dtype=torch.bfloat16)
+    trainers = [loaded]
+    if key in ("qwen3.5", "qwen3.5-moe", "llama4"):  # for these, it takes the text model alone
+        trainers.append(AutoModelForCausalLM.from_pretrained(published(key)))
+    as_in_memory = save(loaded, site.folder / "saved", save_original_format=False)
+    for trainer in trainers:
+        model = get_peft_model(trainer, LoraConfig(target_modules=["o_proj"]))
+        for base in as_in_memory, published(key):
+            weights = site.client.publish(model, base=base)
+            assert read_manifest(weights.path).witness.config == {}
+        largest = max(trainer.get_decoder().parameters(), key=lambda p: (p.ndim, p.numel()))
+        largest.data.view(-1)[-1] += 1  # of the experts, if there are any
+        with pytest.raises(WeightsError, match="has other values"):
+            site.client.publish(model, base=published(key), witness=False)

@@ -35,9 +35,9 @@ SHORT, LONG = prompt_of(3), prompt_of(300)
 BFLOAT16_TOLERANCE = 0.03  # for the mean gap, since rounding can send a token to another expert
 
 
-def documented(engine):
-    """{title: {column: text}} from the table under an engine's heading."""
-    section = PAGE.partition(f"## On the `{engine}` engine")[2].partition("\n## ")[0]
+def documented(heading):
+    """{title: {column: text}} from the table under a heading."""
+    section = PAGE.partition(f"## {heading}")[2].partition("\n## ")[0]
     lines = [line.strip("|").split("|") for line in section.splitlines() if line.startswith("| ")]
     header, *rows = [[cell.strip() for cell in line] for line in lines]
     return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}
@@ -45,7 +45,7 @@ def documented(engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_page_has_a_cell_for_each_that_is_tested(engine):
-    table = documented(engine)
+    table = documented(f"On the `{engine}` engine")
     assert list(table) == [family.title for family in FAMILIES.values()]
     assert all(list(row) == ["run in", *CELLS] for row in table.values())
 
@@ -55,7 +55,7 @@ class Row:
 
     def __init__(self, engine, key, folder):
         self.family, self.folder = FAMILIES[key], folder
-        self.cells = documented(engine)[self.family.title]
+        self.cells = documented(f"On the `{engine}` engine")[self.family.title]
         self.dtype = self.cells["run in"]
         self.base = folder / "published"
         self.model = self.family.save_as_published(1, self.base)

@@ -13,6 +13,7 @@ from rollout_client.cli.doctor.stack import Stack
 from rollout_spool.launch.settings import WorkerSettings
 from tests import small_models as small
 from tests.ops.support import run_json
+from tests.support import REPO
 
 pytestmark = pytest.mark.model
 
@@ -24,9 +25,20 @@ def tied(tmp_path_factory):
 
 def test_a_sound_engine_passes_at_the_tightest_tolerance(tmp_path, tied):
     published = os.fspath(RolloutClient(tmp_path / "real").publish(tied))
-    stack = Stack(WorkerSettings(engine="transformers", dtype="float32"))
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    longer = {"hf_overrides": {"rope_scaling": yarn, "max_position_embeddings": 2048}}
+    stack = Stack(WorkerSettings(engine="transformers", dtype="float32", engine_args=longer))
     findings = list(check_model(stack, tmp_path, published))
-    assert [finding.verdict for finding in findings] == ["ok"] * 4, findings
+    assert [finding.verdict for finding in findings] == ["ok"] * 5, findings
+    assert findings[-1].detail.startswith("at the end of a context of 2048, gap over 48 tokens")
+
+
+def test_a_fault_that_short_prompts_miss_is_found_at_the_far_end(tmp_path, tied, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(REPO))
+    stack = Stack(WorkerSettings(engine="tests.worker.far_fault:Engine", dtype="bfloat16"))
+    [failed] = [f for f in check_model(stack, tmp_path, str(tied)) if f.verdict != "ok"]
+    assert failed.check == "far end vs transformers"
+    assert "rotary scaling" in failed.advice
 
 
 def test_a_stale_head_fails_even_at_the_loosest_and_the_swap_is_blamed(tmp_path, tied):

@@ -1,4 +1,5 @@
 import pytest
+from peft import LoraConfig, get_peft_model
 
 from rollout_client import RolloutClient, WeightsError
 from tests import models
@@ -41,3 +42,29 @@ def test_a_gap_that_survives_one_restart_is_an_error(tmp_path):
         client.generate(["a"], weights_dir=weights, max_tokens=1)
     assert caught.value.code == "witness_mismatch"
     assert worker.log_path.read_text().count(f"loading {weights}") == 2
+
+
+@pytest.mark.parametrize("kind", ["adapter", "whole model"])
+def test_equal_files_are_checked_against_each_witness(tmp_path, kind):
+    client, model = RolloutClient(tmp_path), small.tiny(1)
+    options = {"tokenizer": tokenizer()}
+    if kind == "adapter":
+        options["base"] = client.publish(model, tokenizer(), run="base")
+        model = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+
+    def publish(scale):
+        """The hook is in the trainer's forward pass, and so in the witness, but in no file."""
+        with model.get_output_embeddings().register_forward_hook(lambda _, __, out: scale * out):
+            return client.publish(model, keep=None, **options)
+
+    def gap_of(weights):
+        return client.generate(["a"], weights_dir=weights, max_tokens=1).witness_gap
+
+    exact, near, far = versions = [publish(scale) for scale in (1, 1.001, 2)]
+    assert len({version.weights_id for version in versions}) == 1
+    with models.real_worker(tmp_path, "transformers"):
+        assert gap_of(exact) < 1e-5 < gap_of(near)
+        if kind == "adapter":  # which fails with no restart
+            with pytest.raises(WeightsError, match="from the trainer's"):
+                gap_of(far)
+        assert gap_of(exact) < 1e-5

@@ -105,7 +105,8 @@ class Submitter:
         if "checkpoints/" not in request.weights_dir:
             return
         location = os.path.join(self._spool.root, request.weights_dir)
-        if isinstance(given, Published) and given.path == location:  # no link to resolve
+        is_ours = location.startswith(self._spool.checkpoints.path + os.sep)
+        if is_ours and isinstance(given, Published) and given.path == location:  # so it is no link
             version: Version | None = Version(location.rsplit(os.sep, 2)[1], given.version)
         else:
             version = retention.version_at(self._spool, location)

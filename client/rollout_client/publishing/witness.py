@@ -35,6 +35,8 @@ def record_witness(model: Any, tokenizer: Any, cast_to: torch.dtype | None) -> W
     ids = torch.tensor([token_ids], device=device)
     dtypes = {dtype_name(p.dtype) for p in model.parameters() if p.is_floating_point()}
     dtypes.add(dtype_name(cast_to or model.dtype))
+    if any(p.dtype == torch.int8 for p in model.parameters()):
+        dtypes.add("int8")  # such layers round their inputs too, in a way that depends on the batch
     if ids.is_cuda:
         dtypes.add("float16")  # float32 on a GPU may be TF32, which has float16's precision
 

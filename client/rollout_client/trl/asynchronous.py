@@ -9,9 +9,10 @@ from trl.trainer import async_grpo_trainer as theirs
 from rollout_client.client import Path, RolloutClient
 from rollout_client.publishing.publisher import PublishOptions
 from rollout_client.trl import rollout_loop
-from rollout_client.trl.link import SpoolLink
+from rollout_client.trl.link import SpoolLink, placeholder_ban
 from rollout_client.trl.micro_batches import FreshBatcher, MicroBatches
 from rollout_client.trl.sampler import SamplerPlan
+from rollout_client.trl.sharding import check_sharding
 from rollout_spool.checkpoints import lora
 from rollout_spool.errors import SetupError
 from rollout_spool.records.request import MAX_TOP_LOGPROBS
@@ -31,6 +32,7 @@ class AsyncGRPOTrainer(theirs.AsyncGRPOTrainer):
         **keywords: Any,
     ) -> None:
         self._link = SpoolLink(spool, publish)
+        check_sharding(args)
         if args is not None:  # TRL's defaults need nothing that a worker could lack
             _check_config(args, self._link)
         super().__init__(model, reward_funcs, args, *positional, **keywords)
@@ -93,6 +95,9 @@ class AsyncGRPOTrainer(theirs.AsyncGRPOTrainer):
             return super()._inner_training_loop(*positional, **keywords)
         client, options = self._link.client, _sampling_options(self.args)
         options["stop_token_ids"] = list(self.eos_token_ids)
+        turns = map(self.rollout_worker._loop_kwargs.get, ("tools", "environment_factory"))
+        if any(turns):  # the next turn's prompt holds this turn's tokens
+            options |= placeholder_ban(self.model)
         plan = SamplerPlan(client.spool, client.worker_wait_s, self._link.run, options)
         build: Any = partial(rollout_loop.build_loop, self.loop_cls, plan)
         self.rollout_worker = theirs.AsyncRolloutWorker(

@@ -65,6 +65,19 @@ class SpoolLink:
                 )
 
 
+def placeholder_ban(model: Any, logit_bias: dict[int, float] | None = None) -> dict[str, Any]:
+    """Request options under which a vision model never draws the token that stands for an image.
+
+    The trainer's forward pass, or a later turn, would look for its image. TRL's `generate` bans it
+    too.
+    """
+    config = live.unwrap(model).config
+    found = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video"))
+    size = config.get_text_config().vocab_size
+    ban = {token: -100.0 for token in found if token is not None and token < size}
+    return {"logit_bias": (logit_bias or {}) | ban} if ban else {}
+
+
 def request_times(result: Result, elapsed: float) -> dict[str, float]:
     """All of a request's time that was not spent drawing was spent waiting."""
     drawing = min(result.generate_seconds, elapsed)

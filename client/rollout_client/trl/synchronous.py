@@ -13,7 +13,8 @@ import trl
 
 from rollout_client.client import Path, RolloutClient
 from rollout_client.publishing.publisher import PublishOptions
-from rollout_client.trl.link import SpoolLink, log_times, request_times
+from rollout_client.trl.link import SpoolLink, log_times, placeholder_ban, request_times
+from rollout_client.trl.sharding import check_sharding
 from rollout_spool.errors import RequestError, SetupError
 
 _RESHAPING = "return_kept_ids", "presence_penalty", "frequency_penalty", "logit_bias", "min_tokens"
@@ -38,6 +39,7 @@ class _ThroughSpool:
         **keywords: Any,
     ) -> None:
         link = SpoolLink(spool, publish)
+        check_sharding(args)
         if args is not None:  # TRL's defaults need nothing that a worker could lack
             _check_config(args, link)
             args = copy.copy(args)
@@ -112,6 +114,8 @@ class _SpoolGeneration:
         options: dict[str, Any] = {"seed": seed} | self._options
         if images and any(images):
             options["images"] = [row or [] for row in images]
+        if "images" in options or getattr(trainer, "tools", None):  # a tool may return an image
+            options |= placeholder_ban(trainer.model, options.get("logit_bias"))
         began = time.monotonic()
         try:
             result = self._link.client.generate(prompts, weights_dir=self._weights, **options)
@@ -120,7 +124,8 @@ class _SpoolGeneration:
                 raise SetupError(f"{_NO_KEPT_IDS}. A worker says: {error}") from error
             raise
         log_times(trainer, request_times(result, time.monotonic() - began))
-        if _corrects(trainer.args) and _reshapes(options) and result.logprob_convention == "raw":
+        is_raw = result.logprob_convention == "raw"
+        if is_raw and _corrects(trainer.args) and _reshapes(self._options):
             raise SetupError(
                 "vllm_importance_sampling_correction needs logprobs after temperature, penalties "
                 'and filters, and this worker has logprobs="raw"'

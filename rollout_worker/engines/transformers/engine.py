@@ -21,6 +21,7 @@ from rollout_worker.engines.transformers import images, lora, routed_experts
 from rollout_worker.engines.transformers.kv_batch import KvBatch, padding_of
 from rollout_worker.engines.transformers.sampler import SampleRow, advance, likeliest
 from rollout_worker.model import Model
+from rollout_worker.runner.checkpoints.context import Limit, scaling_limits
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
 from rollout_worker.runner.checkpoints.overrides import override
 
@@ -272,13 +273,11 @@ def _best_device(gpu_required: bool) -> str:
 
 
 def _context_length(config: Any, wanted: int | None) -> int:
-    config, wanted = config.get_text_config(), None if wanted == -1 else wanted
-    limit: int | None = getattr(config, "max_position_embeddings", None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past this, one long row rescales the whole batch
-        limit = rope.get("original_max_position_embeddings", limit)
-    if wanted and limit and wanted > limit:
-        raise SetupError(f"max_model_len is {wanted}, but the model has {limit} positions")
-    if length := wanted or limit:
+    wanted, limits = None if wanted == -1 else wanted, scaling_limits(config)
+    if positions := getattr(config.get_text_config(), "max_position_embeddings", None):
+        limits.append(Limit(positions, f"the model has {positions} positions"))
+    for limit in limits:
+        limit.check(wanted)
+    if length := wanted or min((limit.positions for limit in limits), default=None):
         return length
     raise SetupError("the model's config gives no context length; set max_model_len")

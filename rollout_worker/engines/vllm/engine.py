@@ -37,7 +37,7 @@ from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.records.request import Sampling
 from rollout_worker.engines import routing
 from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
-from rollout_worker.engines.vllm import kept_ids, routed_experts
+from rollout_worker.engines.vllm import kept_ids, rotary, routed_experts
 from rollout_worker.engines.vllm.adapters import Adapters
 from rollout_worker.engines.vllm.arguments import engine_args, with_lora_args
 from rollout_worker.engines.vllm.checkpoint_fixes import fit_to_vllm
@@ -175,6 +175,7 @@ class VllmEngine(Engine):
             config, UsageContext.LLM_CLASS, disable_log_stats=arguments["disable_log_stats"]
         )
         self._llm.collective_rpc("unwrap_head")
+        rotary.check_tables(self._llm, model)
         self._adapters, self._scheduling = Adapters(self._llm), Scheduling(self._llm)
         self._outputs = CoreOutputs(self._llm)
         self.max_adapters = self.settings.max_adapters if config.lora_config else 0

@@ -7,6 +7,7 @@ from vllm import EngineArgs
 from vllm.platforms import current_platform
 
 from rollout_spool.errors import SetupError
+from rollout_worker.engines.vllm import rotary
 from rollout_worker.engines.vllm.checkpoint_fixes import without_rival_files
 from rollout_worker.engines.vllm.images import with_image_args
 from rollout_worker.model import Model
@@ -15,6 +16,7 @@ from rollout_worker.runner.checkpoints.overrides import merged
 
 def with_model_args(arguments: dict[str, Any], model: Model) -> dict[str, Any]:
     """The worker's engine arguments, completed for this model."""
+    _refuse_bitsandbytes(model)
     arguments = arguments | {
         "model": without_rival_files(model.folder),
         "tokenizer": without_rival_files(model.tokenizer_folder or model.folder),
@@ -24,8 +26,10 @@ def with_model_args(arguments: dict[str, Any], model: Model) -> dict[str, Any]:
     config = EngineArgs(**arguments | {"max_model_len": None}).create_model_config()
     text = config.hf_text_config
     rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        arguments["max_model_len"] = _longrope_length(arguments.get("max_model_len"), rope)
+    if limit := rotary.context_limit(config.hf_config):
+        limit.check(wanted := arguments.get("max_model_len"))
+        if wanted in (None, -1):
+            arguments["max_model_len"] = min(limit.positions, config.max_model_len)
     if rope.get("llama_4_scaling_beta"):
         arguments["hf_overrides"] = merged(_query_scaling(config, rope), model.hf_overrides)
     if config.hf_config.model_type == "qwen3_vl_moe":
@@ -50,15 +54,14 @@ def reloads_in_place(model_config: Any) -> bool:
     return not current_platform.is_cpu() or bool(model_config.enforce_eager)
 
 
-def _longrope_length(wanted: int | None, rope: dict[str, Any]) -> int:
-    original: int = rope["original_max_position_embeddings"]
-    if wanted is not None and wanted > original:
+def _refuse_bitsandbytes(model: Model) -> None:
+    """vLLM has dropped it. The failure is this engine's, so other workers get their turn."""
+    if model.signature_parts.get("quantization_config.quant_method") == '"bitsandbytes"':
         raise SetupError(
-            f"max_model_len is {wanted}, but this model uses LongRoPE: above {original}, vLLM "
-            "rescales short sequences too, and transformers doesn't, so their logprobs would "
-            f"differ. Set max_model_len to {original} or less"
+            "vLLM cannot serve a model that bitsandbytes has quantized; use the transformers "
+            'engine. For QLoRA you can also publish with allow_mismatch="quantization", and sample '
+            "from the unquantized base, whose logprobs are not quite the trainer's"
         )
-    return original if wanted in (None, -1) else wanted
 
 
 def _query_scaling(config: Any, rope: dict[str, Any]) -> dict[str, Any]:

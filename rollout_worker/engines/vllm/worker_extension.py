@@ -11,7 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.platforms import current_platform
 
-from rollout_worker.engines.vllm import expert_capture, expert_layout, kept_ids
+from rollout_worker.engines.vllm import expert_capture, expert_layout, kept_ids, rotary
 from rollout_worker.engines.vllm.checkpoint_fixes import without_rival_files
 
 
@@ -35,6 +35,7 @@ def _keep_lora_off_the_experts() -> None:
 # Each worker imports this module before it builds the model.
 expert_capture.attach_after_loading()
 expert_layout.accept_both()
+rotary.correct_yarn_with_mrope()
 if current_platform.is_cpu():
     _keep_lora_off_the_experts()
 
@@ -74,6 +75,9 @@ class Extension:
             if name in marked and value == torch.finfo(value.dtype).min:
                 raise RuntimeError(f"vLLM did not reload {name}, so this model needs a restart")
         _repack_heads(model)
+
+    def rotary_tables(self: Any, positions: list[int]) -> list[list[list[float]]]:
+        return rotary.read_tables(self.get_model(), positions)
 
     def unapplied_lora(self: Any, lora_id: int) -> list[str]:
         """The layers of a loaded adapter that vLLM has no place for, and would silently skip."""

@@ -60,7 +60,7 @@ class Witness(msgspec.Struct, frozen=True, omit_defaults=True):
     logprobs: list[float]  # of token_ids[1:]
     dtypes: list[str]  # all that the weights were computed in or cast to
     with_image: ImageProbe | None = None
-    # Where the model under an adapter had other settings than its base, as in `configs.settings_of`.
+    # The settings in which the model under an adapter differed from its base; see configs.py.
     config: dict[str, str] = {}
 
 

@@ -2,23 +2,28 @@
 
 One worker serves a decoy, which differs from the user's model in every tensor, and then the model,
 on the same prompts. Whatever survives that swap, in a head or in a cache, shows as a gap from a
-second worker that never saw the decoy, and from a plain forward pass.
+second worker that never saw the decoy, and from a plain forward pass. The second worker also draws
+at the very end of its context, where a fault in how positions are encoded is at its largest.
 """
 
 import os
 import statistics
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from rollout_client.cli.doctor.finding import Finding
 from rollout_client.cli.doctor.stack import Stack
 from rollout_client.client import RolloutClient
 from rollout_spool.checkpoints import weights
 from rollout_spool.checkpoints.manifest import DELTA_FILE, MANIFEST_FILE
-from rollout_spool.errors import RolloutError, WeightsError
+from rollout_spool.errors import RolloutError, SetupError, WeightsError
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.heartbeat import read_status
 from rollout_spool.records.result import Result
 
 # The mean and the largest gap that rounding can explain.
@@ -26,6 +31,8 @@ TOLERANCES = {"float32": (0.002, 0.02), "float16": (0.03, 0.3), "bfloat16": (0.1
 
 # The temperature is not 1, so that an engine that reports unscaled logprobs is caught.
 _OPTIONS: Any = {"max_tokens": 16, "n_samples_per_prompt": 4, "temperature": 0.7, "seed": 0}
+_FAR_OPTIONS: Any = _OPTIONS | {"max_tokens": 48, "n_samples_per_prompt": 1, "ignore_eos": True}
+_STATUS_WAIT_S = 60.0
 
 _SWAP_IS_WRONG = (
     "Do not train on this stack: something of the old weights survives a swap. Use the tested vLLM "
@@ -34,6 +41,10 @@ _SWAP_IS_WRONG = (
 _ENGINE_IS_WRONG = (
     "Even without a swap the engine disagrees with transformers. Drop --engine-args that change "
     "the arithmetic, such as a quantized cache. If --dtype float32 passes, the gap is rounding."
+)
+_FAR_END_IS_WRONG = (
+    "Short prompts agree, and one that fills the context does not. Suspect the rotary scaling or a "
+    "quantized cache. Set --max-model-len to a length that passes, or use --engine transformers."
 )
 
 
@@ -48,23 +59,40 @@ def check_model(stack: Stack, scratch: Path, model: str) -> Iterator[Finding]:
         prepared = _prepare(stack, scratch, model)
         (scratch / "decoy" / MANIFEST_FILE).unlink(missing_ok=True)  # it describes the model
         advice = "Mend what this names; a worker with these settings would fail in the same way."
-        decoy, swapped = _serve(stack, scratch, prepared, [scratch / "decoy", prepared.folder])
-        [fresh] = _serve(stack, scratch, prepared, [prepared.folder])
-        advice = "The forward pass loads the whole model, on one GPU or in RAM. Try a smaller one."
+        spool = scratch / "spool"
+        with stack.worker(spool):
+            decoy = _draw(spool, prepared.prompts, scratch / "decoy", _OPTIONS)
+            swapped = _draw(spool, prepared.prompts, prepared.folder, _OPTIONS)
+        with stack.worker(spool) as worker:
+            fresh = _draw(spool, prepared.prompts, prepared.folder, _OPTIONS)
+            context = _context_of(spool, worker.worker_id)
+            length = max(context - _FAR_OPTIONS["max_tokens"], context // 2)
+            prompt = stack.ask(
+                scratch, "long_prompt", list[int], folder=prepared.folder, length=length
+            )
+            far = _draw(spool, [prompt], prepared.folder, _FAR_OPTIONS)
+        advice = (
+            "The forward pass loads the whole model, on one GPU or in RAM, and reads a whole "
+            "context. Try a smaller model, or a smaller --max-model-len."
+        )
         dtype = swapped.provenance[0].dtype or "auto"
-        gaps = _gaps_from_forward_pass(stack, scratch, prepared, dtype, [decoy, swapped, fresh])
+        results = [decoy, swapped, fresh, far]
+        gaps = _gaps_from_forward_pass(stack, scratch, prepared, dtype, results)
     except RolloutError as error:
         yield Finding("model", "fail", error.message, advice, error.detail)
         return
     if dtype not in TOLERANCES:
         yield Finding("model", "fail", f"no tolerance is known for {dtype}", "Set --dtype.")
         return
-    decoy_gaps, swapped_gaps, fresh_gaps = gaps
+    decoy_gaps, swapped_gaps, fresh_gaps, far_gaps = gaps
     yield _contrast(decoy_gaps, dtype, decoy, swapped)
     yield (sound := _compare("fresh vs transformers", fresh_gaps, dtype, _ENGINE_IS_WRONG))
     blame = _SWAP_IS_WRONG if sound.verdict == "ok" else _ENGINE_IS_WRONG
     yield _compare("swapped vs transformers", swapped_gaps, dtype, blame)
     yield _compare("swapped vs fresh", _gaps_between(swapped, fresh), dtype, _SWAP_IS_WRONG)
+    blame = _FAR_END_IS_WRONG if sound.verdict == "ok" else _ENGINE_IS_WRONG
+    end = _compare("far end vs transformers", far_gaps, dtype, blame)
+    yield replace(end, detail=f"at the end of a context of {context}, {end.detail}")
 
 
 def _prepare(stack: Stack, scratch: Path, model: str) -> _Prepared:
@@ -78,13 +106,18 @@ def _prepare(stack: Stack, scratch: Path, model: str) -> _Prepared:
     return stack.ask(scratch, "prepare", _Prepared, model=location, decoy=decoy, **lengths)
 
 
-def _serve(
-    stack: Stack, scratch: Path, prepared: _Prepared, checkpoints: list[Path | str]
-) -> list[Result]:
-    """What one new worker makes of each checkpoint in turn."""
-    with stack.worker(scratch / "spool"):
-        client = RolloutClient(scratch / "spool")
-        return [client.generate(prepared.prompts, weights_dir=c, **_OPTIONS) for c in checkpoints]
+def _draw(spool: Path, prompts: list[list[int]], checkpoint: Path | str, options: Any) -> Result:
+    return RolloutClient(spool).generate(prompts, weights_dir=checkpoint, **options)
+
+
+def _context_of(spool: Path, worker_id: str) -> int:
+    """The engine's own choice, which its worker's status has once a model is loaded."""
+    deadline = time.monotonic() + _STATUS_WAIT_S
+    while not ((status := read_status(Spool(spool), worker_id)) and status.max_model_len):
+        if time.monotonic() > deadline:
+            raise SetupError("the worker has not said how long its context is")
+        time.sleep(0.1)
+    return status.max_model_len
 
 
 def _samples(result: Result) -> Iterator[tuple[list[int], list[int], list[float]]]:
@@ -100,6 +133,7 @@ def _gaps_from_forward_pass(
     """For each result, how far each token's logprob is from that under the user's model."""
     rows = [(prompt, tokens) for result in results for prompt, tokens, _ in _samples(result)]
     model = {"folder": prepared.folder, "dtype": dtype, "temperature": _OPTIONS["temperature"]}
+    model["overrides"] = stack.settings.hf_overrides
     scores = iter(stack.ask(scratch, "score", list[list[float]], rows=rows, **model))
     return [
         [

@@ -4,6 +4,7 @@ python reference.py TASK ANSWER_FILE < arguments.json
 """
 
 import json
+import random
 import shutil
 import sys
 from collections.abc import Callable
@@ -63,6 +64,15 @@ def prepare(
     return {"folder": model, "prompts": [ids, ids[:12]]}
 
 
+def long_prompt(folder: str, length: int, trusted: bool) -> list[int]:
+    """Words in no order. After a text that repeats, any model is sure of the next token."""
+    from transformers import AutoTokenizer
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+    words = random.Random(0).choices(_TEXT.split(), k=length)
+    return list(tokenizer(" ".join(words))["input_ids"][:length])
+
+
 def _vary(name: str, tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_floating_point() or not tensor.numel():  # masks and indices are not learned
         return tensor
@@ -75,13 +85,23 @@ def _vary(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def score(
-    folder: str, dtype: str, temperature: float, rows: list[list[list[int]]], trusted: bool
+    folder: str,
+    dtype: str,
+    temperature: float,
+    overrides: dict[str, Any],
+    rows: list[list[list[int]]],
+    trusted: bool,
 ) -> list[list[float]]:
     """The logprob of each completion's tokens, from one plain forward pass over each row."""
-    from transformers import AutoModelForCausalLM
+    import transformers
 
-    model: Any = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, trust_remote_code=trusted, use_safetensors=True
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    _override(config, overrides)
+    name, kind = (config.architectures or [""])[0], transformers.AutoModelForCausalLM
+    if name.endswith("ForConditionalGeneration"):  # not every vision model has a text-only class
+        kind = getattr(transformers, name, kind)
+    model: Any = kind.from_pretrained(
+        folder, config=config, dtype=dtype, trust_remote_code=trusted, use_safetensors=True
     )
     size = model.get_memory_footprint()
     if torch.cuda.is_available() and 1.2 * size + 2e9 < torch.cuda.mem_get_info()[0]:
@@ -90,12 +110,32 @@ def score(
     with torch.inference_mode():
         for prompt, completion in rows:
             ids = torch.tensor([prompt + completion], device=model.device)
-            logits = model.eval()(ids).logits[0, len(prompt) - 1 : -1].float() / temperature
+            kept = len(completion) + 1  # all the logits of a long row would not fit in memory
+            logits = model.eval()(ids, use_cache=False, logits_to_keep=kept).logits
+            logits = logits[0, -kept:-1].float() / temperature
             chosen = logits.log_softmax(1).gather(1, ids[0, len(prompt) :, None])
             scores.append(chosen[:, 0].tolist())
     return scores
 
 
+def _override(config: Any, overrides: dict[str, Any]) -> None:
+    """As docs/engines.md says of `hf_overrides`. `config` may be one of its dictionaries."""
+    for key, value in overrides.items():
+        key = "rope_parameters" if key == "rope_scaling" else key
+        is_dict = isinstance(config, dict)
+        old = config.get(key) if is_dict else getattr(config, key, None)
+        if key == "rope_parameters" and isinstance(value, dict) and "type" in value:
+            value = {"rope_type": value["type"]} | value
+        if isinstance(value, dict) and old is not None:
+            _override(old, value)
+        elif is_dict:
+            config[key] = value
+        else:
+            setattr(config, key, value)
+
+
 if __name__ == "__main__":
-    tasks: dict[str, Callable[..., Any]] = {"gpus": gpus, "prepare": prepare, "score": score}
+    tasks: dict[str, Callable[..., Any]] = {
+        task.__name__: task for task in (gpus, prepare, long_prompt, score)
+    }
     Path(sys.argv[2]).write_text(json.dumps(tasks[sys.argv[1]](**json.load(sys.stdin))))
