@@ -107,8 +107,8 @@ def with_images(kind, client, folder):
     """The model's favourite token is the image token, which a forward pass cannot read back."""
     model = vision.tiny(1)
     with torch.no_grad():
-        model.get_input_embeddings().weight[:, 0] = 3
-        model.lm_head.weight[vision.IMAGE_TOKEN, 0] = 1
+        model.get_input_embeddings().weight[:, 0] = 10
+        model.lm_head.weight[vision.IMAGE_TOKEN, 0] = 1.5
     first = vision.logits_of(model, vision.inputs_of(vision.chat(vision.picture(0), "?")), [5])
     assert first.argmax() == vision.IMAGE_TOKEN
     rows = [

@@ -130,7 +130,7 @@ def test_an_adapters_base_is_recognised_in_each_layout_until_a_weight_changes(si
         trainers.append(AutoModelForCausalLM.from_pretrained(published(key)))
     as_in_memory = save(loaded, site.folder / "saved", save_original_format=False)
     for trainer in trainers:
-        model = get_peft_model(trainer, LoraConfig(target_modules=["o_proj"]))
+        model = get_peft_model(trainer, LoraConfig(target_modules=r"(?!.*vision).*o_proj"))
         for base in as_in_memory, published(key):
             weights = site.client.publish(model, base=base)
             assert read_manifest(weights.path).witness.config == {}
