@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 from rollout_client import RolloutClient, WeightsError
-from rollout_client.publishing import live
+from rollout_client.publishing.tensors import compute_device
 from tests.models import tiny, tokenizer
 
 root, store, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
@@ -57,7 +57,6 @@ except WeightsError as error:
     seen["changed"] = str(error)
 # `meta` stands in for a GPU, so that the shards lie on another device than the one that computes.
 with mock.patch.object(DeviceMesh, "device_type", "meta"):
-    [block] = live.whole_blocks({"norm": model.model.layers[0].input_layernorm.weight})
-seen["gathered on"] = block["norm"].device.type
+    seen["computes on"] = compute_device(model.model.layers[0].input_layernorm.weight).type
 print(json.dumps(seen))
 dist.destroy_process_group()

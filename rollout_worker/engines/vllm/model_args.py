@@ -47,13 +47,6 @@ def with_model_args(arguments: dict[str, Any], model: Model) -> dict[str, Any]:
     return arguments
 
 
-def reloads_in_place(model_config: Any) -> bool:
-    if model_config.hf_config.model_type == "gpt_oss":
-        return False  # a reload leaves its experts and attention sinks as they were
-    # On CPU a compiled graph may hold on to the packed weights that it was traced with.
-    return not current_platform.is_cpu() or bool(model_config.enforce_eager)
-
-
 def _refuse_bitsandbytes(model: Model) -> None:
     """vLLM has dropped it. The failure is this engine's, so other workers get their turn."""
     if model.signature_parts.get("quantization_config.quant_method") == '"bitsandbytes"':

@@ -90,6 +90,7 @@ class Job:
     max_concurrent_jobs: float = math.inf  # itself included, while it runs
     was_overtaken: bool = False  # other jobs have started while it waited for its weights' load
     crashes_alone: int = 0
+    bad_outputs: int = 0
     advanced: bool = False  # whether its latest start has brought any tokens
     reloaded: bool = False  # whether weights were loaded for it
     tallied: tuple[float, float, float] | None = None  # the `Downtime` reading that `times` is of
@@ -102,14 +103,10 @@ class Job:
         self.origin, self.samples = self.saved.origin, self.saved.samples
         self.prompt_token_ids = self.saved.prompt_token_ids
         self.earlier_workers, self.times = self.saved.workers, self.saved.times
+        self.tag = self.file.tag
         self.is_background = self.request.priority == BACKGROUND_PRIORITY
         self._packs = array_record.is_wanted(self.request)
         self._columns = result_columns(self.request)
-
-    @property
-    def tag(self) -> dict[str, str]:
-        """The `extra` of a log message about it."""
-        return {"request_id": self.file.request_id}
 
     @property
     def in_engine(self) -> bool:
@@ -153,7 +150,7 @@ class Job:
         return same_version and same_witness and self.weights.weights_id == weights.weights_id
 
     def begin(
-        self, attempt_id: int, weights_id: str, settings: WorkerSettings, now: float
+        self, attempt_id: int, loaded: ipc.Loaded, settings: WorkerSettings, now: float
     ) -> ipc.Add:
         """The command that has the engine draw what is missing."""
         asked = self.request
@@ -161,9 +158,10 @@ class Job:
         seed = self.origin.seed if self.origin else asked.seed
         origin = progress.Origin(
             secrets.randbits(53) if seed is None else seed,
-            None if asked.follow else weights_id,
+            None if asked.follow else loaded.weights_id,
             "raw" if asked.completions else settings.logprobs,
             settings.hf_overrides,
+            loaded.quantization,
         )
         if origin != self.origin:  # its folder was overwritten, or other settings drew its samples
             self.origin, self.samples, self.unsaved = origin, Samples(), []
@@ -197,6 +195,9 @@ class Job:
             self.unsaved = [piece for piece in self.unsaved if piece.index not in lost]
         for index in lost:
             self.samples.discard(index)
+
+    def discard_all(self) -> None:
+        self.samples, self.unsaved = Samples(), []
 
     def accept(self, event: ipc.Accepted) -> None:
         sent: list[Any] = self.prompt_token_ids or self.request.prompts
@@ -260,6 +261,7 @@ class Job:
         provenance = msgspec.structs.replace(
             source,
             hf_overrides=self.origin.hf_overrides,
+            quantization=self.origin.quantization,
             attempt=self.saved.attempts + self.starts,
             earlier_workers=[other for other in self.earlier_workers if other != source.worker_id],
             first_prompt=self.request.first_prompt,
