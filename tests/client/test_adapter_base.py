@@ -108,7 +108,7 @@ def test_a_change_outside_the_adapter_is_noticed(site, base, change, later):
 
 def test_a_merged_adapter_is_not_applied_twice(site, base):
     (model := adapted(load(base))).merge_adapter()
-    with pytest.raises(WeightsError, match="_proj.weight has other values"):
+    with pytest.raises(WeightsError, match=r"_proj\.weight has other values"):
         site.client.publish(model)
 
 
@@ -151,7 +151,8 @@ def test_a_base_that_is_a_delta_is_compared_too(site):
         model.lm_head.weight.data[row] *= -1
         versions.append(site.client.publish(model, small.tokenizer(), run="base", delta=True))
     assert [version.kind for version in versions] == ["full", "delta", "delta"]
-    assert site.client.publish(model := adapted(model), base=versions[2]).kind == "adapter"
+    model = adapted(model)
+    assert site.client.publish(model, base=versions[2]).kind == "adapter"
     with pytest.raises(WeightsError, match=r"lm_head\.weight has other values"):
         site.client.publish(model, base=versions[1])
 

@@ -7,6 +7,7 @@ at the very end of its context, where a fault in how positions are encoded is at
 """
 
 import os
+import random
 import statistics
 import time
 from collections.abc import Iterator
@@ -66,11 +67,7 @@ def check_model(stack: Stack, scratch: Path, model: str) -> Iterator[Finding]:
         with stack.worker(spool) as worker:
             fresh = _draw(spool, prepared.prompts, prepared.folder, _OPTIONS)
             context = _context_of(spool, worker.worker_id)
-            length = max(context - _FAR_OPTIONS["max_tokens"], context // 2)
-            prompt = stack.ask(
-                scratch, "long_prompt", list[int], folder=prepared.folder, length=length
-            )
-            far = _draw(spool, [prompt], prepared.folder, _FAR_OPTIONS)
+            far = _draw(spool, [_far_prompt(prepared, context)], prepared.folder, _FAR_OPTIONS)
         advice = (
             "The forward pass loads the whole model, on one GPU or in RAM, and reads a whole "
             "context. Try a smaller model, or a smaller --max-model-len."
@@ -118,6 +115,12 @@ def _context_of(spool: Path, worker_id: str) -> int:
             raise SetupError("the worker has not said how long its context is")
         time.sleep(0.1)
     return status.max_model_len
+
+
+def _far_prompt(prepared: _Prepared, context: int) -> list[int]:
+    """Its tokens are in no order. After a text that repeats, any model is sure of the next one."""
+    text, length = prepared.prompts[0], max(context - _FAR_OPTIONS["max_tokens"], context // 2)
+    return text[:1] + random.Random(0).choices(text[1:] or text, k=length - 1)
 
 
 def _samples(result: Result) -> Iterator[tuple[list[int], list[int], list[float]]]:

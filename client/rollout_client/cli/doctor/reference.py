@@ -4,7 +4,6 @@ python reference.py TASK ANSWER_FILE < arguments.json
 """
 
 import json
-import random
 import shutil
 import sys
 from collections.abc import Callable
@@ -62,15 +61,6 @@ def prepare(
     length = min(_LONG_PROMPT, context - room) if context else _LONG_PROMPT
     ids = tokenizer(_TEXT * 20)["input_ids"][: max(1, length)]
     return {"folder": model, "prompts": [ids, ids[:12]]}
-
-
-def long_prompt(folder: str, length: int, trusted: bool) -> list[int]:
-    """Words in no order. After a text that repeats, any model is sure of the next token."""
-    from transformers import AutoTokenizer
-
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
-    words = random.Random(0).choices(_TEXT.split(), k=length)
-    return list(tokenizer(" ".join(words))["input_ids"][:length])
 
 
 def _vary(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -135,7 +125,5 @@ def _override(config: Any, overrides: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    tasks: dict[str, Callable[..., Any]] = {
-        task.__name__: task for task in (gpus, prepare, long_prompt, score)
-    }
+    tasks: dict[str, Callable[..., Any]] = {"gpus": gpus, "prepare": prepare, "score": score}
     Path(sys.argv[2]).write_text(json.dumps(tasks[sys.argv[1]](**json.load(sys.stdin))))
