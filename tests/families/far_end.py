@@ -8,7 +8,7 @@ import json
 import random
 import sys
 from contextlib import closing
-from importlib import import_module
+from pkgutil import resolve_name
 
 from rollout_spool.errors import SetupError
 from rollout_spool.launch.settings import WorkerSettings
@@ -34,8 +34,7 @@ def draw(kind, settings, folder):
 
 
 if __name__ == "__main__":
-    name, cases = sys.argv[1], json.loads(sys.argv[2])
-    kind = getattr(import_module(f"rollout_worker.engines.{name}.engine"), f"{name.title()}Engine")
+    kind, cases = resolve_name(sys.argv[1]), json.loads(sys.argv[2])
     drawn = {}
     for key, (settings, folder) in cases.items():
         try:

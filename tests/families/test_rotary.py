@@ -89,7 +89,8 @@ def drawn(tmp_path_factory):
         paths = os.pathsep.join([str(REPO), str(REPO / "spool")])
         env = os.environ | VLLM_ENV | {"PYTHONPATH": paths, SCRATCH_VARIABLE: str(scratch)}
         python = VLLM_PYTHON if engine == "vllm" else sys.executable
-        command = [python, "-m", "tests.families.far_end", engine, json.dumps(cases)]
+        name = f"rollout_worker.engines.{engine}.engine:{engine.title()}Engine"
+        command = [python, "-m", "tests.families.far_end", name, json.dumps(cases)]
         output = subprocess.check_output(command, env=env, text=True, timeout=580)
         found.update({(engine, k): v for k, v in json.loads(output.splitlines()[-1]).items()})
         return found[engine, kind]
