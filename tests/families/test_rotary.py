@@ -116,7 +116,7 @@ def cells():
 @pytest.mark.parametrize(("engine", "kind"), list(cells()))
 def test_cell(drawn, engine, kind):
     cell, outcome, model = TABLE[kind][f"`{engine}`"], drawn(engine, kind), KINDS[kind].build(1)
-    if cell == "refused":
+    if cell.startswith("refused"):
         [rope] = rotary_settings(model.config)
         assert f"'{rope['rope_type']}'" in outcome["refusal"]
         assert outcome["refusal"].endswith("serve this model with the transformers engine")
