@@ -16,7 +16,7 @@ def checksum(tensors: dict[str, torch.Tensor]) -> str:
     """Of a sharded tensor, this rank's part counts."""
     state = xxhash.xxh3_128()
     for name, tensor in tensors.items():
-        local = tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.data
+        local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).data
         state.update(repr((name, tuple(tensor.shape), tensor.dtype)).encode())
         if local.numel() and not local.is_meta:
             data = local.reshape(-1).view(torch.uint8)

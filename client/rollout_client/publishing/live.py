@@ -146,7 +146,8 @@ def _gathered(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     on_device: Any = tensor.to(tensors.compute_device(tensor))  # NCCL gathers no CPU tensors
-    return on_device.full_tensor()
+    whole: torch.Tensor = on_device.full_tensor()
+    return whole
 
 
 def _state(model: Any) -> State:

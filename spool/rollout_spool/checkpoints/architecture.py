@@ -92,7 +92,7 @@ class Architecture:
         ]
 
     def as_saved(self, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return revert_weight_conversion(self.model, state)
+        return dict(revert_weight_conversion(self.model, state))
 
     def tensors(self, renamed: Collection[str]) -> tuple[Shapes, Shapes]:
         """The tensors that this checkpoint needs, and the tied ones that it can do without."""

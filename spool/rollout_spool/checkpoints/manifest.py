@@ -82,7 +82,9 @@ class Manifest(msgspec.Struct, kw_only=True, frozen=True):
 
     @property
     def witness_id(self) -> str | None:
-        return self.witness and hashlib.sha256(msgspec.json.encode(self.witness)).hexdigest()[:32]
+        if self.witness is None:
+            return None
+        return hashlib.sha256(msgspec.json.encode(self.witness)).hexdigest()[:32]
 
     @property
     def kind(self) -> Literal["full", "delta", "adapter"]:
