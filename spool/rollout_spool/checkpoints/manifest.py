@@ -60,6 +60,8 @@ class Witness(msgspec.Struct, frozen=True, omit_defaults=True):
     logprobs: list[float]  # of token_ids[1:]
     dtypes: list[str]  # all that the weights were computed in or cast to
     with_image: ImageProbe | None = None
+    # The settings in which the model under an adapter differed from its base; see configs.py.
+    config: dict[str, str] = {}
 
 
 class Manifest(msgspec.Struct, kw_only=True, frozen=True):
@@ -77,6 +79,12 @@ class Manifest(msgspec.Struct, kw_only=True, frozen=True):
     @property
     def step(self) -> int | None:
         return self.history.step if self.history else None
+
+    @property
+    def witness_id(self) -> str | None:
+        if self.witness is None:
+            return None
+        return hashlib.sha256(msgspec.json.encode(self.witness)).hexdigest()[:32]
 
     @property
     def kind(self) -> Literal["full", "delta", "adapter"]:
