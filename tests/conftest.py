@@ -43,6 +43,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if any(engine_of(item) in mark.args for mark in item.iter_markers("wide_on")):
             item.add_marker("wide")
+        if engine_of(item) == "vllm-official" and not item.get_closest_marker("core"):
+            item.add_marker("wide")
         if cost_rank(item) == len(COSTLY):
             item.add_marker("quick")
         item.add_marker(pytest.mark.xdist_group(group_of(item)))

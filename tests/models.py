@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from rollout_client import spawn_worker
-from tests.support import REPO, SMOLLM, VLLM_PYTHON, missing
+from tests.support import OFFICIAL_PYTHON, REPO, SMOLLM, VLLM_PYTHON, missing
 
 TOKENIZER_SIZE = 49_152
 CONTEXT = 512
@@ -18,6 +18,8 @@ VLLM_ON_GPU = any(
     "+cpu" not in path.name
     for path in VLLM_PYTHON.parent.parent.glob("lib/*/site-packages/vllm-*.dist-info")
 )
+# These run the V2 runner with async scheduling, as a GPU does, under Triton's slow interpreter.
+INTERPRETED = {"vllm-v2": VLLM_PYTHON, "vllm-official": OFFICIAL_PYTHON}
 VLLM_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "TRITON_F32_DEFAULT": "ieee",  # on a GPU it would round float32 products to 10 bits
@@ -110,18 +112,19 @@ def gap(result, model, transform=lambda logits: logits):
 
 
 def real_worker(spool, engine, env=None, subclass=None, **settings):
-    """`vllm-v2` is vLLM's V2 runner with async scheduling: what plain `vllm` is on a GPU."""
-    if engine == "vllm-v2":
-        engine = "vllm"
+    """On a GPU, each of `INTERPRETED` is plain `vllm`."""
+    python = VLLM_PYTHON
+    if engine in INTERPRETED:
         if not VLLM_ON_GPU:
-            subclass = "tests.worker.interpreted_v2:VllmEngine"
+            python, subclass = INTERPRETED[engine], "tests.worker.interpreted_v2:VllmEngine"
             env = {"PYTHONPATH": str(REPO)} | (env or {})
+        engine = "vllm"
     if engine == "vllm":
-        if not VLLM_PYTHON.exists():
-            missing("the vLLM venv is not built; run make test")
+        if not python.exists():
+            missing(f"{python} is not built; run make test")
         env = VLLM_ENV | (env or {})
         settings["engine_args"] = CPU_CACHE | settings.get("engine_args", {})
-        settings = {"python": VLLM_PYTHON, "gpu_mem_util": 0.2} | settings
+        settings = {"python": python, "gpu_mem_util": 0.2} | settings
     return spawn_worker(
         spool, engine=subclass or engine, env=env, **{"dtype": "float32"} | settings
     )

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from rollout_client import RolloutClient, spawn_worker
+from rollout_client.cli.engine_setup import TESTED_VLLM
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue.heartbeat import read_status
 from tests import scripted
@@ -19,6 +20,9 @@ REPO = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLLM_PYTHON = Path(os.environ.get("TEST_VLLM_VENV", REPO / ".cache/vllm")) / "bin/python"
+# The official wheel over the CPU build's compiled operations, as vllm_rig.py builds it.
+OFFICIAL_RELEASE = os.environ.get("TEST_VLLM_RELEASE", TESTED_VLLM.partition("==")[2])
+OFFICIAL_PYTHON = REPO / f".cache/vllm-{OFFICIAL_RELEASE}/bin/python"
 
 
 def missing(reason):

@@ -55,7 +55,7 @@ class Row:
 
     def __init__(self, engine, key, folder):
         self.family, self.folder = FAMILIES[key], folder
-        self.cells = documented(engine)[self.family.title]
+        self.cells = documented(engine.removesuffix("-official"))[self.family.title]
         self.dtype = self.cells["run in"]
         self.base = folder / "published"
         self.model = self.family.save_as_published(1, self.base)
@@ -215,10 +215,10 @@ def adapted(row, model, targets):
 
 
 def rows():
-    for engine in ENGINES:
-        marks = [pytest.mark.model, *([pytest.mark.vllm] if engine == "vllm" else [])]
+    for engine in *ENGINES, "vllm-official":
+        marks = [pytest.mark.model, *([pytest.mark.vllm] if "vllm" in engine else [])]
         for key in FAMILIES:
-            wide = [] if key in MOST_USED[engine] else [pytest.mark.wide]
+            wide = [] if key in MOST_USED.get(engine, ()) else [pytest.mark.wide]
             yield pytest.param((engine, key), marks=marks + wide, id=f"{engine}-{key}")
 
 

@@ -2,19 +2,24 @@
 
 On CUDA, vLLM defaults to its V2 model runner with async scheduling. That runner prepares its inputs
 and samples in Triton kernels, which Triton's interpreter can run on a CPU. Attention, LoRA and the
-top-k and top-p filter remain the CPU's, and there are no CUDA graphs. Written for vLLM 0.32.
+top-k and top-p filter remain the CPU's, and there are no CUDA graphs.
+
+It serves the CPU build of 0.32, and the official wheels that tests/vllm_rig.py lays over it.
 """
 
+import dataclasses
 import os
 
 os.environ |= {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
 
 import triton.backends
+from triton.runtime import interpreter
 
 # vLLM's CPU build turns Triton off unless it has a CPU backend. The interpreter uses no backend.
 triton.backends.backends["cpu"] = triton.backends.backends["nvidia"]
 
 from rollout_worker.engines.vllm.engine import VllmEngine  # noqa: E402
+from rollout_worker.engines.vllm.releases import RELEASE  # noqa: E402
 
 __all__ = ["VllmEngine"]
 
@@ -33,11 +38,39 @@ def keep_async_scheduling():
 
 
 def filter_in_pytorch():
-    """The Triton filter asks the device for its number of multiprocessors."""
+    """The Triton filter asks the device for its multiprocessors, and 0.36's own is not compiled."""
     from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
     sampler.apply_top_k_top_p_triton = sampler.apply_top_k_top_p_pytorch
+    sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
 
 
+def reload_as_a_gpu_does():
+    """From 0.36 that is directly, into storage that a CPU would have freed once it was packed."""
+    from vllm.model_executor.layers import utils
+
+    pack = utils.dispatch_cpu_unquantized_gemm
+    utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: pack(layer, False)
+    os.environ.setdefault("VLLM_RELOAD_MODE", "auto")
+
+
+def interpret_faster():
+    """Triton rebinds its whole language at each call, and checks each integer sum twice over."""
+    rebind, done = interpreter._patch_lang, set()
+
+    def rebind_once(kernel):
+        if kernel not in done:
+            done.add(kernel)
+            rebind(kernel)
+        return interpreter._LangPatchScope()  # with nothing to undo
+
+    interpreter._patch_lang = rebind_once
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+interpret_faster()
 keep_async_scheduling()
 filter_in_pytorch()
+if RELEASE >= (0, 36):
+    reload_as_a_gpu_does()

@@ -1,17 +1,30 @@
 """What holds for vLLM alone. The rest is in the contract suite."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
 
 from rollout_client import RolloutClient, WorkerError
+from rollout_worker.engines.vllm import surface
 from tests import models
 from tests import small_models as small
-from tests.support import REPO, VLLM_PYTHON, all_gone, family, until
+from tests.support import OFFICIAL_PYTHON, REPO, VLLM_PYTHON, all_gone, family, missing, until
 from tests.worker.contract.test_checkpoints import assert_a_b_a_is_exact
 
 pytestmark = [pytest.mark.vllm, pytest.mark.model]
+
+EACH_RELEASE = pytest.mark.parametrize(
+    "python", [VLLM_PYTHON, OFFICIAL_PYTHON], ids=["vllm", "vllm-official"]
+)
+
+
+def package_of(python):
+    if not python.exists():
+        missing(f"{python} is not built; run make test")
+    [package] = python.parent.parent.glob("lib/*/site-packages/vllm")
+    return package
 
 
 def test_tensor_parallel_2_under_torchrun_in_an_awkward_place(tmp_path, monkeypatch):
@@ -52,9 +65,40 @@ def test_a_vllm_that_fails_at_import_gives_its_real_cause(tmp_path):
         models.real_worker(tmp_path / "spool", "vllm", {"PYTHONPATH": str(tmp_path)})
 
 
-def test_vllm_has_all_that_the_engine_reaches_for_and_no_setting_that_is_unreviewed():
-    both = "from tests.worker import vllm_settings as a, vllm_surface as b; a.main(); b.main()"
+@EACH_RELEASE
+def test_vllm_has_all_that_the_engine_reaches_for(python):
+    for needed in surface.ESSENTIAL, *surface.OPTIONAL.values():
+        assert surface.missing(package_of(python), needed) == []
+
+
+@EACH_RELEASE
+def test_vllm_has_no_setting_that_is_unreviewed(python):
     env = os.environ | {"PYTHONPATH": f"{REPO}:{REPO}/spool"}
-    output = subprocess.check_output([VLLM_PYTHON, "-c", both], env=env, text=True)
-    assert "are all reviewed" in output
-    assert "has all" in output
+    command = [python, "-m", "tests.worker.vllm_settings"]
+    assert "are all reviewed" in subprocess.check_output(command, env=env, text=True)
+
+
+def without(package, folder, names):
+    """The release as it would be had it renamed these, each in the file that defines it."""
+    shutil.copytree(package, folder / "vllm", copy_function=os.symlink)
+    for file, name in names.items():
+        path = folder / "vllm" / file
+        text = path.read_text()
+        path.unlink()
+        path.write_text(text.replace(name, "renamed"))
+    return folder / "vllm"
+
+
+def test_a_release_that_lacks_something_is_refused_at_start_up_by_name(tmp_path):
+    names = {"v1/engine/__init__.py": "new_token_ids", "v1/engine/llm_engine.py": "lora_request"}
+    names |= {"v1/worker/gpu/sample/output.py": "counts"}
+    package = without(package_of(VLLM_PYTHON), tmp_path, names)
+    with pytest.raises(WorkerError) as caught:
+        models.real_worker(tmp_path / "spool", "vllm", {"PYTHONPATH": str(tmp_path)})
+    assert (
+        "lacks vllm.v1.engine.EngineCoreOutput.new_token_ids, "
+        "vllm.v1.engine.llm_engine.LLMEngine.add_request(lora_request), which the worker uses"
+    ) in str(caught.value)
+    assert surface.missing(package, surface.OPTIONAL["return_kept_ids"]) == [
+        "vllm.v1.worker.gpu.sample.output.SamplingMaskTensors.counts"
+    ]

@@ -41,6 +41,7 @@ CRAMPED = {
     "use_fp64_gumbel": True,
     "return_sampling_mask": True,
 }
+SINCE_0_36 = {"cache_aware_admission_window": 4, "cache_aware_admission_threshold": 0.0}
 FOR_ADAPTERS = {
     "enable_lora": True,
     "max_loras": 2,
@@ -56,7 +57,7 @@ FOR_ADAPTERS = {
 
 
 def test_every_argument_that_is_called_proved_is_run_here():
-    assert set(REVIEWED["arguments"]["proved"]) == set(CRAMPED | FOR_ADAPTERS)
+    assert set(REVIEWED["arguments"]["proved"]) == set(CRAMPED | SINCE_0_36 | FOR_ADAPTERS)
 
 
 def test_every_refusal_is_in_the_manual():
@@ -91,13 +92,17 @@ def test_speculative_decoding_is_a_start_up_error(tmp_path):
 
 @pytest.mark.vllm
 @pytest.mark.model
-def test_a_cramped_engine_takes_the_context_that_fits_and_stays_exact(tmp_path):
+@pytest.mark.parametrize(
+    "engine", ["vllm-v2", pytest.param("vllm-official", marks=pytest.mark.wide)]
+)
+def test_a_cramped_engine_takes_the_context_that_fits_and_stays_exact(engine, tmp_path):
+    args = CRAMPED | (SINCE_0_36 if engine == "vllm-official" else {})
     client, trainers = RolloutClient(tmp_path), [small.tiny(1), small.tiny(2)]
 
     def publish(model):
         return client.publish(model, small.tokenizer())
 
-    with models.real_worker(tmp_path, "vllm-v2", engine_args=CRAMPED, max_model_len=-1) as worker:
+    with models.real_worker(tmp_path, engine, engine_args=args, max_model_len=-1) as worker:
         weights = publish(trainers[0])
         options = {"weights_dir": weights, "ignore_eos": True}
         # Two of these start in 5 blocks each and grow to 6, of the 11 that there are.
@@ -115,7 +120,7 @@ def test_a_cramped_engine_takes_the_context_that_fits_and_stays_exact(tmp_path):
         def status():
             return read_status(Spool(tmp_path), worker.worker_id)
 
-        assert_spans_match_their_versions("vllm-v2", client, status, trainers, publish)
+        assert_spans_match_their_versions(engine, client, status, trainers, publish)
 
 
 @pytest.mark.vllm

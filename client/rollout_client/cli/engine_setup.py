@@ -13,7 +13,7 @@ from rollout_spool.errors import SetupError, printable
 from rollout_spool.launch.environment import engine_environment
 from rollout_spool.launch.settings import WorkerSettings
 
-TESTED_VLLM = "vllm==0.32.0"
+TESTED_VLLM = "vllm==0.36.0"
 
 _CHECK = "import msgspec, transformers, vllm, xxhash, zstandard; print(vllm.__version__)"
 

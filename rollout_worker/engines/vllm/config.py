@@ -7,11 +7,11 @@ from typing import Any
 
 from vllm import EngineArgs, envs
 from vllm.config import ModelConfig
-from vllm.config.utils import hash_factors
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from rollout_spool.errors import SetupError
+from rollout_worker.engines.vllm.releases import config_hash, uses_v2_runner
 from rollout_worker.model import Model
 
 _CACHE_SHARE = 0.75  # of the memory beside the weights; activations and graphs take the rest
@@ -50,10 +50,6 @@ def build_config(arguments: dict[str, Any], model: Model) -> Any:
     return config
 
 
-def uses_v2_runner(config: Any) -> bool:
-    return bool(getattr(config, "use_v2_model_runner", True))  # 0.35 has no other
-
-
 def describe_config(config: Any) -> str:
     scheduler = config.scheduler_config
     return (
@@ -61,14 +57,8 @@ def describe_config(config: Any) -> str:
         f"{'with' if scheduler.async_scheduling else 'without'} async scheduling: up to "
         f"{scheduler.max_num_seqs} sequences and {scheduler.max_num_batched_tokens} tokens a step, "
         f"a context of {config.model_config.max_model_len}, {config.cache_config.num_gpu_blocks} "
-        f"cache blocks, config hash {_config_hash(config)}"
+        f"cache blocks, config hash {config_hash(config)}"
     )
-
-
-def _config_hash(config: Any) -> Any:
-    if hasattr(config, "compute_hash"):
-        return config.compute_hash()
-    return hash_factors(config.compile_factors())[:10]
 
 
 def _create(arguments: dict[str, Any]) -> Any:

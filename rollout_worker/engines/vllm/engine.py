@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import itertools
 import os
-import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -37,11 +36,11 @@ from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.records.request import Sampling
 from rollout_worker.engines import routing
 from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
-from rollout_worker.engines.vllm import kept_ids, routed_experts
+from rollout_worker.engines.vllm import kept_ids, releases, routed_experts
 from rollout_worker.engines.vllm.adapters import Adapters
 from rollout_worker.engines.vllm.arguments import engine_args, with_lora_args
 from rollout_worker.engines.vllm.checkpoint_fixes import fit_to_vllm
-from rollout_worker.engines.vllm.config import build_config, describe_config, uses_v2_runner
+from rollout_worker.engines.vllm.config import build_config, describe_config
 from rollout_worker.engines.vllm.convert import sampling_params
 from rollout_worker.engines.vllm.images import ImageInputs, why_no_images
 from rollout_worker.engines.vllm.model_args import reloads_in_place, with_model_args
@@ -49,8 +48,6 @@ from rollout_worker.engines.vllm.outputs import CoreOutputs, RunningSequence
 from rollout_worker.engines.vllm.scheduling import Scheduling
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.inspect import require_transformers_5
-
-_RUN, _CHECKED = ("0.26", "0.32"), ("0.35",)
 
 
 class VllmEngine(Engine):
@@ -65,12 +62,7 @@ class VllmEngine(Engine):
             raise SetupError(
                 "vLLM finds no device that it supports; on a CPU use the transformers engine"
             )
-        if (release := ".".join(self.version.split(".")[:2])) not in _RUN + _CHECKED:
-            print(
-                f"WARNING: vLLM {release} is untested here ({' and '.join(_RUN)} were run, "
-                f"{' and '.join(_CHECKED)} only checked); run `rollout-spool doctor --model` first",
-                file=sys.stderr,
-            )
+        releases.require_usable()
         self._args = engine_args(settings)
         self._llm: Any = None
         # Each load gets a salt for the prefix cache, so that its sequences find no older blocks.
@@ -92,7 +84,7 @@ class VllmEngine(Engine):
     def unsupported(self) -> dict[str, str]:
         reasons = {
             "return_kept_ids": self._no_kept_ids,
-            "return_routed_experts": routed_experts.why_unavailable(),
+            "return_routed_experts": releases.why_no("return_routed_experts"),
         }
         return {option: reason for option, reason in reasons.items() if reason}
 
@@ -168,8 +160,6 @@ class VllmEngine(Engine):
     def _start(self, model: Model) -> None:
         arguments = with_lora_args(self._args, model.adapter, self.settings.max_adapters)
         arguments = with_model_args(arguments, model)
-        if _reloads_directly(model, arguments):
-            os.environ.setdefault("VLLM_RELOAD_MODE", "direct")
         config = build_config(arguments, model)
         self._llm = LLMEngine.from_vllm_config(
             config, UsageContext.LLM_CLASS, disable_log_stats=arguments["disable_log_stats"]
@@ -178,7 +168,7 @@ class VllmEngine(Engine):
         self._adapters, self._scheduling = Adapters(self._llm), Scheduling(self._llm)
         self._outputs = CoreOutputs(self._llm)
         self.max_adapters = self.settings.max_adapters if config.lora_config else 0
-        self._is_v2 = uses_v2_runner(config)
+        self._is_v2 = releases.uses_v2_runner(config)
         self._experts = routed_experts.RoutedExperts(self._llm, is_v2=self._is_v2)
         self._images = None if arguments.get("language_model_only") else ImageInputs(self._llm)
         if not self._no_kept_ids and not (self._is_v2 and kept_ids.enable(self._llm)):
@@ -243,9 +233,9 @@ class VllmEngine(Engine):
     def step(self) -> list[Sample]:
         samples = [
             sample
-            for output in self._outputs.step()
+            for output, logprobs in self._outputs.step()
             if (running := self._by_request_id.get(output.request_id))
-            and (sample := running.take(output))
+            and (sample := running.take(output, logprobs))
         ]
         if samples:
             self._experts.finish(samples)
@@ -286,12 +276,3 @@ def _reseeded(sequence: Sequence) -> Sequence:
     """
     digest = hashlib.sha256(f"{sequence.seed} {sequence.resumed}".encode()).digest()
     return dataclasses.replace(sequence, seed=int.from_bytes(digest[:7]))
-
-
-def _reloads_directly(model: Model, arguments: dict[str, Any]) -> bool:
-    """Newer releases can write weights straight into place on a GPU, but not in every set-up."""
-    with open(os.path.join(model.folder, "config.json"), "rb") as config:
-        quantized = b'"quantization_config"' in config.read()
-    unusual = any(re.search("lora|quantiz|offload|speculative", name) for name in arguments)
-    known = hasattr(vllm.envs, "VLLM_RELOAD_MODE")
-    return known and current_platform.is_cuda() and not (quantized or unusual)

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import vllm
 
 from rollout_worker.engines import routing
-
-RELEASE = "0.32."
+from rollout_worker.engines.vllm import releases
 
 
 class Capture:
@@ -72,10 +70,13 @@ class _Snapshot:
     def process_output(self) -> Any:
         return self.on_host
 
+    def take_dropped_objects(self) -> None:
+        """These would be in vLLM's own store, which is off."""
+
 
 def attach_after_loading() -> None:
     """A worker extension can't override a method, and vLLM has no other hook at that point."""
-    if not vllm.__version__.startswith(RELEASE):
+    if releases.why_no("return_routed_experts"):
         return
     from vllm.v1.worker.gpu_worker import Worker
 

@@ -1,6 +1,6 @@
 """In vLLM's workers: reads Qwen3-VL MoE's experts in either of the layouts that they are saved in.
 
-Qwen publishes them as (experts, in, out), and vLLM 0.32 knows only that. transformers 5 saves them
+Qwen publishes them as (experts, in, out), and vLLM knows only that. transformers 5 saves them
 as (experts, out, in), and tells the two apart by their shape, as this does. The family's cell in
 tests/families/test_images.py fails without it.
 """
@@ -9,13 +9,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import vllm
+
+from rollout_worker.engines.vllm import releases
 
 _HIDDEN_AXIS = {"gate_up_proj": 2, "down_proj": 1}  # as transformers saves them
 
 
 def accept_both() -> None:
-    if not vllm.__version__.startswith("0.32."):
+    if not releases.TRANSPOSES_FUSED_EXPERTS:
         return
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 

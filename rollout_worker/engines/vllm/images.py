@@ -16,7 +16,7 @@ from rollout_spool.errors import RequestError, describe
 from rollout_spool.fs.files import list_names
 from rollout_spool.launch.environment import scratch_folder
 from rollout_worker.engines.base import PromptImage
-from rollout_worker.engines.vllm.config import uses_v2_runner
+from rollout_worker.engines.vllm.releases import uses_v2_runner
 from rollout_worker.model import Model
 from rollout_worker.runner.checkpoints.vision import Vision
 

@@ -3,25 +3,23 @@
 vLLM's `return_sampling_mask` holds for a whole engine. It refuses greedy requests and those with no
 `top_k`, since it would send back the whole vocabulary for each of their tokens. So that argument
 stays off, and the mask is turned on step by step in the V2 runner's sampler. The sampler and the
-scheduler are private to vLLM, hence the bound on its version.
+scheduler are private to vLLM, so `surface.py` lists what is used.
 """
 
 from typing import Any
 
 import numpy as np
 import torch
-import vllm
 from vllm import envs
 from vllm.triton_utils import HAS_TRITON
 
+from rollout_worker.engines.vllm import releases
 from rollout_worker.engines.vllm.convert import RETURN_KEPT_IDS
-
-_RELEASES = ("0.32.", "0.33.", "0.34.", "0.35.")
 
 
 def why_unavailable() -> str | None:
-    if not vllm.__version__.startswith(_RELEASES):
-        return f"`return_kept_ids` needs vLLM 0.32 to 0.35, and this worker has {vllm.__version__}"
+    if reason := releases.why_no("return_kept_ids"):
+        return reason
     if not HAS_TRITON or getattr(envs, "VLLM_USE_V2_MODEL_RUNNER", None) is False:
         return (
             "`return_kept_ids` needs vLLM's V2 model runner, which is its default on a GPU, or the "

@@ -2,7 +2,7 @@
 
 The public way to watch a request builds several objects for each token, which is a seventh of a
 small model's step. So the core's outputs are taken before they reach vLLM's output processor. Their
-fields are private to vLLM, and tests/worker/vllm_surface.py checks them.
+fields are private to vLLM, and `surface.py` checks them.
 """
 
 import math
@@ -11,22 +11,23 @@ from typing import Any
 
 from rollout_spool.errors import EngineError, RequestError, RolloutError
 from rollout_worker.engines.base import Sample, Sequence, empty_sample
+from rollout_worker.engines.vllm import releases
 
 
 class CoreOutputs:
     def __init__(self, llm: Any) -> None:
         self._llm = llm
-        self._taken: list[Any] = []
+        self._taken: list[tuple[Any, Any]] = []
         process = llm.output_processor.process_outputs
 
         def take(outputs: list[Any], *arguments: Any, **options: Any) -> Any:
-            self._taken += outputs
+            self._taken += zip(outputs, releases.logprobs_of(outputs, options), strict=True)
             return process(outputs if llm.log_stats else [], *arguments, **options)
 
         llm.output_processor.process_outputs = take
 
-    def step(self) -> list[Any]:
-        """vLLM keeps a record of each request, finished or not, until it is aborted."""
+    def step(self) -> list[tuple[Any, Any]]:
+        """Each output, with its logprobs. vLLM keeps a request's record until it is aborted."""
         self._llm.step()
         taken, self._taken = self._taken, []
         return taken
@@ -39,7 +40,7 @@ class RunningSequence:
         self.sequence, self.request_id = sequence, request_id
         self.sample = empty_sample(sequence)
 
-    def take(self, output: Any) -> Sample | None:
+    def take(self, output: Any, logprobs: Any) -> Sample | None:
         """Add one step's output. Returns the sample if that ends it."""
         sequence, reason = self.sequence, output.finish_reason
         if reason is not None and (reason := str(reason)) not in ("stop", "length"):
@@ -50,14 +51,14 @@ class RunningSequence:
             if reason and self.sample.token_ids != sequence.prompt[sequence.score_from :]:
                 raise RuntimeError("vLLM's logprobs do not line up with the tokens to score")
         elif output.new_token_ids:
-            self._add_token(output)
+            self._add_token(output, logprobs)
             if sequence.find_stop and sequence.find_stop(self.sample.token_ids):
                 reason = "stop"
         return replace(self.sample, finish_reason=reason) if reason else None
 
-    def _add_token(self, output: Any) -> None:
+    def _add_token(self, output: Any, rows: Any) -> None:
         """A row of logprobs lists its own token, then the likeliest in order."""
-        ids, logprobs, _, _ = output.new_logprobs
+        ids, logprobs = rows.logprob_token_ids, rows.logprobs
         token_id = ids.item(0)
         if output.new_token_ids != [token_id]:
             raise RuntimeError("vLLM drew several tokens in one step, or gave another's logprob")

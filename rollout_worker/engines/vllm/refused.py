@@ -53,7 +53,7 @@ _REASONS = {
         "attention_config.hisparse_config"
     ),
     "weights would change or move without the worker knowing": (
-        "weight_transfer_config enable_eplb eplb_config enable_elastic_ep"
+        "weight_transfer_config enable_eplb eplb_config enable_elastic_ep model_share_config"
     ),
     "after a swap, a token from the old weights could be credited to the new": (
         "pipeline_parallel_size async_scheduling_depth"
@@ -72,6 +72,7 @@ _REASONS = {
         "nnodes node_rank data_parallel_size data_parallel_size_local data_parallel_rank "
         "data_parallel_start_rank data_parallel_backend data_parallel_hybrid_lb "
         "data_parallel_external_lb data_parallel_multi_port_external_lb enable_dbo ubatch_size "
+        "dbo_schedule enable_prefill_hold "
         "enable_fault_tolerance fault_tolerance_config _api_process_count _api_process_rank"
     ),
 }

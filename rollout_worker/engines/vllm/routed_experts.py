@@ -4,7 +4,7 @@ vLLM's `enable_return_routed_experts` records every token of every request, need
 the prefix cache, and asserts that no step is in flight at a swap. So it stays off. Instead, a table
 on the host has a row of experts for each slot of the KV cache, which makes a hit in the prefix
 cache a hit in the table. Sequences that ask share cached prefixes only with each other, since the
-others fill no rows. The scheduler is private to vLLM, hence the bound on its version.
+others fill no rows. The scheduler is private to vLLM, so `surface.py` lists what is used.
 """
 
 import itertools
@@ -13,18 +13,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import vllm
 
 from rollout_spool.errors import RequestError
 from rollout_worker.engines import routing
 from rollout_worker.engines.base import Sample, Sequence
-from rollout_worker.engines.vllm.expert_capture import RELEASE
-
-
-def why_unavailable() -> str | None:
-    if vllm.__version__.startswith(RELEASE):
-        return None
-    return f"`return_routed_experts` needs vLLM 0.32, and this worker has {vllm.__version__}"
+from rollout_worker.engines.vllm import releases
 
 
 @dataclass(slots=True)
@@ -65,7 +58,8 @@ class RoutedExperts:
         prompt["cache_salt"] = f"routed experts {prompt.get('cache_salt', '')}"
 
     def _start(self) -> None:
-        if reason := why_unavailable() or self._llm.collective_rpc("why_no_routed_experts")[0]:
+        reason = releases.why_no("return_routed_experts")
+        if reason := reason or self._llm.collective_rpc("why_no_routed_experts")[0]:
             raise RequestError(reason, "unsupported")
         from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 

@@ -1,8 +1,8 @@
-"""All that we do to vLLM's scheduler, which is private. Written for vLLM 0.26 to 0.35.
+"""All that we do to vLLM's scheduler, which is private.
 
 Its public calls can only drop the keys and values of every sequence at once. A swap of one adapter,
-or under a sequence that keeps its own, must spare the rest. tests/worker/vllm_surface.py checks
-that these names exist, and the contract suite that they do what is said here.
+or under a sequence that keeps its own, must spare the rest. `surface.py` checks that these names
+exist, and the contract suite that they do what is said here.
 """
 
 import time
@@ -13,7 +13,7 @@ from typing import Any
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
-from rollout_worker.engines.vllm.config import uses_v2_runner
+from rollout_worker.engines.vllm.releases import seats, uses_v2_runner
 
 
 class Scheduling:
@@ -71,10 +71,8 @@ class Scheduling:
     def _is_full(self) -> bool:
         """The running sequences are served first, and each may take a new block."""
         scheduler, running = self._scheduler, len(self._scheduler.running)
-        # 0.26 has only the second limit.
-        seats = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
         free_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
-        return bool(running >= seats or free_blocks <= running)
+        return bool(running >= seats(scheduler) or free_blocks <= running)
 
     def _preempt(self, chosen: set[str]) -> None:
         scheduler = self._scheduler
@@ -82,5 +80,5 @@ class Scheduling:
         scheduler.running[:] = [r for r in scheduler.running if r.request_id not in chosen]
         for request in reversed(running):  # each goes to the front of the queue
             scheduler._preempt_request(request, time.monotonic())
-        if not self._is_v2:  # or the V1 runner would keep their rows; 0.35 has neither
+        if not self._is_v2:  # or the V1 runner would keep their rows
             scheduler.prev_step_scheduled_req_ids -= chosen

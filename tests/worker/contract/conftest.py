@@ -20,6 +20,8 @@ CPU_ONLY = pytest.mark.skipif(models.VLLM_ON_GPU, reason="on a GPU, `vllm` is th
         pytest.param("vllm", marks=[pytest.mark.model, pytest.mark.vllm]),
         # Each step is slow under Triton's interpreter, so this runs the tests marked `v2` alone.
         pytest.param("vllm-v2", marks=[pytest.mark.model, pytest.mark.vllm, CPU_ONLY]),
+        # The release that `setup` installs. Its tests are wide, but for those marked `core`.
+        pytest.param("vllm-official", marks=[pytest.mark.model, pytest.mark.vllm, CPU_ONLY]),
     ],
 )
 def engine(request):

@@ -28,8 +28,17 @@ def assert_a_b_a_is_exact(generate, a, b, engine_processes=1):
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_a_b_a_with_an_untied_head(generate, a, b):
     assert_a_b_a_is_exact(generate, a, b)
+
+
+@pytest.mark.core
+def test_the_official_vllm_reloads_directly_and_no_other_does(engine, worker, generate, b):
+    if models.VLLM_ON_GPU:
+        pytest.skip("any release may be under test")
+    assert pid(generate()) == pid(generate(weights_dir=b))
+    assert ("direct reload: " in worker.log_path.read_text()) == (engine == "vllm-official")
 
 
 def test_shards_load_in_place(generate, tmp_path):

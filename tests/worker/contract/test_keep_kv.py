@@ -1,7 +1,7 @@
 import pytest
 
 from tests import small_models as small
-from tests.models import TOLERANCE, gap
+from tests.models import INTERPRETED, TOLERANCE, gap
 from tests.small_models import LONG_PROMPT, tokenizer
 from tests.support import until
 from tests.worker.contract.in_flight import (
@@ -15,13 +15,14 @@ from tests.worker.contract.in_flight import (
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_only_samples_that_ask_keep_their_cache_and_no_later_one_finds_it(
     engine, client, generate, status
 ):
     old, new = small.tiny(7), small.tiny(8)
     first = client.publish(old, tokenizer(), run="keep")
     # vLLM's blocks hold 128 tokens on a CPU. The first prompt fills its first after the swap.
-    length = 20 if engine == "vllm-v2" else 370
+    length = 20 if engine in INTERPRETED else 370
     options = {"weights_dir": first, "max_tokens": length, "ignore_eos": True, "follow": True}
     options |= {"n_samples_per_prompt": 2}
     prompts = [LONG_PROMPT[185:], LONG_PROMPT[:140]]
@@ -50,13 +51,14 @@ def test_only_samples_that_ask_keep_their_cache_and_no_later_one_finds_it(
 
 @pytest.mark.wide_on("transformers")
 def test_a_full_engine_proves_new_weights_without_waiting_for_a_sample_to_end(
-    client, generate, status
+    engine, client, generate, status
 ):
     """Kept samples free no place for the witness, and these all end in the same step."""
     trainers = [small.tiny(seed) for seed in (7, 8, 9)]
     published = [client.publish(trainers[0], tokenizer(), run="full")]
     generate(weights_dir=published[0], max_tokens=1)
-    options = {"max_tokens": 400, "ignore_eos": True, "follow": True, "keep_kv": True}
+    options = {"ignore_eos": True, "follow": True, "keep_kv": True}
+    options["max_tokens"] = 16 if engine in INTERPRETED else 400
     request_id = client.submit(["a"], weights_dir=published[0], n_samples_per_prompt=256, **options)
 
     def draws_with_the_newest():

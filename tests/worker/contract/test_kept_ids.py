@@ -37,6 +37,7 @@ def test_a_worker_says_whether_it_gives_kept_ids(on_v1, generate, status):
         assert caught.value.code == "unsupported"
 
 
+@pytest.mark.core
 def test_kept_ids_are_right_beside_greedy_unfiltered_and_scored_requests(on_v1, client):
     if on_v1:
         pytest.skip("the V1 runner refuses kept ids")

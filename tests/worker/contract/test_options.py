@@ -68,6 +68,7 @@ def test_each_sample_says_why_it_stopped(generate, pets):
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_a_stop_string_two_tokens_long_keeps_its_tokens_and_their_logprobs(generate, pets):
     options = {"weights_dir": pets, "max_tokens": 200, "n_samples_per_prompt": 6, "seed": 0}
     result = generate(stop=["never", "dog d"], ignore_eos=True, **options)
@@ -88,6 +89,7 @@ def test_a_stop_string_counts_on_the_last_token_and_not_within_min_tokens(genera
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_top_logprobs_are_the_likeliest_of_what_was_kept(generate, a):
     result = generate(top_logprobs=4, temperature=0.5, seed=0)
     logits = models.logits_of(models.load(a), result.prompt_token_ids[0], result.completions[0][0])
@@ -170,6 +172,7 @@ def test_long_prompts_can_be_skipped_text_left_out_and_metadata_echoed(generate,
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_scoring_gives_another_models_logprobs_in_the_shape_of_a_rollout(client, generate, b):
     drawn = generate(LONG_PROMPT, "short", n_samples_per_prompt=2)
     for _ in range(2):  # the second time, with the prompts in the prefix cache

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests import models
 from tests import small_models as small
-from tests.models import TOLERANCE, gap
+from tests.models import INTERPRETED, TOLERANCE, gap
 from tests.small_models import LONG_PROMPT, tokenizer
 from tests.support import until
 
@@ -49,7 +49,7 @@ def test_twenty_optimizer_steps_through_deltas_arrive_bit_for_bit(client, genera
 
 def swap_in_flight(engine, client, status, trainers, publish):
     """Publish beneath running samples. If they end too soon for that, try with more of them."""
-    length = 40 if engine == "vllm-v2" else 370
+    length = 40 if engine in INTERPRETED else 370
     for count in 2, 16, 128, 1024:
         first = publish(trainers[0])
         options = {"weights_dir": first, "ignore_eos": True}
@@ -79,6 +79,7 @@ def assert_spans_match_their_versions(engine, client, status, trainers, publish,
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_each_span_of_a_sample_in_flight_matches_its_own_version(engine, client, status):
     def publish(model):
         return client.publish(model, tokenizer(), run="flight")
@@ -88,6 +89,7 @@ def test_each_span_of_a_sample_in_flight_matches_its_own_version(engine, client,
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_the_witness_gap_is_on_the_result(client, generate):
     exact = client.publish(small.tiny(5), tokenizer(), run="witness")
     rounded = client.publish(small.tiny(5), tokenizer(), run="witness", dtype="bfloat16")

@@ -12,7 +12,7 @@ from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import claims
 from tests import models
 from tests import small_models as small
-from tests.models import TOLERANCE, gap
+from tests.models import INTERPRETED, TOLERANCE, gap
 from tests.small_models import EOS, tokenizer
 from tests.support import until
 
@@ -28,7 +28,7 @@ def pets(tmp_path_factory):
 @pytest.fixture
 def length(engine):
     """Long enough to be caught running."""
-    return 12 if engine == "vllm-v2" else 240
+    return 12 if engine in INTERPRETED else 240
 
 
 @pytest.fixture
@@ -54,6 +54,7 @@ def broken(client, spool, worker):
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_every_field_is_right_on_both_sides_of_the_seam(broken, generate, length, on_v1, a):
     options = {"weights_dir": a, "max_tokens": length, "ignore_eos": True, "seed": 0}
     options |= {"temperature": 0.8, "top_k": 12, "repetition_penalty": 1.3, "top_logprobs": 2}
@@ -88,8 +89,9 @@ def test_min_tokens_and_stop_strings_count_from_the_samples_start(broken, length
         assert logprobs == pytest.approx(list(map(math.log, odds)), abs=TOLERANCE)
 
 
-def test_tokens_after_the_seam_have_the_models_odds_and_repeat_no_noise(broken, pets):
-    options = {"weights_dir": pets, "max_tokens": 200, "ignore_eos": True, "seed": 0}
+def test_tokens_after_the_seam_have_the_models_odds_and_repeat_no_noise(engine, broken, pets):
+    options = {"weights_dir": pets, "ignore_eos": True, "seed": 0}
+    options["max_tokens"] = 25 if engine in INTERPRETED else 200
     result, before = broken("Go", n_samples_per_prompt=40, **options)
     samples = zip(result.completions[0], map(len, before), strict=True)
     pairs = [pair for ids, seam in samples if seam for pair in zip(ids, ids[seam:], strict=False)]

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from rollout_client import CancelledError, RequestError
 from tests import models
 from tests import small_models as small
-from tests.models import CONTEXT, TOLERANCE, gap
+from tests.models import CONTEXT, INTERPRETED, TOLERANCE, gap
 from tests.support import until
 
 ODDS = {50: 0.6, 60: 0.3, 70: 0.1}
@@ -20,6 +20,7 @@ def odds(tmp_path_factory):
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_logprobs_are_those_of_the_tempered_distribution(generate, a):
     result = generate(temperature=0.5, n_samples_per_prompt=4)
     assert gap(result, a, lambda logits: logits / 0.5) < TOLERANCE
@@ -98,6 +99,7 @@ def test_text_that_starts_with_bos_gets_no_second_one(generate, copy):
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_any_eos_id_stops_a_sample_and_is_kept(generate, tmp_path):
     small.save(small.fixed_odds({50: 0.7, 106: 0.3}), tmp_path)
     models.edit_json(tmp_path / "generation_config.json", eos_token_id=[1, 106])
@@ -170,8 +172,9 @@ def test_more_prompt_tokens_than_one_step_takes_change_no_sample(generate, a):
 def test_256_samples_are_one_batch_on_vllm_and_two_on_transformers(engine, generate, status, copy):
     loaded = generate(weights_dir=copy, max_tokens=1).weights_id
     until(lambda: (status().weights_id, status().state) == (loaded, "idle"))
-    before, options = status(), {"n_samples_per_prompt": 8, "max_tokens": 32, "ignore_eos": True}
+    before, length = status(), 8 if engine in INTERPRETED else 32
+    options = {"n_samples_per_prompt": 8, "max_tokens": length, "ignore_eos": True}
     generate(*map(str, range(32)), weights_dir=copy, **options)
-    until(lambda: status().tokens >= before.tokens + 256 * 32)
+    until(lambda: status().tokens >= before.tokens + 256 * length)
     batches = 2 if engine == "transformers" else 1
-    assert 32 * batches <= status().steps - before.steps <= 32 * batches + 5
+    assert length * batches <= status().steps - before.steps <= length * batches + 5

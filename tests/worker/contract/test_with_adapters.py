@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from rollout_client import RolloutClient, WeightsError
 from tests import models
 from tests import small_models as small
-from tests.models import gap
+from tests.models import INTERPRETED, gap
 from tests.small_models import LONG_PROMPT
 from tests.worker.contract.in_flight import (
     carried_over,
@@ -81,7 +81,7 @@ def test_four_runs_and_their_base_share_the_engine_and_swap_apart(
     old = {run: adapted(a, seed) for seed, run in enumerate(runs, 10)}
     new = {run: adapted(a, seed, r=4) for seed, run in enumerate(runs[:2], 20)}
     first = {run: client.publish(old[run], run=run) for run in runs}
-    prompt, length = LONG_PROMPT[:130], 24 if engine == "vllm-v2" else 380
+    prompt, length = LONG_PROMPT[:130], 24 if engine in INTERPRETED else 380
     for weights in first["keeps"], a, first["exact"], first["fixed"]:
         generate(weights_dir=weights, max_tokens=1)
 

@@ -13,7 +13,7 @@ from rollout_client import Episode, RequestError, to_tensors
 from rollout_client.gateway import Gateway
 from tests import small_vision as vision
 from tests.image_files import claiming, saved, url
-from tests.models import TOLERANCE
+from tests.models import INTERPRETED, TOLERANCE
 from tests.small_vision import IMAGE_TOKEN, NO_IMAGE_TOKEN, chat, inputs_of, picture, processor
 from tests.worker.contract.in_flight import engine_frozen, wait_for_tokens
 from tests.worker.contract.test_resume import broken, length  # noqa: F401
@@ -204,7 +204,7 @@ def test_followers_see_their_image_through_the_new_tower_unless_they_keep_their_
     first = client.publish(model, processor(), run="seeing")
     client.generate([messages], weights_dir=first, max_tokens=1)  # so they hit the prefix cache
     options = {"weights_dir": first, "ignore_eos": True, "follow": True}
-    options["max_tokens"] = 20 if engine == "vllm-v2" else 320
+    options["max_tokens"] = 20 if engine in INTERPRETED else 320
     with engine_frozen(status):
         ids = [client.submit([messages], keep_kv=keep, **options) for keep in (False, True)]
     wait_for_tokens(client, ids)

@@ -12,7 +12,7 @@ from rollout_client.replay import replay_experts
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import claims
 from tests import small_models as small
-from tests.models import TOLERANCE, VLLM_ON_GPU, gap
+from tests.models import INTERPRETED, TOLERANCE, VLLM_ON_GPU, gap
 from tests.routing import assert_routed_as, disagreement, samples_of, tiny_moe
 from tests.small_models import LONG_PROMPT, tokenizer
 from tests.worker.contract.in_flight import engine_frozen, wait_for_tokens
@@ -110,7 +110,7 @@ def followers(engine, client, status, model):
     first = client.publish(model, tokenizer(), run="routed")
     client.generate(["warm"], weights_dir=first, max_tokens=1)
     options = {"weights_dir": first, "follow": True, "seed": 0, "ignore_eos": True}
-    options["max_tokens"] = 20 if engine == "vllm-v2" else 370
+    options["max_tokens"] = 20 if engine in INTERPRETED else 370
     with engine_frozen(status):
         ids = [
             client.submit([LONG_PROMPT[:140]], keep_kv=keep, **options | ASK)

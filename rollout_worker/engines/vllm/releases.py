@@ -1,0 +1,74 @@
+"""All that differs between vLLM's releases. `surface.py` lists what each of them must have."""
+
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import vllm
+from vllm.platforms import current_platform
+
+from rollout_spool.errors import SetupError
+from rollout_worker.engines.vllm import surface
+
+RELEASE = tuple(map(int, vllm.__version__.split(".")[:2]))
+TESTED = ((0, 32), (0, 36))
+TRANSPOSES_FUSED_EXPERTS = RELEASE >= (0, 32)  # see expert_layout.py
+
+_PACKAGE = Path(vllm.__file__).parent
+_OPTIONS_SINCE = (0, 32)  # an earlier release has some of their names, with other meanings
+
+
+def require_usable() -> None:
+    if missing := surface.missing(_PACKAGE, surface.ESSENTIAL):
+        raise SetupError(
+            f"vLLM {vllm.__version__} lacks {', '.join(missing)}, which the worker uses; "
+            "`rollout-spool setup` installs a release that works"
+        )
+    if RELEASE not in TESTED:
+        tested = " and ".join(f"{major}.{minor}" for major, minor in TESTED)
+        print(
+            f"WARNING: vLLM {vllm.__version__} is untested here, unlike {tested}; "
+            "run `rollout-spool doctor --model` first",
+            file=sys.stderr,
+        )
+    if current_platform.is_cpu():
+        # From 0.36, weights are reloaded straight into their storage, which a CPU frees as it packs
+        # them. The older way builds each layer anew.
+        os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
+
+
+def why_no(option: str) -> str | None:
+    """Why this release can't give one of `surface.OPTIONAL`."""
+    if RELEASE < _OPTIONS_SINCE:
+        return f"`{option}` needs vLLM 0.32 or later, and this worker has {vllm.__version__}"
+    if missing := surface.missing(_PACKAGE, surface.OPTIONAL[option]):
+        return f"`{option}` needs {', '.join(missing)}, which vLLM {vllm.__version__} lacks"
+    return None
+
+
+def uses_v2_runner(config: Any) -> bool:
+    return bool(getattr(config, "use_v2_model_runner", True))  # from 0.35 there is no other
+
+
+def config_hash(config: Any) -> Any:
+    if hasattr(config, "compute_hash"):
+        return config.compute_hash()
+    from vllm.config.utils import hash_factors
+
+    return hash_factors(config.compile_factors())[:10]  # from 0.35
+
+
+def seats(scheduler: Any) -> int:
+    """How many sequences may run at once. 0.26 has only the second limit."""
+    return int(getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs))
+
+
+def logprobs_of(outputs: list[Any], options: dict[str, Any]) -> Iterable[Any]:
+    """Each output's rows, from the arguments of `process_outputs`. 0.36 packs a step's together."""
+    if "packed_logprobs" not in options:
+        return (output.new_logprobs for output in outputs)
+    if (packed := options["packed_logprobs"]) is None:
+        return [None] * len(outputs)
+    return map(packed.slice_request, range(len(outputs)))
