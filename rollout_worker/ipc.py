@@ -172,6 +172,8 @@ class Work(msgspec.Struct, array_like=True):
     tokens: int = 0
     seconds: float = 0.0
     sequence_seconds: float = 0.0  # each step's time, multiplied by the sequences that it held
+    drafted: int = 0
+    accepted: int = 0
 
 
 class Stepped(_Message):

@@ -104,6 +104,12 @@ class ScriptedEngine(Engine):
             act(prompt.removeprefix("tokenize ").strip())
         return list(prompt.encode()) if isinstance(prompt, str) else prompt
 
+    def unsupported(self):
+        return self.args.get("unsupported", {})
+
+    def draft_counts(self):
+        return tuple(self.args.get("drafts", (0, 0)))
+
     def progress(self):
         return dict.fromkeys(self.running, 0)
 
@@ -116,6 +122,9 @@ class ScriptedEngine(Engine):
     def add(self, sequences):
         for sequence in sequences:
             order = bytes(token % 256 for token in sequence.prompt[:500]).decode(errors="replace")
+            for option, reason in self.unsupported().items():
+                if getattr(sequence.sampling, option):
+                    raise RequestError(reason, "unsupported")
             if order == "refuse":
                 raise ValueError("scripted refusal")
             self.running[sequence.id] = sequence, order, time.monotonic()

@@ -13,6 +13,7 @@ import typer
 
 from extras.benchmarks import (
     adapters,
+    drafts,
     end_to_end,
     engines,
     fleet,
@@ -46,7 +47,7 @@ GROUPS = {
         *(engines.transformers_engine, engines.transformers_swaps),
         *(one_layer.one_layer, end_to_end.end_to_end, witness.witness),
         *(adapters.adapters, keep_kv.keep_kv, engines.in_flight, engines.swaps),
-        *(engines.throughput, engines.http_server),
+        *(engines.throughput, engines.http_server, drafts.drafts),
     )
 }
 

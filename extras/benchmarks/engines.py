@@ -9,6 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -40,10 +41,15 @@ def checkpoints(setup: Setup) -> tuple[Path, Path]:
 
 @contextmanager
 def served(
-    setup: Setup, engine: str, model: Path | None = None, context: int = rivals.CONTEXT
+    setup: Setup,
+    engine: str,
+    model: Path | None = None,
+    context: int = rivals.CONTEXT,
+    name: str = "spool",
+    **more: Any,
 ) -> Iterator[RolloutClient]:
-    spool, python = setup.scratch / "spool", setup.python if engine == "vllm" else None
-    settings = {"dtype": setup.dtype, "max_model_len": context, "env": rivals.ENV}
+    spool, python = setup.scratch / name, setup.python if engine == "vllm" else None
+    settings = {"dtype": setup.dtype, "max_model_len": context, "env": rivals.ENV} | more
     with spawn_worker(
         spool, engine=engine, python=python, gpu_mem_util=rivals.MEMORY_SHARE, **settings
     ):

@@ -59,10 +59,14 @@ def _process(setup: Setup, *arguments: str, **streams: Any) -> Iterator[subproce
 
 
 @contextmanager
-def bare(setup: Setup, model: Path, context: int = CONTEXT) -> Iterator[Callable[..., float]]:
+def bare(
+    setup: Setup, model: Path, context: int = CONTEXT, **arguments: Any
+) -> Iterator[Callable[..., float]]:
     script = str(Path(__file__).with_name("bare_vllm.py"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with _process(setup, script, json.dumps(_settings(setup, model, context)), **pipes) as process:
+    with _process(
+        setup, script, json.dumps(_settings(setup, model, context) | arguments), **pipes
+    ) as process:
 
         def call(*line: Any) -> float:
             print(json.dumps(line), file=process.stdin, flush=True)

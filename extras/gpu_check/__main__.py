@@ -18,7 +18,7 @@ os.environ.update({"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
 
 from extras.benchmarks import rivals
 from extras.benchmarks.measure import REPO
-from extras.gpu_check import model, sleep, speed, suites
+from extras.gpu_check import drafts, model, sleep, speed, suites
 from extras.gpu_check.machine import Machine, vllm_version
 from extras.gpu_check.report import Outcome, render
 
@@ -26,6 +26,7 @@ ENGINES = ["vllm", "transformers"]
 CHECKS: dict[str, Callable[[Machine, str], Outcome]] = {
     "doctor": suites.doctor,
     "contract": suites.contract,
+    "drafts": drafts.drafts,
     "sleep": sleep.sleep_and_wake,
     "throughput": speed.throughput,
     "swaps": speed.swaps,

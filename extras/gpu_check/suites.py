@@ -36,12 +36,23 @@ def doctor(machine: Machine, engine: str) -> Outcome:
 
 
 def contract(machine: Machine, engine: str, keyword: str | None = None) -> Outcome:
-    if lacking := [name for name in ("pytest", "hypothesis", "peft") if not find_spec(name)]:
+    marks = f"not hub and {'vllm' if engine == 'vllm' else 'not vllm'}"
+    marks += "" if machine.on_gpu else " and not wide"
+    chosen = ["tests/worker/contract", "-m", marks, *(["-k", keyword] if keyword else [])]
+    left_out = [
+        "the tests that download a model",
+        *[f"tests outside -k {keyword!r}"] * bool(keyword),
+    ]
+    left_out += ["the wide tests"] * (not machine.on_gpu)
+    return run_tests(machine, f"contract-{engine}", chosen, left_out)
+
+
+def run_tests(machine: Machine, name: str, chosen: list[str], left_out: list[str]) -> Outcome:
+    if lacking := [each for each in ("pytest", "hypothesis", "peft") if not find_spec(each)]:
         return Outcome("not run", f"it needs {', '.join(lacking)}, from the [dev] extra")
-    results, log = machine.scratch / f"{engine}.xml", machine.out / f"contract-{engine}.log"
-    command = [sys.executable, "-m", "pytest", "tests/worker/contract", f"--junitxml={results}"]
-    command += ["-m", f"not hub and {'vllm' if engine == 'vllm' else 'not vllm'}"]
-    command += [f"--basetemp={machine.scratch / 'pytest'}", *(["-k", keyword] if keyword else [])]
+    results, log = machine.scratch / f"{name}.xml", machine.out / f"{name}.log"
+    command = [sys.executable, "-m", "pytest", *chosen, f"--junitxml={results}"]
+    command += [f"--basetemp={machine.scratch / 'pytest'}"]
     env = os.environ | {"TEST_VLLM_VENV": str(Path(machine.python).parents[1])}
     with open(log, "w") as output:
         status = subprocess.run(command, cwd=REPO, env=env, stdout=output, stderr=output).returncode
@@ -58,5 +69,5 @@ def contract(machine: Machine, engine: str, keyword: str | None = None) -> Outco
         "passed" if status == 0 and counts["passed"] else "failed",
         f"{summary or 'no test ran'}; the output is in {log.name}",
         table(["test", "verdict", "why"], rows) if rows else "",
-        ["the tests that download a model", *([f"tests outside -k {keyword!r}"] * bool(keyword))],
+        left_out,
     )

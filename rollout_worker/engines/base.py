@@ -101,6 +101,7 @@ class Engine(ABC):
         """The request options that `add` refuses whatever the weights, each with the reason.
 
         The worker shows them in its status, so that a trainer can tell before it loads anything.
+        It leaves a request that has one to a peer that can serve it, if there is such a peer.
         """
         return {}
 
@@ -139,6 +140,10 @@ class Engine(ABC):
     @abstractmethod
     def progress(self) -> dict[int, int]:
         """How many tokens each unfinished sequence has drawn."""
+
+    def draft_counts(self) -> tuple[int, int]:
+        """With speculative decoding: how many tokens it has drafted so far, and accepted."""
+        return 0, 0
 
     @abstractmethod
     def add(self, sequences: list[Sequence]) -> None:

@@ -1,5 +1,6 @@
 """The sequences in the engine: whose each is, and how much of it the supervisor has been sent."""
 
+import operator
 import time
 from collections import defaultdict
 from collections.abc import Collection
@@ -34,6 +35,7 @@ class Batch:
         self._running: dict[int, _Running] = {}  # by sequence id
         self._by_attempt: dict[int, set[int]] = defaultdict(set)
         self._work = ipc.Work()
+        self._drafts_reported = 0, 0
         self._weights: dict[int, tuple[int | None, str, int | None]] = {}  # version, id and step
 
     def __bool__(self) -> bool:
@@ -121,6 +123,8 @@ class Batch:
         for sequence_id, count in self._engine.progress().items() if self._running else ():
             self._count(self._running[sequence_id], count)
         work, self._work = self._work, ipc.Work()
+        before, self._drafts_reported = self._drafts_reported, self._engine.draft_counts()
+        work.drafted, work.accepted = map(operator.sub, self._drafts_reported, before)
         return work
 
     def _count(self, running: _Running, count: int) -> None:

@@ -69,6 +69,28 @@ class Downtime:
         self._last, self._restarting, self._loading = self.read(), restarting, loading
 
 
+class Acceptance:
+    """How many tokens were drafted and accepted, in all and of late."""
+
+    _RECENT_TOKENS = 10_000
+
+    def __init__(self) -> None:
+        self.drafted = self.accepted = 0
+        self._recent_drafted = self._recent_accepted = 0.0
+
+    def add(self, drafted: int, accepted: int) -> None:
+        """The past fades with tokens rather than time, so the share stands while a worker idles."""
+        self.drafted += drafted
+        self.accepted += accepted
+        fade = math.exp(-drafted / self._RECENT_TOKENS)
+        self._recent_drafted = fade * self._recent_drafted + drafted
+        self._recent_accepted = fade * self._recent_accepted + accepted
+
+    @property
+    def recent_share(self) -> float | None:
+        return round(self._recent_accepted / self._recent_drafted, 3) if self.drafted else None
+
+
 class Rate:
     """How fast a growing total has grown of late."""
 

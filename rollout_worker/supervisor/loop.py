@@ -22,7 +22,7 @@ from rollout_spool.queue.roster import Roster
 from rollout_spool.records.request import Request
 from rollout_spool.records.result import Provenance
 from rollout_worker import ipc, provenance
-from rollout_worker.supervisor.clock import AwakeClock, Rate
+from rollout_worker.supervisor.clock import Acceptance, AwakeClock, Rate
 from rollout_worker.supervisor.engine.handle import EngineLauncher
 from rollout_worker.supervisor.engine.manager import EngineManager, Phase, WeightsLoaded
 from rollout_worker.supervisor.engine.sleep_control import SleepControl
@@ -84,7 +84,9 @@ class Supervisor:
             shares=Sharing(spool, engine, work, clock).can_join,
             peers=lambda: peer_workloads(fleet),
         )
-        self._intake = Intake(spool, worker_id, work, results, fleet, self._us, clock)
+        self._intake = Intake(
+            spool, worker_id, work, results, fleet, self._us, clock, self._unsupported
+        )
         self._weight_watcher = WeightWatcher(spool, engine, work, clock)
         self._rebalancer = Rebalancer(spool, engine, work, fleet, clock)
         self._sleep_control = SleepControl(spool, worker_id, engine, clock)
@@ -95,6 +97,7 @@ class Supervisor:
         self._event_at = self._reported_at = -math.inf
         self._steps = self._tokens = 0
         self._token_rate = Rate(window_s=30)
+        self._drafts = Acceptance()
         self._public_settings = provenance.public_settings(settings)
         self._last_complaint = ""
 
@@ -189,6 +192,7 @@ class Supervisor:
             elif isinstance(event, ipc.Stepped) and event.work:
                 self._steps += event.work.steps
                 self._tokens += event.work.tokens
+                self._drafts.add(event.work.drafted, event.work.accepted)
                 self._rebalancer.speedometer.record(event.work)
             self._work.handle(event)
         if self._results.is_writing():
@@ -212,6 +216,9 @@ class Supervisor:
         unfit = self.engine.phase in (Phase.DOWN, Phase.STARTING) or self._results.is_stuck
         leaving = self._stop_cause or self._sleep_control.wanted
         return not (unfit or leaving) and self._load_backoff.takes_any()
+
+    def _unsupported(self) -> dict[str, str]:
+        return self.engine.info.unsupported if self.engine.info else {}
 
     def _capacity(self) -> int:
         """Twice the engine's width, so that it never waits for the next request to be read."""
@@ -256,7 +263,7 @@ class Supervisor:
             engine_pid=engine.pid,
             restart_cause=engine.restart_cause,
             loading_dir=next((each.location for each in engine.loading), None),
-            unsupported=engine.info.unsupported if engine.info else {},
+            unsupported=self._unsupported(),
             weights_dir=engine.weights and engine.weights.location,
             weights_id=engine.loaded and engine.loaded.weights_id,
             unloadable=self._load_backoff.unloadable,
@@ -277,6 +284,9 @@ class Supervisor:
             loads=engine.loads,
             engine_restarts=max(0, engine.starts - 1),
             tokens_per_s=self._token_rate(self._tokens, time.monotonic()),
+            drafted_tokens=self._drafts.drafted,
+            accepted_tokens=self._drafts.accepted,
+            draft_acceptance=self._drafts.recent_share,
             times=self._work.histograms.summary(),
             recent_errors=tuple(self._results.recent_errors),
             provenance={

@@ -54,6 +54,19 @@ def test_tensor_parallel_2_under_torchrun_in_an_awkward_place(tmp_path, monkeypa
         until(lambda: all_gone(processes), timeout=5)
 
 
+def test_a_prompt_that_is_read_in_chunks_gets_the_sample_that_it_would_get_whole(tmp_path):
+    """The second time it is mostly in the prefix cache, and so takes one step."""
+    weights, client = small.save(small.tiny(1), tmp_path / "a"), RolloutClient(tmp_path / "spool")
+    args = {"enable_chunked_prefill": True, "max_num_batched_tokens": 96}
+    options = {"weights_dir": weights, "max_tokens": 8, "seed": 0, "ignore_eos": True}
+    with models.real_worker(tmp_path / "spool", "vllm", engine_args=args):
+        chunked, whole = (client.generate([small.LONG_PROMPT], **options) for _ in range(2))
+        beside = client.generate(["a", [7] * 200, [8] * 97], n_samples_per_prompt=2, **options)
+    assert max(models.gap(chunked, weights), models.gap(beside, weights)) < models.TOLERANCE
+    assert chunked.completions == whole.completions
+    assert chunked.provenance[0].attempt == beside.provenance[0].attempt == 1
+
+
 def test_a_mistaken_engine_argument_is_a_start_up_error(tmp_path):
     with pytest.raises(WorkerError, match="did you mean 'max_num_seqs'"):
         models.real_worker(tmp_path, "vllm", engine_args={"max_num_seq": 8})

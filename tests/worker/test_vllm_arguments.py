@@ -5,7 +5,7 @@ import re
 import pytest
 from transformers import TopKLogitsWarper
 
-from rollout_client import RolloutClient, SetupError, WorkerError
+from rollout_client import RolloutClient, SetupError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue.heartbeat import read_status
 from rollout_worker.engines.vllm import refused
@@ -71,7 +71,7 @@ def test_every_refusal_is_in_the_manual():
     ("arguments", "named"),
     [
         ({"watermark_config": {"key": 1}}, "'watermark_config': tokens would not be drawn"),
-        ({"speculative_config": {"method": "ngram"}}, "'speculative_config': .* wrong logprobs"),
+        ({"spec_method": "ngram"}, "'spec_method': write it in speculative_config"),
         ({"data_parallel_rank": 0}, "'data_parallel_rank': .* start more workers"),
         ({"distributed_executor_backend": "ray"}, "'distributed_executor_backend'"),
         ({"attention_config": {"use_non_causal": True}}, "'attention_config.use_non_causal'"),
@@ -80,14 +80,6 @@ def test_every_refusal_is_in_the_manual():
 def test_a_refusal_names_the_argument_and_the_reason(arguments, named):
     with pytest.raises(SetupError, match=named):
         refused.check_arguments(arguments, lambda name: None)
-
-
-@pytest.mark.vllm
-@pytest.mark.wide
-def test_speculative_decoding_is_a_start_up_error(tmp_path):
-    args = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
-    with pytest.raises(WorkerError, match=r"'speculative_config': .* wrong logprobs"):
-        models.real_worker(tmp_path, "vllm", engine_args=args)
 
 
 @pytest.mark.vllm

@@ -12,7 +12,7 @@ from vllm.triton_utils import HAS_TRITON
 from rollout_spool.errors import SetupError
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.records.request import MAX_TOP_LOGPROBS, suggest
-from rollout_worker.engines.vllm import refused
+from rollout_worker.engines.vllm import drafts, refused
 from rollout_worker.model import Adapter
 
 
@@ -39,12 +39,12 @@ def engine_args(settings: WorkerSettings) -> dict[str, Any]:
     defaults = {"disable_log_stats": True, "use_tqdm_on_load": False}
     if current_platform.is_cpu():
         defaults["enforce_eager"] = True  # compiling takes minutes there
-        if not HAS_TRITON:
-            # A seeded sequence whose prefill is cut in two crashes the V1 runner, which tries to
-            # rewind a generator as only CUDA's can be.
+        if not HAS_TRITON:  # the V1 runner, on which the model table reads each prompt whole
             defaults["enable_chunked_prefill"] = False
     arguments = defaults | settings.engine_args | fixed
     arguments.pop("return_sampling_mask", None)  # each request asks for itself; see kept_ids.py
+    if arguments.get("speculative_config") is not None:
+        arguments["speculative_config"] = drafts.checked(arguments["speculative_config"])
     return arguments
 
 

@@ -72,7 +72,13 @@ class VllmEngine(Engine):
         self._vocabulary_id = ""
         self._is_v2 = False
         self._grammar_backend: str | None = None
-        self._no_kept_ids = kept_ids.why_unavailable()
+        reasons = {
+            "return_kept_ids": kept_ids.why_unavailable(),
+            "return_routed_experts": releases.why_no("return_routed_experts"),
+        }
+        self._unsupported = {option: reason for option, reason in reasons.items() if reason}
+        if self._args.get("speculative_config"):
+            self._unsupported |= releases.refused_with_drafts()
         self._running: dict[int, RunningSequence] = {}
         self._by_request_id: dict[str, RunningSequence] = {}
 
@@ -82,11 +88,7 @@ class VllmEngine(Engine):
         return model
 
     def unsupported(self) -> dict[str, str]:
-        reasons = {
-            "return_kept_ids": self._no_kept_ids,
-            "return_routed_experts": releases.why_no("return_routed_experts"),
-        }
-        return {option: reason for option, reason in reasons.items() if reason}
+        return dict(self._unsupported)
 
     def can_resume(self, sampling: Sampling) -> bool:
         # A grammar and these penalties would take the tokens drawn so far for part of the prompt.
@@ -171,8 +173,9 @@ class VllmEngine(Engine):
         self._is_v2 = releases.uses_v2_runner(config)
         self._experts = routed_experts.RoutedExperts(self._llm, is_v2=self._is_v2)
         self._images = None if arguments.get("language_model_only") else ImageInputs(self._llm)
-        if not self._no_kept_ids and not (self._is_v2 and kept_ids.enable(self._llm)):
-            self._no_kept_ids = "vLLM cannot give `return_kept_ids` for this model"
+        option = "return_kept_ids"
+        if option not in self._unsupported and not (self._is_v2 and kept_ids.enable(self._llm)):
+            self._unsupported[option] = f"vLLM cannot give `{option}` for this model"
         self._vocabulary_id = model.vocabulary_id
         self.dtype = str(config.model_config.dtype).removeprefix("torch.")
         self.max_model_len = config.model_config.max_model_len
@@ -181,6 +184,9 @@ class VllmEngine(Engine):
 
     def progress(self) -> dict[int, int]:
         return {key: len(running.sample.token_ids) for key, running in self._running.items()}
+
+    def draft_counts(self) -> tuple[int, int]:
+        return (self._scheduling.drafted, self._scheduling.accepted) if self._llm else (0, 0)
 
     def unfinished(self, known: Mapping[int, int]) -> list[Sample]:
         return [
@@ -191,8 +197,9 @@ class VllmEngine(Engine):
 
     def add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            if sequence.sampling.return_kept_ids and self._no_kept_ids:
-                raise RequestError(self._no_kept_ids, "unsupported")
+            for option, reason in self._unsupported.items():
+                if getattr(sequence.sampling, option):
+                    raise RequestError(reason, "unsupported")
             if sequence.resumed and not self._is_v2:
                 sequence = _reseeded(sequence)
             prompt = {"type": "token", "prompt_token_ids": sequence.prompt}

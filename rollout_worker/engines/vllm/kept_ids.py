@@ -40,22 +40,30 @@ def mask_on_request(model_runner: Any) -> bool:
     """In each of vLLM's workers."""
     from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-    class MaskOnRequest(Sampler):  # type: ignore[misc]
-        def add_request(self, req_idx: int, sampling_params: Any) -> None:
-            super().add_request(req_idx, sampling_params)
-            asked[req_idx] = RETURN_KEPT_IDS in (sampling_params.extra_args or ())
-
-        def __call__(self, logits: torch.Tensor, input_batch: Any) -> Any:
-            rows = asked[input_batch.idx_mapping_np]
-            self.return_sampling_mask = bool(rows.any())
-            output = super().__call__(logits, input_batch)
-            if self.return_sampling_mask and not rows.all():
-                counts = output.sampling_mask_tensors.counts
-                counts *= torch.from_numpy(rows).to(counts.device, non_blocking=True)
-            return output
-
-    if type(model_runner.sampler) is not Sampler:
+    sampler = model_runner.sampler
+    if type(sampler) is not Sampler:
         return False
     asked = np.zeros(model_runner.max_num_reqs, dtype=bool)
-    model_runner.sampler.__class__ = MaskOnRequest
+    add_request = sampler.add_request
+
+    def note_and_add(req_idx: int, sampling_params: Any) -> None:
+        add_request(req_idx, sampling_params)
+        asked[req_idx] = RETURN_KEPT_IDS in (sampling_params.extra_args or ())
+
+    def call_with_mask(
+        self: Any, logits: torch.Tensor, input_batch: Any, *more: Any, **options: Any
+    ) -> Any:
+        rows = asked[input_batch.idx_mapping_np]
+        sampler.return_sampling_mask = bool(rows.any())
+        output = super(type(self), self).__call__(logits, input_batch, *more, **options)
+        if sampler.return_sampling_mask and not rows.all():
+            masks = output.sampling_mask_tensors
+            wanted = torch.from_numpy(rows.repeat(masks.rows_per_request))
+            masks.counts.mul_(wanted.to(masks.counts.device, non_blocking=True))
+        return output
+
+    sampler.add_request = note_and_add
+    # A step that has drafts goes through the second, which reads the first one's switch.
+    for each in filter(None, (sampler, model_runner.rejection_sampler)):
+        each.__class__ = type("MaskOnRequest", (type(each),), {"__call__": call_with_mask})
     return True

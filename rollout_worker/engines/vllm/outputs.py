@@ -50,26 +50,34 @@ class RunningSequence:
                 self._add_scores(*output.new_prompt_logprobs_tensors[:2])
             if reason and self.sample.token_ids != sequence.prompt[sequence.score_from :]:
                 raise RuntimeError("vLLM's logprobs do not line up with the tokens to score")
-        elif output.new_token_ids:
-            self._add_token(output, logprobs)
-            if sequence.find_stop and sequence.find_stop(self.sample.token_ids):
-                reason = "stop"
+        elif output.new_token_ids and self._add_tokens(output, logprobs):
+            reason = "stop"
         return replace(self.sample, finish_reason=reason) if reason else None
 
-    def _add_token(self, output: Any, rows: Any) -> None:
-        """A row of logprobs lists its own token, then the likeliest in order."""
+    def _add_tokens(self, output: Any, rows: Any) -> bool:
+        """With drafts there may be several. Returns True if one ends a stop string, and so is last.
+
+        A row of logprobs lists its own token, then the likeliest in order.
+        """
+        sample, find_stop, drawn = self.sample, self.sequence.find_stop, output.new_token_ids
         ids, logprobs = rows.logprob_token_ids, rows.logprobs
-        token_id = ids.item(0)
-        if output.new_token_ids != [token_id]:
-            raise RuntimeError("vLLM drew several tokens in one step, or gave another's logprob")
-        self.sample.token_ids.append(token_id)
-        self.sample.logprobs.append(logprobs.item(0))
-        if self.sample.top is not None:
-            self.sample.top += self._likeliest(ids, logprobs)
-        if self.sample.kept_ids is not None:
-            if output.new_sampling_mask is None:
+        if len(ids) != len(drawn):
+            raise RuntimeError(f"vLLM drew {len(drawn)} tokens, with {len(ids)} rows of logprobs")
+        count, stopped = 0, False
+        while count < len(drawn) and not stopped:
+            if ids.item(count, 0) != drawn[count]:
+                raise RuntimeError("vLLM gave a token the logprob of another")
+            sample.token_ids.append(drawn[count])
+            sample.logprobs.append(logprobs.item(count, 0))
+            count, stopped = count + 1, bool(find_stop and find_stop(sample.token_ids))
+        if sample.top is not None:
+            sample.top += self._likeliest(ids[:count], logprobs[:count])
+        if sample.kept_ids is not None:
+            kept = output.new_sampling_mask.to_nested_list() if output.new_sampling_mask else []
+            if len(kept) != len(drawn):
                 raise RuntimeError("vLLM drew a token without its kept ids")
-            self.sample.kept_ids.append(output.new_sampling_mask.token_ids.tolist())
+            sample.kept_ids += kept[:count]
+        return stopped
 
     def _add_scores(self, ids: Any, logprobs: Any) -> None:
         """There is a row for each of the prompt's tokens but the first."""

@@ -14,9 +14,7 @@ _DATA_PARALLEL = "a worker is one replica on one host; start more workers instea
 
 # Names by reason. A dot leads into a nested config.
 _REASONS = {
-    "speculative decoding reports wrong logprobs for the tokens that it accepts": (
-        "speculative_config spec_method spec_model spec_tokens"
-    ),
+    "write it in speculative_config": "spec_method spec_model spec_tokens",
     "tokens would not be drawn from the distribution that the request asks for": (
         "watermark_config logits_processors diffusion_config masked_token_ids"
     ),

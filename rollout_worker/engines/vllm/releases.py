@@ -15,6 +15,7 @@ from rollout_worker.engines.vllm import surface
 RELEASE = tuple(map(int, vllm.__version__.split(".")[:2]))
 TESTED = ((0, 32), (0, 36))
 TRANSPOSES_FUSED_EXPERTS = RELEASE >= (0, 32)  # see expert_layout.py
+HAS_V1_RUNNER = RELEASE < (0, 35)
 
 _PACKAGE = Path(vllm.__file__).parent
 _OPTIONS_SINCE = (0, 32)  # an earlier release has some of their names, with other meanings
@@ -48,6 +49,16 @@ def why_no(option: str) -> str | None:
     return None
 
 
+def refused_with_drafts() -> dict[str, str]:
+    """The request options that vLLM refuses once it has a `speculative_config`, and why."""
+    return {
+        option: f"this worker has a speculative_config, with which vLLM {vllm.__version__} refuses "
+        f"`{option}`; start a worker without one, or with vLLM 0.36"
+        for option in ("min_p", "logit_bias")
+        if RELEASE < (0, 36)
+    }
+
+
 def uses_v2_runner(config: Any) -> bool:
     return bool(getattr(config, "use_v2_model_runner", True))  # from 0.35 there is no other
 
@@ -58,6 +69,12 @@ def config_hash(config: Any) -> Any:
     from vllm.config.utils import hash_factors
 
     return hash_factors(config.compile_factors())[:10]  # from 0.35
+
+
+def drafted_in(counts: dict[str, Any]) -> int:
+    """From the arguments of `make_spec_decoding_stats`. Before 0.36, they include padding."""
+    padding = (counts.get("num_invalid_spec_tokens") or {}).get(counts.get("request_id"), 0)
+    return int(counts["num_draft_tokens"] - padding)
 
 
 def seats(scheduler: Any) -> int:

@@ -37,7 +37,7 @@ class _Scheduled:
     route: _Route
     request: Any
     first: int  # the position whose slot is `slots[0]`
-    start: int  # the first position that this step reads
+    start: int  # the first position that this step reads, if no draft before it is rejected
     slots: list[int]
 
 
@@ -93,9 +93,8 @@ class RoutedExperts:
                 tokens = len(route.sequence.prompt)
                 if route.sequence.score_from is None:
                     tokens += len(sample.token_ids)
-                else:  # vLLM also drew a token
-                    rows = rows[:-1]
-                sample.routed_experts = routing.checked(rows, tokens)
+                # vLLM draws a token after scoring, and may accept drafts past a stop string.
+                sample.routed_experts = routing.checked(rows[: tokens - 1], tokens)
 
     def forget(self, ids: list[int]) -> None:
         for key in ids if self._routes else ():
@@ -112,9 +111,13 @@ class RoutedExperts:
             return step
 
         def update_and_record(step: Any, output: Any) -> Any:
+            if not (self._in_flight and self._in_flight[0][0] is step):
+                return update_from_output(step, output)
+            _, scheduled = self._in_flight.popleft()
+            for each in scheduled:  # by now it is known which of the earlier drafts were accepted
+                each.start = min(each.start, each.request.num_tokens - 1)
             updates = update_from_output(step, output)
-            if self._in_flight and self._in_flight[0][0] is step:
-                self._record(*self._in_flight.popleft(), output)
+            self._record(step, scheduled, output)
             return updates
 
         scheduler.schedule, scheduler.update_from_output = schedule_and_note, update_and_record
@@ -129,6 +132,7 @@ class RoutedExperts:
                 start = first = end - count
                 if end >= request.num_tokens:  # it draws a token, and takes the rows that it lacks
                     first = min(start, route.rows)
+                end = min(end, len(blocks) * size)  # drafts may be counted past the context's end
                 slots = [blocks[at // size].block_id * size + at % size for at in range(first, end)]
                 scheduled.append(_Scheduled(route, request, first, start, slots))
         return scheduled
@@ -147,8 +151,10 @@ class RoutedExperts:
         counts = [step.num_scheduled_tokens[request_id] for request_id in output.req_ids]
         ends = dict(zip(output.req_ids, itertools.accumulate(counts), strict=True))
         for each in scheduled:
-            slots, end = each.slots[each.start - each.first :], ends[each.route.request_id]
-            self._table[slots] = rows[end - len(slots) : end]
+            request_id, skipped = each.route.request_id, each.start - each.first
+            count, end = step.num_scheduled_tokens[request_id], ends[request_id]
+            slots = each.slots[skipped : skipped + count]
+            self._table[slots] = rows[end - count :][: len(slots)]
         for each in scheduled:  # only now, since one may have hit a prefix that another just read
             route, due = each.route, each.request.num_tokens - 1
             if each.request.num_output_tokens and due > route.rows:

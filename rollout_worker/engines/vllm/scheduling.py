@@ -13,7 +13,7 @@ from typing import Any
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
-from rollout_worker.engines.vllm.releases import seats, uses_v2_runner
+from rollout_worker.engines.vllm.releases import drafted_in, seats, uses_v2_runner
 
 
 class Scheduling:
@@ -23,6 +23,20 @@ class Scheduling:
         self._is_v2 = uses_v2_runner(llm.vllm_config)
         self._core = llm.engine_core.engine_core
         self._scheduler = self._core.scheduler
+        self.drafted = self.accepted = 0
+        if llm.vllm_config.speculative_config:
+            self._count_drafts()
+
+    def _count_drafts(self) -> None:
+        """vLLM's own counts come only with all of its other statistics, which slow each step."""
+        record = self._scheduler.make_spec_decoding_stats
+
+        def count(stats: Any, **counts: Any) -> Any:
+            self.drafted += drafted_in(counts)
+            self.accepted += counts["num_accepted_tokens"]
+            return record(stats, **counts)
+
+        self._scheduler.make_spec_decoding_stats = count
 
     @property
     def in_flight(self) -> bool:

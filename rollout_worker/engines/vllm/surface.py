@@ -36,7 +36,8 @@ ESSENTIAL = {
     "v1.core.sched.request_queue:RequestQueue": "remove_request prepend_request",
     "v1.core.sched.scheduler:Scheduler": (
         "requests running waiting kv_cache_manager max_num_running_reqs set_pause_state "
-        "_preempt_request(timestamp)"
+        "_preempt_request(timestamp) make_spec_decoding_stats(num_draft_tokens) "
+        "make_spec_decoding_stats(num_accepted_tokens)"
     ),
     "v1.engine": "new_logprobs|packed_logprobs",
     "v1.engine:EngineCoreOutput": (
@@ -66,9 +67,9 @@ OPTIONAL = {
         "v1.core.sched.scheduler:Scheduler": "return_sampling_mask",
         "v1.engine:EngineCoreOutput": "new_sampling_mask",
         "v1.outputs:SamplingMaskLists": "token_ids to_nested_list",
-        "v1.worker.gpu.model_runner:GPUModelRunner": "sampler max_num_reqs",
+        "v1.worker.gpu.model_runner:GPUModelRunner": "sampler rejection_sampler max_num_reqs",
         "v1.worker.gpu.sample.output:SamplerOutput": "sampling_mask_tensors",
-        "v1.worker.gpu.sample.output:SamplingMaskTensors": "counts",
+        "v1.worker.gpu.sample.output:SamplingMaskTensors": "counts rows_per_request",
         "v1.worker.gpu.sample.sampler:Sampler": (
             "return_sampling_mask add_request(sampling_params) __call__(input_batch)"
         ),

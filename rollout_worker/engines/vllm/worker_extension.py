@@ -11,7 +11,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.platforms import current_platform
 
-from rollout_worker.engines.vllm import expert_capture, expert_layout, kept_ids
+from rollout_worker.engines.vllm import (
+    cpu_sampling,
+    expert_capture,
+    expert_layout,
+    kept_ids,
+    releases,
+)
 from rollout_worker.engines.vllm.checkpoint_fixes import without_rival_files
 
 
@@ -37,6 +43,8 @@ expert_capture.attach_after_loading()
 expert_layout.accept_both()
 if current_platform.is_cpu():
     _keep_lora_off_the_experts()
+    if releases.HAS_V1_RUNNER:
+        cpu_sampling.correct_v1_runner()
 
 
 class Extension:

@@ -86,6 +86,15 @@ class Fleet:
         """Whether some peer's release has these request fields."""
         return self._some_peer(("knows", fields), lambda peer: fields <= set(peer.request_fields))
 
+    def peer_serves(self, options: frozenset[str], weights_key: str) -> bool:
+        """Whether some peer refuses none of these request options, and may load these weights."""
+
+        def serves(peer: WorkerStatus) -> bool:
+            refused = (*peer.unsupported, *peer.lacks)
+            return options.isdisjoint(refused) and weights_key not in peer.unloadable
+
+        return self._some_peer(("serves", options, weights_key), serves)
+
     def _some_peer(self, question: Hashable, test: Callable[[WorkerStatus], bool]) -> bool:
         """To find that none passes takes a look at all, so that stands longer in a large fleet."""
 

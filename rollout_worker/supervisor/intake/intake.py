@@ -5,7 +5,9 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+
+import msgspec
 
 from rollout_spool.checkpoints import weights
 from rollout_spool.fs.files import is_gone
@@ -14,7 +16,7 @@ from rollout_spool.fs.watch import Listing
 from rollout_spool.queue import claims, progress
 from rollout_spool.queue.claims import RequestFile
 from rollout_spool.queue.heartbeat import WorkerStatus
-from rollout_spool.records.request import UnknownFieldsError
+from rollout_spool.records.request import Sampling, UnknownFieldsError
 from rollout_spool.records.request_head import Head
 from rollout_spool.records.strict_json import MalformedJSONError
 from rollout_worker.supervisor.clock import ServerClock
@@ -35,6 +37,7 @@ _SLICE_S = 0.02  # for reading, and again for claiming, before the worker's othe
 _LIST_WHEN_FULL_S = 1.0
 _REVIEW_EVERY_S = 0.1
 _SESSION_LASTS_S = 600.0
+_DEFAULTS = msgspec.structs.asdict(Sampling())
 
 
 class Intake:
@@ -47,6 +50,7 @@ class Intake:
         fleet: Fleet,
         us: Situation,
         clock: Callable[[], float],
+        unsupported: Callable[[], Collection[str]] = tuple,
     ) -> None:
         self.backlog = Backlog()
         self.claimed_at = 0.0
@@ -57,6 +61,7 @@ class Intake:
         self._fleet = fleet
         self._us = us
         self._clock = clock
+        self._unsupported = unsupported
         self._server_clock = ServerClock(spool.now)
         self._claims = spool.claimed / worker_id
         self._claims_listing, self._listing = Listing(self._claims), Listing(spool.requests)
@@ -164,6 +169,8 @@ class Intake:
             again(0.1, state)
         elif self._is_for_a_later_release(parsed):
             again(1.0, "unknown fields")
+        elif self._is_for_another_engine(parsed):
+            again(1.0, "unsupported options")
         elif parsed.error:
             self._results.fail(file, parsed.digest, parsed.error)
         elif (asked := parsed.head) and parsed.stat:
@@ -199,7 +206,9 @@ class Intake:
         ):
             self._results.fail(file, parsed.digest, parsed.error)
             return None
-        if not (parsed.content and parsed.head and parsed.digest and parsed.stat):
+        if self._is_for_another_engine(parsed) or not (
+            parsed.content and parsed.head and parsed.digest and parsed.stat
+        ):
             self._results.hand_back(file, None)
             self.backlog.put(file.request_id, Waiting(self._clock(), whole=True))
             return None
@@ -234,6 +243,17 @@ class Intake:
     def _is_for_a_later_release(self, parsed: Parsed) -> bool:
         error = parsed.error
         return isinstance(error, UnknownFieldsError) and self._fleet.peer_knows(error.fields)
+
+    def _is_for_another_engine(self, parsed: Parsed) -> bool:
+        """Ours would refuse it, and a peer's would not."""
+        if not ((refused := self._unsupported()) and parsed.content and parsed.head):
+            return False
+        asked = frozenset(
+            n for n, plain in _DEFAULTS.items() if getattr(parsed.content, n) != plain
+        )
+        return not asked.isdisjoint(refused) and self._fleet.peer_serves(
+            asked, self._key(parsed.head)
+        )
 
     def _key(self, asked: Head) -> str:
         return weights.key_of(asked.weights_dir, self._spool, follow=asked.follow)

@@ -82,6 +82,9 @@ class WorkerStatus(msgspec.Struct, kw_only=True, frozen=True):
     loads: int = 0
     engine_restarts: int = 0
     tokens_per_s: float = 0.0  # over the last half minute
+    drafted_tokens: int = 0  # by speculative decoding
+    accepted_tokens: int = 0
+    draft_acceptance: float | None = None  # the share accepted, of about the last 10,000 drafted
     times: dict[str, Histogram] = {}  # of its results, for each of `TIMES`
     recent_errors: tuple[RecentError, ...] = ()
     provenance: dict[str, Any] = {}  # versions, GPUs and settings; nothing from the environment

@@ -123,7 +123,7 @@ def test_output_follows_a_grammar_or_is_refused(engine, generate):
 def test_a_grammar_that_does_not_compile_fails_its_request_alone(client, generate, a):
     before = generate(max_tokens=1)
     other = client.submit(["fine"], weights_dir=a, max_tokens=12, ignore_eos=True)
-    with pytest.raises(RequestError, match="`json_schema`"):
+    with pytest.raises(RequestError, match=r"`json_schema`|xgrammar lacks"):  # 0.36 sees it sooner
         generate(json_schema={"$ref": "#"}, n_samples_per_prompt=2)
     result = client.collect(other)
     assert gap(result, a) < TOLERANCE

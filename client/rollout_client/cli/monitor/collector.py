@@ -26,9 +26,12 @@ _STATES = (*get_args(State), "silent", "dead", "other")
 _GAUGES = {
     "requests_held": "Requests that the worker has claimed.",
     "sequences_left": "Samples that the worker has yet to finish.",
+    "draft_acceptance": "Share of the latest drafted tokens that were accepted.",
 }
 _COUNTERS = {
     "tokens": "Tokens drawn.",
+    "drafted_tokens": "Tokens drafted by speculative decoding.",
+    "accepted_tokens": "Drafted tokens that were accepted.",
     "steps": "Steps of the engine.",
     "served": "Requests answered with a result.",
     "errors": "Requests answered with an error.",
@@ -119,7 +122,8 @@ class SpoolCollector(Collector):
             kind = GaugeMetricFamily if field in _GAUGES else CounterMetricFamily
             family = kind(f"rollout_worker_{field}", meaning, labels=labels)
             for values, status in present:
-                family.add_metric(values, getattr(status, field))
+                if (value := getattr(status, field)) is not None:
+                    family.add_metric(values, value)
             yield family
         facts = ["host", "version", "engine", "weights_id"]
         info = GaugeMetricFamily("rollout_worker_info", "Always 1.", labels=labels + facts)

@@ -36,8 +36,14 @@ def _weights(status: WorkerStatus) -> str:
     return f"{os.path.basename(status.weights_dir)[:24]} {state[:6]}"
 
 
+def _acceptance(_: WorkerView, status: WorkerStatus) -> str:
+    return "-" if status.draft_acceptance is None else f"{status.draft_acceptance:.0%}"
+
+
+_ACCEPTED = _Column("accepted", _acceptance, 2)  # only if some worker drafts
 _COLUMNS = (
     _Column("tok/s", lambda worker, _: f"{worker.tokens_per_s:,.0f}", 1),
+    _ACCEPTED,
     _Column("held", lambda worker, status: "-" if worker.ended else f"{status.requests_held:,}", 4),
     _Column(
         "seqs", lambda worker, status: "-" if worker.ended else f"{status.sequences_left:,}", 5
@@ -151,7 +157,10 @@ def _age(snapshot: Snapshot, seconds: float) -> str:
 
 def _columns_that_fit(snapshot: Snapshot, shown: list[WorkerView], width: int) -> list[_Column]:
     chosen: list[_Column] = []
+    drafting = any(worker.status and worker.status.drafted_tokens for worker in shown)
     for column in sorted(_COLUMNS, key=lambda column: column.rank):
+        if column is _ACCEPTED and not drafting:
+            continue
         if not chosen or _span(_grid(snapshot, shown, [*chosen, column])[1]) <= width:
             chosen.append(column)
     return sorted(chosen, key=_COLUMNS.index)
