@@ -8,7 +8,7 @@ from vllm.model_executor.models import registry
 ARCHITECTURES = """
 Gemma3ForConditionalGeneration Glm4MoeForCausalLM GptOssForCausalLM Idefics3ForConditionalGeneration
 LlamaForCausalLM Phi3ForCausalLM Qwen3ForCausalLM Qwen3MoeForCausalLM Qwen3_5ForCausalLM
-Qwen3_5ForConditionalGeneration Qwen3VLForConditionalGeneration
+Qwen3_5ForConditionalGeneration Qwen3VLForConditionalGeneration Glm4MoeMTPModel
 """
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def _batches(text: list[int], tokens: int) -> Iterator[list[list[int]]]:
 
 
 def drafts(setup: Setup) -> Iterator[Figure]:
-    """It is greedy, so that all draw the same tokens. On a CPU, bare vLLM samples drafts wrongly."""
+    """It is greedy, so that all draw the same tokens, and bare vLLM meets no fault on a CPU."""
     model, tokens = checkpoints(setup)[0], _TOKENS * setup.scale
     text = AutoTokenizer.from_pretrained(model).encode("".join(topics.values()), verbose=False)
     arguments, theirs = {"speculative_config": _NGRAMS}, _batches(text, tokens)

@@ -1,15 +1,18 @@
-"""In vLLM's workers: two faults in how the V1 runner draws on a CPU. A GPU has neither.
+"""In vLLM's workers: four faults in how vLLM 0.32's V1 runner draws on a CPU. A GPU has none.
 
-tests/worker/drafts and tests/worker/test_vllm.py each fail without one of these.
+Without any one of these corrections, a test in tests/worker/drafts or test_vllm.py fails.
 """
 
 from typing import Any
 
 import torch
+from vllm.v1.sample import rejection_sampler
 
 
 def correct_v1_runner() -> None:
     _expand_settings_in_pytorch()
+    _filter_nothing_without_drafts()
+    _reject_padding()
     _spare_the_noise_of_unfinished_prompts()
 
 
@@ -18,7 +21,6 @@ def _expand_settings_in_pytorch() -> None:
 
     vLLM's kernel writes them into a temporary copy, so drafts are judged by uninitialised memory.
     """
-    from vllm.v1.sample import rejection_sampler
 
     def expand(
         values: torch.Tensor,
@@ -32,6 +34,39 @@ def _expand_settings_in_pytorch() -> None:
         return replaced.repeat_interleave(counts, output_size=total)
 
     rejection_sampler.expand_batch_to_tokens = expand
+
+
+def _filter_nothing_without_drafts() -> None:
+    """In a step with no drafted token, vLLM's top-k filter would crash on its empty input."""
+    constrain = rejection_sampler.apply_sampling_constraints
+
+    def constrain_any(logits: torch.Tensor, *arguments: Any) -> Any:
+        return constrain(logits, *arguments) if len(logits) else logits
+
+    rejection_sampler.apply_sampling_constraints = constrain_any
+
+
+def _reject_padding() -> None:
+    """A sequence that joins with one token to read gets drafts of -1, which must be rejected.
+
+    vLLM's kernel looks up the odds of token -1 instead, and so may skip a position unseen.
+    """
+    judge = rejection_sampler._rejection_random_sample
+
+    def judge_real_drafts(*arguments: Any, **options: Any) -> Any:
+        output, ends, drafts, *odds_and_tokens, thresholds = arguments[:8]
+        thresholds = thresholds.masked_fill(drafts < 0, torch.inf)
+        return judge(
+            output,
+            ends,
+            drafts.clamp(min=0),
+            *odds_and_tokens,
+            thresholds,
+            *arguments[8:],
+            **options,
+        )
+
+    rejection_sampler._rejection_random_sample = judge_real_drafts
 
 
 def _spare_the_noise_of_unfinished_prompts() -> None:

@@ -15,7 +15,7 @@ from rollout_worker.engines.vllm import surface
 RELEASE = tuple(map(int, vllm.__version__.split(".")[:2]))
 TESTED = ((0, 32), (0, 36))
 TRANSPOSES_FUSED_EXPERTS = RELEASE >= (0, 32)  # see expert_layout.py
-HAS_V1_RUNNER = RELEASE < (0, 35)
+MISDRAWS_ON_CPU = (0, 32) <= RELEASE < (0, 35)  # see cpu_sampling.py; 0.35 has no V1 runner
 
 _PACKAGE = Path(vllm.__file__).parent
 _OPTIONS_SINCE = (0, 32)  # an earlier release has some of their names, with other meanings
@@ -47,6 +47,11 @@ def why_no(option: str) -> str | None:
     if missing := surface.missing(_PACKAGE, surface.OPTIONAL[option]):
         return f"`{option}` needs {', '.join(missing)}, which vLLM {vllm.__version__} lacks"
     return None
+
+
+def require_drafts() -> None:
+    if RELEASE < _OPTIONS_SINCE:
+        raise SetupError(f"speculative_config needs vLLM 0.32 or later, not {vllm.__version__}")
 
 
 def refused_with_drafts() -> dict[str, str]:

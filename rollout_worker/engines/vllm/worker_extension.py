@@ -11,13 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.platforms import current_platform
 
-from rollout_worker.engines.vllm import (
-    cpu_sampling,
-    expert_capture,
-    expert_layout,
-    kept_ids,
-    releases,
-)
+from rollout_worker.engines.vllm import expert_capture, expert_layout, kept_ids, releases
 from rollout_worker.engines.vllm.checkpoint_fixes import without_rival_files
 
 
@@ -43,7 +37,9 @@ expert_capture.attach_after_loading()
 expert_layout.accept_both()
 if current_platform.is_cpu():
     _keep_lora_off_the_experts()
-    if releases.HAS_V1_RUNNER:
+    if releases.MISDRAWS_ON_CPU:
+        from rollout_worker.engines.vllm import cpu_sampling
+
         cpu_sampling.correct_v1_runner()
 
 

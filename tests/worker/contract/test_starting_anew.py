@@ -10,7 +10,7 @@ import torch
 from rollout_client import EngineError
 from tests import models
 from tests import small_models as small
-from tests.models import SMOLLM, TOLERANCE, gap
+from tests.models import INTERPRETED, SMOLLM, TOLERANCE, gap
 from tests.small_models import LONG_PROMPT
 from tests.worker.contract.test_checkpoints import assert_a_b_a_is_exact, pid
 
@@ -65,8 +65,9 @@ def test_a_b_a_with_a_tied_head(generate, tmp_path):
     assert_a_b_a_is_exact(generate, a, b)
 
 
-def test_fifty_swaps_leave_memory_and_descriptors_flat(client, generate):
-    pair = [client.publish(large_and_tied(seed), small.tokenizer(), run="flat") for seed in (5, 6)]
+def test_fifty_swaps_leave_memory_and_descriptors_flat(engine, client, generate):
+    options = {"run": "flat", "witness": engine not in INTERPRETED}  # there it takes seconds a load
+    pair = [client.publish(large_and_tied(seed), small.tokenizer(), **options) for seed in (5, 6)]
 
     def after_swaps(count):
         usage = []

@@ -100,7 +100,7 @@ def test_each_request_reaches_the_worker_that_serves_it_or_fails_if_none_serves_
     for worker, option in zip(workers, options, strict=True):
         results = map(site.collect, [site.submit(**option) for _ in range(6)])
         assert {result.provenance[0].worker_id for result in results} == {worker.worker_id}
-    with pytest.raises(RequestError, match="it has (drafts|none)"):
+    with pytest.raises(RequestError, match=r"it has (drafts|none)"):
         site.generate(**options[0], **options[1])
 
 

@@ -41,7 +41,7 @@ from tests.worker.contract.test_kept_ids import assert_kept_as_transformers_woul
 from tests.worker.contract.test_published import in_bfloat16
 from tests.worker.contract.test_resume import broken  # noqa: F401
 from tests.worker.drafts import weights
-from tests.worker.drafts.weights import CAT, DOG, PROMPT, TIME
+from tests.worker.drafts.weights import CAT, DOG, LAST, PROMPT
 
 pytestmark = [pytest.mark.vllm, pytest.mark.model]
 
@@ -50,7 +50,7 @@ SET_UPS = [
     pytest.param(pair, id="-".join(pair), marks=[] if pair in MOST_USED else [pytest.mark.wide])
     for pair in itertools.product(["vllm", *INTERPRETED], ["ngram", "draft_model", "eagle3", "mtp"])
 ]
-ODDS = {CAT: 0.6, DOG: 0.3, TIME: 0.07, EOS: 0.03}
+ODDS = {CAT: 0.6, DOG: 0.3, LAST: 0.07, EOS: 0.03}
 
 
 @pytest.fixture(scope="module", params=SET_UPS)
@@ -110,9 +110,10 @@ def drafts_are_accepted_and_swaps_are_in_place(request, status):
     """Or a test would pass on plain steps, or on an engine that a failed swap had restarted."""
     before = at_rest(status)
     yield
-    after = at_rest(status)
-    assert after.accepted_tokens > before.accepted_tokens
-    assert after.engine_restarts - before.engine_restarts == ("adapters" in request.node.name)
+    until(lambda: status().accepted_tokens > before.accepted_tokens, 20)
+    assert at_rest(status).engine_restarts - before.engine_restarts == (
+        "adapters" in request.node.name
+    )
 
 
 def at_rest(status):
@@ -134,7 +135,7 @@ def test_logprobs_and_top_logprobs_are_the_policys_up_to_max_tokens(rig, generat
 def test_tokens_and_pairs_of_them_are_drawn_as_often_as_the_odds_say(rig, generate):
     options = {"max_tokens": 60, "n_samples_per_prompt": 14, "temperature": 0.7, "top_k": 3}
     result = generate(PROMPT[:30], weights_dir=rig.odds, **options)
-    kept = {token: ODDS[token] ** (1 / 0.7) for token in (CAT, DOG, TIME)}
+    kept = {token: ODDS[token] ** (1 / 0.7) for token in (CAT, DOG, LAST)}
     true = {token: odds / sum(kept.values()) for token, odds in kept.items()}
     tokens = [token for ids in result.completions[0] for token in ids]
     logprobs = [value for row in result.logprobs[0] for value in row]
@@ -145,6 +146,14 @@ def test_tokens_and_pairs_of_them_are_drawn_as_often_as_the_odds_say(rig, genera
             odds, draws = math.prod(map(true.get, group)), counts.total()
             spread = math.sqrt(draws * odds * (1 - odds))
             assert abs(counts[group] - draws * odds) < 4 * spread + 1, (group, counts)
+
+
+def test_a_prompt_of_one_token_that_joins_a_batch_is_exact(rig, client, generate):
+    """vLLM pads it with drafts of -1, which is one way to name the vocabulary's last token."""
+    options = {"weights_dir": rig.base, "max_tokens": rig.length, "ignore_eos": True}
+    wait_for_tokens(client, [running := client.submit([PROMPT], **options)])
+    joined = generate([CAT], [DOG], [LAST], n_samples_per_prompt=6, max_tokens=2)
+    assert max(gap(joined, rig.model), gap(client.collect(running), rig.model)) < TOLERANCE
 
 
 def test_greedy_penalised_and_scored_requests_are_exact_in_one_batch(rig, client, generate):
@@ -186,7 +195,7 @@ def test_min_tokens_holds_eos_back_for_exactly_that_long(rig, generate):
 def test_a_stop_string_inside_a_step_ends_every_field_there(rig, generate):
     options = {"stop": ["cat cat"], "min_tokens": 2, "max_tokens": 60, "n_samples_per_prompt": 10}
     options |= {"top_logprobs": 2, "return_routed_experts": True, "return_kept_ids": not rig.on_v1}
-    result = generate([CAT] * 9, weights_dir=rig.odds, top_k=2, **options)
+    result = generate([CAT] * 9, weights_dir=rig.odds, top_k=2, ignore_eos=False, **options)
     assert result.stop_reasons == [["cat cat"] * 10]
     for at, ids in enumerate(result.completions[0]):
         assert list(itertools.pairwise(ids)).index((CAT, CAT), 1) == len(ids) - 2

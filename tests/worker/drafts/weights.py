@@ -8,8 +8,9 @@ from tests import models
 from tests import small_models as small
 from tests.small_models import EOS
 
-[CAT], [DOG], [TIME] = map(small.tokenizer().encode, (" cat", " dog", " time"))
-SPOKEN = [CAT, DOG, TIME, EOS]
+[CAT], [DOG] = map(small.tokenizer().encode, (" cat", " dog"))
+LAST = small.VOCAB_SIZE - 1
+SPOKEN = [CAT, DOG, LAST, EOS]
 PROMPT = [SPOKEN[at] for at in torch.randint(4, (140,), generator=torch.manual_seed(0))]
 
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_hidden_layers": 4}
