@@ -30,6 +30,11 @@ class StopStrings:
         tail = (earlier[-self._window :] + token_ids[-self._window :])[-self._window :]
         text = self._decode(tail, True)
         for stop in self._stops:
-            if stop in text and text.count(stop) > self._decode(tail[:-1], True).count(stop):
+            if stop in text and _count(stop, text) > _count(stop, self._decode(tail[:-1], True)):
                 return stop
         return None
+
+
+def _count(stop: str, text: str) -> int:
+    """Unlike `str.count`, it sees one that overlaps another, which `min_tokens` may have let by."""
+    return sum(text.startswith(stop, at) for at in range(len(text)))

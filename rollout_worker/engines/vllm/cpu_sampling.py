@@ -66,6 +66,7 @@ def _reject_padding() -> None:
             **options,
         )
 
+    judge_real_drafts.register_warmup = judge.register_warmup  # type: ignore[attr-defined]
     rejection_sampler._rejection_random_sample = judge_real_drafts
 
 

@@ -85,7 +85,8 @@ def test_a_stop_string_counts_on_the_last_token_and_not_within_min_tokens(genera
     options = {"weights_dir": pets, "temperature": 0, "stop": [" cat cat"]}
     last = generate(max_tokens=2, **options)
     assert (last.completions, last.finish_reasons) == ([[[A, A]]], [["stop"]])
-    assert generate(min_tokens=3, **options).completions == [[[A] * 4]]
+    for least in 2, 3:
+        assert generate(min_tokens=least, **options).completions == [[[A] * (least + 1)]]
 
 
 @pytest.mark.v2

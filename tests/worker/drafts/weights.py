@@ -80,6 +80,7 @@ def save_eagle3_head(folder):
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": small.VOCAB_SIZE}
     config = LlamaConfig(**sizes, draft_vocab_size=4, max_position_embeddings=models.CONTEXT)
     config.architectures = ["LlamaForCausalLMEagle3"]
+    config.eagle_aux_hidden_state_layer_ids = [1, 2, 3]  # the default needs a deeper policy
     config.save_pretrained(folder)
     layer = {"self_attn.q_proj": (128, 256), "self_attn.o_proj": (128, 128)}
     layer |= {"self_attn.k_proj": (64, 256), "self_attn.v_proj": (64, 256)}
