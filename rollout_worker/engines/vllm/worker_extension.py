@@ -3,7 +3,12 @@
 from typing import Any
 
 import torch
-from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA, LogitsProcessorWithLoRA
+from vllm.lora.layers import (
+    FusedMoE3DWithLoRA,
+    FusedMoEWithLoRA,
+    LogitsProcessorWithLoRA,
+    VocabParallelEmbeddingWithLoRA,
+)
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
@@ -88,11 +93,18 @@ class Extension:
         """Take LoRA off the output head, which no adapter that we accept touches.
 
         With it on, scoring a prompt crashes the CPU backend whenever another sequence is running.
+        The same goes for embeddings that a draft borrows, since it reads batches of other sizes.
         """
-        for module in list(self.get_model().modules()):
-            for name, child in module.named_children():
-                if isinstance(child, LogitsProcessorWithLoRA):
-                    setattr(module, name, child.base_layer)
+        _unwrap(self.get_model(), LogitsProcessorWithLoRA)
+        if self.speculative_config and (draft := self.model_runner.get_draft_model()) is not None:
+            _unwrap(draft, VocabParallelEmbeddingWithLoRA)
+
+
+def _unwrap(model: Any, wrapper: Any) -> None:
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, wrapper):
+                setattr(module, name, child.base_layer)
 
 
 def _first_values(model: Any) -> dict[str, torch.Tensor]:

@@ -121,10 +121,10 @@ def at_rest(status):
 
 
 def test_logprobs_and_top_logprobs_are_the_policys_up_to_max_tokens(rig, generate):
-    lengths = [2, 7, 13, 50]
+    lengths = [2, 7, 41, 50]
     prompts = [PROMPT, PROMPT[:9], [CAT], (PROMPT * 4)[: CONTEXT - 6]]
     result = generate(*prompts, max_tokens=lengths, temperature=0.7, top_logprobs=3)
-    assert [len(row[0]) for row in result.completions] == [2, 7, 13, 6]
+    assert [len(row[0]) for row in result.completions] == [2, 7, 41, 6]
     assert gap(result, rig.model, lambda logits: logits / 0.7) < TOLERANCE < gap(result, rig.model)
     for prompt, [ids], [top] in zip(prompts, result.completions, result.top_logprobs, strict=True):
         values, tokens = (models.logits_of(rig.model, prompt, ids) / 0.7).log_softmax(1).topk(3)
