@@ -15,7 +15,7 @@ from rollout_worker.engines.vllm import surface
 RELEASE = tuple(map(int, vllm.__version__.split(".")[:2]))
 TESTED = ((0, 32), (0, 36))
 TRANSPOSES_FUSED_EXPERTS = RELEASE >= (0, 32)  # see expert_layout.py
-MISDRAWS_ON_CPU = (0, 32) <= RELEASE < (0, 35)  # see cpu_sampling.py; 0.35 has no V1 runner
+V1_MISDRAWS = (0, 32) <= RELEASE < (0, 35)  # see v1_sampling.py; 0.35 has no V1 runner
 
 _PACKAGE = Path(vllm.__file__).parent
 _OPTIONS_SINCE = (0, 32)  # an earlier release has some of their names, with other meanings

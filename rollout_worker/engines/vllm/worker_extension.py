@@ -42,10 +42,10 @@ expert_capture.attach_after_loading()
 expert_layout.accept_both()
 if current_platform.is_cpu():
     _keep_lora_off_the_experts()
-    if releases.MISDRAWS_ON_CPU:
-        from rollout_worker.engines.vllm import cpu_sampling
+if releases.V1_MISDRAWS:
+    from rollout_worker.engines.vllm import v1_sampling
 
-        cpu_sampling.correct_v1_runner()
+    v1_sampling.correct()
 
 
 class Extension:

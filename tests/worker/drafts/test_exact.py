@@ -180,16 +180,18 @@ def test_greedy_penalised_and_scored_requests_are_exact_in_one_batch(rig, client
 
 
 def test_min_tokens_holds_eos_back_for_exactly_that_long(rig, generate):
-    options = {"min_tokens": 6, "max_tokens": 24, "n_samples_per_prompt": 6, "ignore_eos": False}
-    result = generate(stop_token_ids=[DOG], **options)
+    """The first token that may stop is the one after the first three drafts."""
+    options = {"min_tokens": 4, "max_tokens": 16, "n_samples_per_prompt": 6, "ignore_eos": False}
 
     def held_back(logits):
-        logits[:6, [EOS, DOG]] = -math.inf
+        logits[:4, [EOS, DOG]] = -math.inf
         return logits
 
-    assert gap(result, rig.model, held_back) < TOLERANCE
+    for folder in rig.base, rig.odds:
+        result = generate([CAT] * 9, weights_dir=folder, stop_token_ids=[DOG], **options)
+        assert gap(result, folder, held_back) < TOLERANCE
+        assert not any({EOS, DOG} & set(ids[:-1]) for ids in result.completions[0])
     assert "stop" in result.finish_reasons[0]
-    assert not any({EOS, DOG} & set(ids[:-1]) for ids in result.completions[0])
 
 
 def test_a_stop_string_inside_a_step_ends_every_field_there(rig, generate):

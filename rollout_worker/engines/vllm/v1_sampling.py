@@ -1,19 +1,45 @@
-"""In vLLM's workers: four faults in how vLLM 0.32's V1 runner draws on a CPU. A GPU has none.
+"""In vLLM's workers: faults in how 0.32's V1 runner draws. All but one are the CPU's alone.
 
 Without any one of these corrections, a test in tests/worker/drafts or test_vllm.py fails.
 """
 
+import copy
 from typing import Any
 
 import torch
+from vllm.platforms import current_platform
 from vllm.v1.sample import rejection_sampler
 
 
-def correct_v1_runner() -> None:
-    _expand_settings_in_pytorch()
-    _filter_nothing_without_drafts()
-    _reject_padding()
-    _spare_the_noise_of_unfinished_prompts()
+def correct() -> None:
+    _count_drafts_towards_min_tokens()
+    if current_platform.is_cpu():
+        _expand_settings_in_pytorch()
+        _filter_nothing_without_drafts()
+        _reject_padding()
+        _spare_the_noise_of_unfinished_prompts()
+
+
+def _count_drafts_towards_min_tokens() -> None:
+    """For the token after a step's drafts, vLLM forgets them, and so forbids EOS for too long."""
+    forward = rejection_sampler.RejectionSampler.forward
+
+    def forward_counting(sampler: Any, metadata: Any, odds: Any, logits: Any, options: Any) -> Any:
+        # With drafts, vLLM has no other processor. The sampler's `apply` serves only that token.
+        rule = next(iter(options.logitsprocs.non_argmax_invariant), None)  # a warm-up has none
+        if not (rule and rule.min_toks):
+            return forward(sampler, metadata, odds, logits, options)
+        drafts, after = metadata.num_draft_tokens, copy.copy(rule)
+        after.min_toks = {
+            row: (least - drafts[row], *rest) for row, (least, *rest) in rule.min_toks.items()
+        }
+        rule.apply = lambda rows: after.apply_with_spec_decode(rows, [1] * len(drafts))
+        try:
+            return forward(sampler, metadata, odds, logits, options)
+        finally:
+            del rule.apply
+
+    rejection_sampler.RejectionSampler.forward = forward_counting
 
 
 def _expand_settings_in_pytorch() -> None:
