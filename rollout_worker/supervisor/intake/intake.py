@@ -54,13 +54,8 @@ class Intake:
     ) -> None:
         self.backlog = Backlog()
         self.claimed_at = 0.0
-        self._spool = spool
-        self._worker_id = worker_id
-        self._work = work
-        self._results = results
-        self._fleet = fleet
-        self._us = us
-        self._clock = clock
+        self._spool, self._worker_id, self._clock = spool, worker_id, clock
+        self._work, self._results, self._fleet, self._us = work, results, fleet, us
         self._unsupported = unsupported
         self._server_clock = ServerClock(spool.now)
         self._claims = spool.claimed / worker_id
@@ -201,9 +196,8 @@ class Intake:
         except OSError as error:
             log.warning("cannot read request %r: %s", file.request_id, error)
             parsed = Parsed()
-        if parsed.error and not (
-            self._is_unfinished(parsed) or self._is_for_a_later_release(parsed)
-        ):
+        may_pass = self._is_unfinished(parsed) or self._is_for_a_later_release(parsed)
+        if parsed.error and not may_pass:
             self._results.fail(file, parsed.digest, parsed.error)
             return None
         if self._is_for_another_engine(parsed) or not (
