@@ -1,5 +1,6 @@
 """The gateway, between the real `openai` client and a real engine."""
 
+import copy
 import json
 import re
 import subprocess
@@ -7,15 +8,19 @@ import sys
 
 import httpx2
 import msgspec
+import numpy as np
 import pytest
+import torch
 from openai import BadRequestError, OpenAI
 
 from rollout_client import Episode, WeightsError, to_tensors
 from rollout_client.gateway import Gateway
-from tests import models
+from tests import models, routing
+from tests import small_models as small
 from tests.agents import parrot
 from tests.agents.templates import TOOLS, tokenizer_for
 from tests.models import TOLERANCE
+from tests.support import until
 
 pytestmark = pytest.mark.model
 
@@ -268,6 +273,104 @@ def test_the_trainer_moves_it_to_new_weights_between_two_turns(client):
     assert parrot.gap(before, parrot.model(1)) < TOLERANCE
     episode.mask[: episode.turns[1].start] = [0] * episode.turns[1].start
     assert parrot.gap([episode], parrot.model(2)) < TOLERANCE
+
+
+def test_it_moves_to_a_delta_and_starts_on_one(client):
+    model = copy.deepcopy(parrot.model(1))
+
+    def publish():
+        with torch.no_grad():
+            model.model.norm.weight *= 0.9
+        return client.publish(model, parrot.tokenizer(), run="steps", delta=True)
+
+    with Gateway(client, weights_dir=publish()) as gateway:
+        for _ in range(2):
+            gateway.weights_dir = delta = publish()
+            assert delta.kind == "delta"
+        chat(connect(session := gateway.session()), ASK)
+    assert parrot.gap(session.episodes(), model) < TOLERANCE
+    with Gateway(client, weights_dir=str(delta)) as gateway:
+        assert chat(connect(gateway), ASK).choices[0].finish_reason == "stop"
+
+
+@pytest.mark.parametrize("earlier_turn", [False, True])
+def test_a_final_message_is_continued_and_the_next_turn_goes_on(openai, session, earlier_turn):
+    first = [chat(openai, ASK)] * earlier_turn
+    before = [*ASK, said(first[0]), AGAIN] if earlier_turn else ASK
+    messages = [*before, {"role": "assistant", "content": "It is X"}]
+    continuing = {"continue_final_message": True, "add_generation_prompt": False}
+    second = chat(openai, messages, extra_body=continuing)
+    right = parrot.tokenizer().apply_chat_template(messages, tokenize=False, **continuing)
+    assert parrot.tokenizer().decode(second.prompt_token_ids) == right
+    assert re.fullmatch("[123]!", rest := said(second)["content"])
+    third = chat(openai, [*before, {"role": "assistant", "content": f"It is X{rest}"}, AGAIN])
+    (episode,) = session.episodes()
+    assert sampled(episode) == drawn(*first, second, third)
+
+
+def test_options_that_change_no_sample_are_accepted(openai):
+    labels = {"service_tier": "flex", "prompt_cache_retention": "24h"}
+    usage = {"include_usage": True, "continuous_usage_stats": True, "include_obfuscation": False}
+    options = {"stream": True, "stream_options": usage, "extra_body": {"cache_salt": "v1"}}
+    chunks = list(chat(openai, ASK, **labels, **options))
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [4] * 3
+
+
+def test_prompt_logprobs_are_those_of_a_forward_pass(openai):
+    options = {"max_tokens": 1, "logprobs": True, "extra_body": {"prompt_logprobs": 2}}
+    (choice,) = openai.completions.create(model="policy", prompt=[5, 6, 7], **options).choices
+    true = models.logits_of(parrot.model(1), [5], [6, 7]).log_softmax(1)
+    nothing, *rest = choice.prompt_logprobs
+    assert (nothing, len(choice.logprobs.token_logprobs)) == (None, 1)
+    for token, entries, row in zip((6, 7), rest, true, strict=True):
+        best = str(int(row.argmax()))
+        assert (entries[best]["rank"], str(token) in entries) == (1, True)
+        for name, entry in entries.items():
+            assert entry["logprob"] == pytest.approx(float(row[int(name)]), abs=TOLERANCE)
+
+
+def test_a_session_follows_steps_and_learns_of_a_rollback(client):
+    def publish(seed, step):
+        return client.publish(parrot.model(seed), parrot.tokenizer(), run="line", step=step)
+
+    with Gateway(client, weights_dir=publish(1, 0), defaults={"follow": True}) as gateway:
+        openai, messages = connect(session := gateway.session()), [*ASK]
+        for seed, step in (None, None), (2, 1), (3, 1):
+            newest = publish(seed, step) if seed else gateway.weights_dir
+            until(lambda: follows(gateway, newest))  # noqa: B023
+            messages += [said(chat(openai, messages)), AGAIN]
+    (episode,) = session.episodes()
+    assert [(t.step, t.abandoned) for t in episode.turns] == [(0, False), (1, True), (1, False)]
+    assert to_tensors([episode]).steps[0, [t.start for t in episode.turns]].tolist() == [0, -1, 1]
+    episode.mask[: episode.turns[2].start] = [0] * episode.turns[2].start
+    assert parrot.gap([episode], parrot.model(3)) < TOLERANCE
+
+
+def follows(gateway, version):
+    """Whether the worker has seen it: until then a follower starts on the one that is loaded."""
+    with gateway.session() as probe:
+        chat(connect(probe), ASK, max_tokens=1)
+    return probe.episodes()[0].turns[0].weights_id == version.weights_id
+
+
+def test_a_session_records_routed_experts_and_has_them_after_a_restart(client, tmp_path):
+    model = routing.tiny_moe(1)
+    settings = {"weights_dir": small.save(model, tmp_path), "name": "experts", "api_key": "key"}
+    settings["defaults"] = {"return_routed_experts": True, "max_tokens": 3}
+    with Gateway(client, **settings) as gateway:
+        openai, prompt = connect(session := gateway.session()), [5, 6, 7]
+        for _ in range(3):
+            ids = {"extra_body": {"return_token_ids": True}}
+            reply = openai.completions.create(model="policy", prompt=prompt, **ids)
+            prompt = [*prompt, *reply.choices[0].token_ids, 9]
+    with Gateway(client, **settings) as gateway:
+        url = f"{gateway.url}/sessions/{session.id}/episodes"
+        body = httpx2.get(url, headers={"Authorization": "Bearer key"}).content
+    for (episode,) in session.episodes(), msgspec.json.decode(body, type=list[Episode]):
+        true, ties = routing.own_experts(model, episode.token_ids)
+        assert len(episode.turns) == 3
+        assert (np.sort(episode.routed_experts) == true)[~ties].all()
+        assert to_tensors([episode]).routed_experts.shape[1] == len(episode.token_ids)
 
 
 WITHOUT_TORCH = """

@@ -29,7 +29,9 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gateway(site):
-    with Gateway(site.client, weights_dir=site.a, max_body_bytes=10_000) as gateway:
+    with Gateway(
+        site.client, weights_dir=site.a, max_body_bytes=10_000, retry_wait_s=0.1
+    ) as gateway:
         yield gateway
 
 
@@ -58,6 +60,7 @@ def test_every_route_that_works_needs_a_key_and_the_trainers_need_its_own(gatewa
         ("GET", f"/sessions/{other.id}/episodes"),
         ("DELETE", f"/sessions/{other.id}"),
         ("PUT", "/weights"),
+        ("GET", "/weights"),
     ]
     for method, path in [*agents, ("GET", "/v1/models"), *trainers]:
         assert failure(send(gateway, "wrong", path, HELLO, method)) == (401, "invalid_api_key")
@@ -90,6 +93,8 @@ def test_every_route_that_works_needs_a_key_and_the_trainers_need_its_own(gatewa
         ({"tool_choice": "required"}, "not in `tools`"),
         ({"reasoning_effort": "high"}, "means nothing"),
         ({"top_logprobs": 2}, "needs `logprobs`"),
+        ({"continue_final_message": True}, "last message that is the assistant's"),
+        ({"add_generation_prompt": False}, "`continue_final_message`"),
         ({"temperature": 9}, "temperature"),
         ({"n": 10**6}, "<= 1024"),
         ({"user": "x" * 10_000}, "over 10,000 bytes"),
@@ -117,7 +122,7 @@ def test_weights_are_named_by_run_and_version_and_never_by_path(gateway, site):
     assert gateway.weights_dir == str(site.a)
 
 
-def test_a_caller_that_leaves_cancels_its_request(gateway, session, site):
+def test_a_caller_that_leaves_for_good_cancels_its_request(gateway, session, site):
     body, order, _ = gated(site, "never")
     aborts = len(site.journal("abort"))
     with pytest.raises(httpx2.ReadTimeout):

@@ -77,6 +77,17 @@ def test_a_model_without_a_chat_template_stops_a_file_of_chats(job, tmp_path):
     assert job.rows() == []
 
 
+def test_a_row_that_needs_the_tokenizer_is_served_on_a_delta(job, client):
+    for _ in range(2):
+        job.weights = client.publish(parrot.model(1), parrot.tokenizer(), run="delta", delta=True)
+    begun = [*QUESTION, {"role": "assistant", "content": "X1"}]
+    job.write(call(CHAT, messages=begun, continue_final_message=True, logprobs=True))
+    job.run()
+    [choice] = job.rows()[0]["response"]["body"]["choices"]
+    assert job.weights.kind == "delta"
+    assert [entry["token"] for entry in choice["logprobs"]["content"]] == ["!", "<|im_end|>"]
+
+
 def test_openais_form_gets_the_replies_that_the_gateway_gives(job, client, weights):
     instructed = [{"role": "developer", "content": "Be brief."}, *QUESTION]
     calling = {"tools": [TOOL], "logit_bias": parrot.starting_with("<tool_call>")}

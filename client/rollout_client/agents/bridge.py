@@ -6,7 +6,7 @@ is the bridge, less whatever part of it the model wrote itself, such as its stop
 
 import functools
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -40,10 +40,12 @@ def bridge(
     messages: Sequence[Message],
     template: Mapping[str, Any],
     image_urls: Sequence[str] = (),
+    check: Callable[[str], None] = lambda text: None,
 ) -> list[int]:
     """The tokens that end `reply`, hold `messages`, and open the model's next turn.
 
     `image_urls` are the images of `messages`. Without any, a tokenizer will do for `processor`.
+    `check` sees the text before it is tokenized.
     """
     tokenizer = processing.tokenizer_of(processor)
     source = tokenizer.get_chat_template(template.get("chat_template"), template.get("tools"))
@@ -60,6 +62,7 @@ def bridge(
         raise RequestError("this chat template drops earlier turns; use add_tokens")
     if _UNNAMED in text:
         raise RequestError("this chat template prints a tool's name; give each tool message `name`")
+    check(text)
     # Text can be split differently at the start of a string than after a control token.
     return processing.encode(processor, ending.control + text, image_urls)[bool(ending.control) :]
 
@@ -97,7 +100,8 @@ class _Ending:
             tail = tail[written:]
         if control:
             # Some templates end the last turn with one token, and earlier ones with another.
-            closed = {**self._template, "add_generation_prompt": False}
+            off = dict.fromkeys(("add_generation_prompt", "continue_final_message"), False)
+            closed = {**self._template, **off}
             if control in (_tail(self._tokenizer, chat, closed) or ""):
                 first = self._tokenizer.encode(tail, add_special_tokens=False)[0]
                 return tail.removeprefix(control_tokens(self._tokenizer).get(first, ""))

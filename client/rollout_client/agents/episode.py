@@ -70,6 +70,10 @@ class Episode:
     images: list[str] = field(default_factory=list, repr=False)  # data: URLs, in order
 
     def __post_init__(self) -> None:
+        if isinstance(self.routed_experts, list):  # it has come as JSON
+            import numpy as np
+
+            self.routed_experts = np.array(self.routed_experts, np.int16)
         # Where the present reply starts, and whether it is in `messages` yet.
         self._opened = len(self.mask) - len(list(takewhile(bool, reversed(self.mask))))
         self._parsed = bool(self.turns and self.messages)

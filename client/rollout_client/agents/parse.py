@@ -7,6 +7,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from rollout_spool.prompts.chat import Message, render
 
 PROMPT_TAIL = 64  # tokens: enough to hold the opening of a turn, and a `<think>` written into it
 
+_UNREADABLE = (ValueError, TypeError, KeyError, RecursionError, msgspec.DecodeError)
 _NAME = "THE_TOOLS_NAME"
 _QUESTION = {"role": "user", "content": "?"}
 _REASONING = {"open_pattern": r"\s*<think>", "close_pattern": r"</think>\s*", "content": "text"}
@@ -26,7 +28,7 @@ _CONTENT = {"content_args": {"strip": False}, "repeats": True, "join": ""}
 _TAGGED_CALLS = {
     r'<tool_call>\s*\{"name": "': {
         "open": "<tool_call>",
-        "close": "</tool_call>",
+        "close_pattern": r"(?<=\})\s*</tool_call>",  # an argument may hold the tag too
         "content": "json",
         "transform": {"function": "{content}"},
     },
@@ -65,13 +67,31 @@ def parse_reply(
         calls = [_call(each) for each in parsed.get("tool_calls", [])]
         if calls and not (stopped and calls_allowed):  # one that was cut off can still parse
             raise ValueError("not a call")
-    except (ValueError, TypeError, KeyError, RecursionError, msgspec.DecodeError):
+        if calls and "</tool_call>" in parsed.get("content", ""):
+            raise ValueError("a call was ended by a tag in one of its arguments")
+    except _UNREADABLE:
         return {"role": "assistant", "content": text.removesuffix(stop)}
     content = parsed.get("content", "").removesuffix(stop)
     message = {"role": "assistant", "content": content.strip() if calls else content}
     if reasoning := parsed.get("reasoning_content") or parsed.get("thinking"):
         message["reasoning_content"] = reasoning.removesuffix(stop)
     return message | {"tool_calls": calls} if calls else message
+
+
+def said_so_far(tokenizer: Any, prompt: Sequence[int], token_ids: Sequence[int]) -> dict[str, str]:
+    """The `reasoning_content` and `content` of an unfinished reply, up to its first call."""
+    if (schema := response_template(tokenizer)) is None:
+        return {"content": decode(tokenizer, token_ids, special_tokens=False)}
+    prefix = decode(tokenizer, prompt[-PROMPT_TAIL:], special_tokens=True)
+    said = {"reasoning_content": "", "content": ""}
+    with suppress(*_UNREADABLE):
+        parser = tokenizer.get_response_parser(schema, prefix=prefix)
+        for event in parser.feed(decode(tokenizer, token_ids, special_tokens=True)):
+            field = "reasoning_content" if event["field"] == "thinking" else event["field"]
+            if field not in said:
+                break
+            said[field] += event.get("text", "")
+    return said | {"reasoning_content": said["reasoning_content"].lstrip()}
 
 
 def decode(tokenizer: Any, token_ids: Sequence[int], special_tokens: bool) -> str:
@@ -143,9 +163,15 @@ def _from_trl(tokenizer: Any) -> dict[str, Any] | None:
     from trl.chat_template_utils import add_response_schema
 
     try:
-        return dict(add_response_schema(copy.copy(tokenizer)).response_template)
+        known = copy.deepcopy(dict(add_response_schema(copy.copy(tokenizer)).response_template))
     except ValueError:  # it does not know this chat template
         return None
+    arguments = known["fields"].get("tool_calls", {}).get("content_args", {})
+    if "<arg_value>" in arguments.get("tag_pattern", ""):
+        # TRL's strips each value, and passes over an argument that it cannot read.
+        arguments["tag_pattern"] += r"|\S"
+        arguments["value_parser"] = {"name": "text", "args": {"strip": False}}
+    return known
 
 
 def _rendered_call(tokenizer: Any, name: str, template: Mapping[str, Any]) -> str:

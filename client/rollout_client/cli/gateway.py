@@ -1,9 +1,13 @@
 """The `rollout-spool gateway` command."""
 
+import hashlib
 import json
 import os
 import signal
 import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -12,6 +16,8 @@ import typer
 from rollout_client.cli.reporting import Json, SpoolOption, reporting
 from rollout_client.client import RolloutClient
 from rollout_client.gateway import server
+from rollout_client.gateway.store import NameInUseError
+from rollout_spool.checkpoints import weights
 from rollout_spool.errors import SetupError, printable
 from rollout_spool.fs.layout import Spool
 
@@ -44,6 +50,19 @@ def gateway(
         int, typer.Option(help="The most that a session may record.")
     ] = server.MAX_SESSION_BYTES,
     max_body_bytes: Annotated[int, typer.Option(help="The largest call.")] = server.MAX_BODY_BYTES,
+    max_memory_bytes: Annotated[
+        int, typer.Option(help="The most that calls in flight may take.")
+    ] = server.MAX_MEMORY_BYTES,
+    retry_wait_s: Annotated[
+        float, typer.Option(help="How long a call runs on for a caller that has left.")
+    ] = server.RETRY_WAIT_S,
+    name: Annotated[
+        str | None,
+        typer.Option(help="Under which it keeps its state. Default: one made from the command."),
+    ] = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Forget the weights and sessions of its last run.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Serve agents through OpenAI's API. The key is $ROLLOUT_GATEWAY_KEY, or is made and shown."""
@@ -53,7 +72,8 @@ def gateway(
         except msgspec.DecodeError as error:
             raise SetupError(f"--defaults must be a JSON object: {error}") from None
         given_key = os.environ.get(KEY_VARIABLE)
-        served = server.Gateway(
+        make = partial(
+            server.Gateway,
             RolloutClient(Spool(spool, create=False).root, worker_wait_s=worker_wait_s),
             weights_dir=weights_dir,
             host=host,
@@ -66,12 +86,28 @@ def gateway(
             max_sessions=max_sessions,
             max_session_bytes=max_session_bytes,
             max_body_bytes=max_body_bytes,
+            max_memory_bytes=max_memory_bytes,
+            retry_wait_s=retry_wait_s,
+            fresh=fresh,
         )
+        location = weights.locate(os.path.expanduser(weights_dir), os.getcwd())
+        served = make(name=name) if name else _named_after(make, location, host, port, model)
         stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
         with served:
-            facts = {"url": served.url} | ({} if given_key else {"api_key": served.api_key})
+            facts = {"url": served.url, "weights_dir": os.fspath(served.weights_dir)}
+            facts |= {} if given_key else {"api_key": served.api_key}
             text = "\n".join(f"{name}: {value}" for name, value in facts.items())
             print(json.dumps(facts) if as_json else printable(text), flush=True)
             stop.wait()
+
+
+def _named_after(make: Callable[..., server.Gateway], *settings: object) -> server.Gateway:
+    """The same command gets the same name, or the next one while that is in use."""
+    stem = hashlib.sha256(ascii(settings).encode()).hexdigest()[:12]
+    number = 1
+    while True:
+        with suppress(NameInUseError):
+            return make(name=f"{stem}-{number}")
+        number += 1

@@ -1,89 +1,108 @@
 """One call's way to the spool and into its session's history, whichever route it came by."""
 
-import asyncio
 from array import array
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import msgspec
 
 from rollout_client.agents.episode import Turn
-from rollout_client.aio import AsyncRolloutClient
+from rollout_client.gateway import memory
+from rollout_client.gateway.answer import Answer
 from rollout_client.gateway.history import History, Node, Prompt
 from rollout_client.gateway.policy import Policy
-from rollout_client.gateway.sessions import Answer
+from rollout_client.gateway.requests import CallRequest, OnSaved
+from rollout_client.gateway.service import Service
 from rollout_client.openai.bodies import TO_THE_CONTEXTS_END
-from rollout_spool.errors import RolloutError
-from rollout_spool.prompts import processing
+from rollout_spool.prompts import processing, tokenizing
 from rollout_spool.records.result import Result
 
-_SLOW_TO_TOKENIZE = 20_000  # bytes
-_NOT_SAMPLING = ("max_tokens", "follow", "priority", "deadline_s")
+_NOT_SAMPLING = (
+    *("max_tokens", "follow", "priority", "deadline_s"),
+    *("return_routed_experts", "return_kept_ids"),
+)
+_MANY_SAMPLES = 8
+_LONGEST_TOKEN = 16  # bytes, on average over a text
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Call:
-    client: AsyncRolloutClient
+    service: Service
+    name: str  # the same for each try
+    retry: bool
     policy: Policy
-    history: History
     model: str
-    defaults: dict[str, Any]
+    history: History
     session: str | None  # for the request option of that name
-    fork_on_rewrite: bool
+    answer: Answer
     processor: Any = None  # if the call has images
+    requests: list[CallRequest] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)  # to be recorded, once the answer is whole
 
     @property
     def tokenizer(self) -> Any:
         return processing.tokenizer_of(self.processor or self.policy.tokenizer)
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
-        options = {"max_tokens": TO_THE_CONTEXTS_END} | self.defaults | given
+        options = {"max_tokens": TO_THE_CONTEXTS_END} | self.service.defaults | given
         options.pop("chat_template_kwargs", None)
-        return options
+        return options | {"follow": True} if self.policy.follow else options
 
-    async def generate(self, prompts: list[list[int]], **options: Any) -> Result:
-        try:
-            return await self.client.generate(
-                prompts,
-                weights_dir=self.policy.weights_dir,
-                session=self.session,
-                return_text=False,
-                **options,
-            )
-        except RolloutError as error:
-            if error.request_id:  # nobody else knows of it
-                await self.client.discard(error.request_id)
-            raise
+    async def tokenized(self, texts: Any, work: Callable[[], T], image_bytes: int = 0) -> T:
+        """Do work that tokenizes these texts, and that calls `check_text` first."""
+        size = len(msgspec.json.encode(texts))
+        if context := self.policy.context:  # more than fits is never tokenized whole
+            size = min(size, max(tokenizing.PIECE * 4, context * _LONGEST_TOKEN))
+        size = size * memory.PER_TEXT_BYTE + image_bytes
+        return await self.service.memory.run(size, work, images=bool(self.processor))
 
-    def record(self, nodes: list[Node], options: dict[str, Any]) -> list[Node]:
-        """Returns the nodes as recorded. A seeded or greedy draw that repeats is not a new one."""
-        repeats = "seed" in options or options.get("temperature") == 0
-        twins = [self.history.twin(node) if repeats else None for node in nodes]
-        self.history.add([node for node, twin in zip(nodes, twins, strict=True) if not twin])
-        return [twin or node for node, twin in zip(nodes, twins, strict=True)]
+    def check_text(self, text: str) -> None:
+        if len(text) > tokenizing.PIECE:
+            if context := self.service.fleet.longest_context(self.policy.context):
+                tokenizing.check_fits(self.tokenizer, text, context)
+            self.service.memory.check(len(text.encode()) * memory.PER_TEXT_BYTE, "this text")
+
+    async def generate(
+        self, rows: "list[array[int]]", on_saved: OnSaved | None = None, **options: Any
+    ) -> Result:
+        options |= {"session": self.session, "return_text": False}
+        many = len(rows) * options["n_samples_per_prompt"] > _MANY_SAMPLES
+        if many or options.get("top_logprobs") or options.get("return_kept_ids"):
+            options["arrays"] = True  # as JSON, such a result would stall the event loop
+        request = self.service.requests.begin(self.name, self.retry, self.policy, rows, options)
+        self.requests.append(request)
+        return await self.service.requests.result(request, on_saved)
+
+    async def built(self, results: list[Result | None], work: Callable[[], T]) -> T:
+        """Do work that turns these results into a reply."""
+        count = sum(_count_values(result) for result in results if result)
+        with self.service.memory.held.counting(8 * count):
+            return await self.service.memory.run(count * memory.PER_LOGPROB, work)
+
+    def node(
+        self, prompt: Prompt, result: Result, row: int, sample: int, options: dict[str, Any]
+    ) -> Node:
+        sampling = {name: value for name, value in options.items() if name not in _NOT_SAMPLING}
+        node = Node(
+            prompt,
+            array("i", result.completions[row][sample]),
+            array("d", result.logprobs[row][sample]),
+            replace(Turn.of(result, row, sample), sampling=sampling),
+            run=self.policy.run,
+        )
+        if result.routed_experts:
+            parent = prompt.parent
+            known = parent.turn.end - 1 if parent and parent.experts is not None else 0
+            node.experts = result.routed_experts[row][sample][known:].copy()
+        return node
 
 
-def node_of(prompt: Prompt, result: Result, row: int, sample: int, options: dict[str, Any]) -> Node:
-    sampling = {name: value for name, value in options.items() if name not in _NOT_SAMPLING}
-    return Node(
-        prompt,
-        array("i", result.completions[row][sample]),
-        array("d", result.logprobs[row][sample]),
-        replace(Turn.of(result, row, sample), sampling=sampling),
-    )
-
-
-async def tokenized(texts: Any, work: Callable[[], T]) -> T:
-    """Do the work on a thread if these texts are long enough to keep other calls waiting."""
-    if len(msgspec.json.encode(texts)) < _SLOW_TO_TOKENIZE:
-        return work()
-    return await asyncio.to_thread(work)
-
-
-def as_events(chunks: Iterable[dict[str, Any]]) -> Answer:
-    """A stream that arrives all at once, so that a failure can still have its HTTP status."""
-    events = [*map(msgspec.json.encode, chunks), b"[DONE]"]
-    return Answer(b"".join(b"data: %b\n\n" % event for event in events), "text/event-stream")
+def _count_values(result: Result) -> int:
+    tokens = sum(len(token_ids) for row in result.completions for token_ids in row)
+    tops: Any = result.top_logprobs
+    kept: Any = result.kept_token_ids
+    count = tokens + sum(sample.ids.size for row in tops or () for sample in row)
+    return int(count + sum(sample.ids.size for row in kept or () for sample in row) // 8)

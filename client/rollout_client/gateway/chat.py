@@ -4,71 +4,117 @@ import asyncio
 import functools
 from array import array
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import msgspec
 
 from rollout_client.agents.bridge import MovedMessageError, Reply, bridge
-from rollout_client.agents.parse import (
-    PROMPT_TAIL,
-    call_opening,
-    decode,
-)
-from rollout_client.gateway.call import Call, as_events, node_of, tokenized
+from rollout_client.agents.parse import PROMPT_TAIL, call_opening, decode, said_so_far
+from rollout_client.gateway.call import Call
 from rollout_client.gateway.history import History, Node, Prompt
-from rollout_client.gateway.images import check_sizes, on_image_thread, take_images
-from rollout_client.gateway.sessions import Answer
+from rollout_client.gateway.images import bytes_to_process, take_images
+from rollout_client.gateway.memory import encoded_list
+from rollout_client.gateway.streams import ReplyStream
 from rollout_client.openai.bodies import ChatBody, NamedTool
 from rollout_client.openai.errors import unsupported
 from rollout_client.openai.messages import call_ids, for_template, from_wire, replays
 from rollout_client.openai.replies import chat_choice, header, reply_message, usage
 from rollout_client.openai.template import template_arguments, tool_names
 from rollout_spool.prompts import processing
-from rollout_spool.prompts.chat import Message
+from rollout_spool.prompts.chat import Message, as_string
+from rollout_spool.records.result import Result
 
 
-async def chat(call: Call, body: ChatBody) -> Answer:
+async def chat(call: Call, body: ChatBody) -> list[bytes]:
     options = call.options(body.options())
     messages, image_urls = take_images(body.messages)
     if any(image_urls):
-        call = replace(call, processor=await asyncio.to_thread(call.policy.processor))
-    template = template_arguments(call.tokenizer, call.defaults, body)
+        call.processor = await asyncio.to_thread(call.policy.processor)
+    template = template_arguments(call.tokenizer, call.service.defaults, body)
     opening = _opening(call, body, template, options)
-    parent, position = _extended(call.history, messages, image_urls, template)
-    new_images = list(chain.from_iterable(image_urls[position:]))
-    work = functools.partial(_prompt, call, parent, messages, position, new_images, template)
-    if call.processor:
-        prompt = await on_image_thread(work)
-    else:
-        prompt = await tokenized(messages if call.fork_on_rewrite else messages[position:], work)
+    prompt = await _prompt(call, body, messages, image_urls, template)
+    begun = prompt.messages.pop() if body.continue_final_message else None
+    before = prompt.token_ids()[-PROMPT_TAIL:].tolist()
     prompt.added.extend(opening)
     token_ids = prompt.token_ids()
+    head = header("chatcmpl", "chat.completion" + ".chunk" * body.stream, call.model)
+
+    def prompt_ids() -> dict[str, Any]:
+        return {"prompt_token_ids": token_ids.tolist() if body.return_token_ids else None}
+
+    def first_chunk(index: int) -> dict[str, Any]:
+        return _chunk(index, {"role": "assistant", "content": ""}) | prompt_ids()
+
+    def texts(index: int, sampled: list[int]) -> dict[str, str]:
+        return said_so_far(call.tokenizer, before, [*opening, *sampled])
+
+    def chunks(index: int, new: dict[str, str], first: bool) -> list[dict[str, Any]]:
+        return [first_chunk(index)] * first + [_chunk(index, _delta(new))]
+
+    stream = ReplyStream(call, body, head, options, texts, chunks) if body.stream else None
     result = await call.generate(
         [token_ids],
+        stream.send_saved if stream else None,
         images=[prompt.all_images()] if call.processor else None,
         n_samples_per_prompt=body.n,
         top_logprobs=body.top_logprobs,
         **options,
     )
-    nodes = [node_of(prompt, result, 0, sample, options) for sample in range(body.n)]
-    before = token_ids[-PROMPT_TAIL - len(opening) : len(token_ids) - len(opening)]
-    for sample, node in enumerate(nodes):
-        node.message = reply_message(call.tokenizer, body, before, opening, result, 0, sample)
-    nodes = call.record(nodes, options)
-    choices = [
-        chat_choice(call.tokenizer, body, result, 0, sample, node.message or {})
-        for sample, node in enumerate(nodes)
-    ]
-    response = header("chatcmpl", "chat.completion", call.model) | {
-        "choices": choices,
-        "usage": usage(len(token_ids), sum(len(node.sampled) for node in nodes)),
-        "prompt_token_ids": token_ids if body.return_token_ids else None,
-    }
-    if body.stream:
-        return as_events(_chunks(response, body.stream_options.include_usage))
-    return Answer(msgspec.json.encode(response))
+
+    def choices(result: Result) -> Iterator[dict[str, Any]]:
+        for sample in range(body.n):
+            message = reply_message(call.tokenizer, body, before, opening, result, 0, sample)
+            message, unsent = _after(stream.sent.get(sample, {}) if stream else {}, message)
+            call.nodes.append(node := call.node(prompt, result, 0, sample, options))
+            node.message = _joined(begun, message) if begun else message
+            yield chat_choice(call.tokenizer, body, result, 0, sample, unsent, encoded_list)
+
+    def reply() -> list[bytes]:
+        used = usage(len(token_ids), sum(map(len, result.completions[0])))
+        if not stream:
+            content = {"choices": list(choices(result)), "usage": used}
+            return [msgspec.json.encode(head | content | prompt_ids())]
+        stream.check(result)
+        last = []
+        for index, choice in enumerate(choices(result)):
+            last += [first_chunk(index)] * (index not in stream.sent)
+            last.append({"choices": [{"delta": _delta(choice.pop("message")), **choice}]})
+        return stream.ending(last, used)
+
+    return await call.built([result], reply)
+
+
+def _chunk(index: int, delta: dict[str, Any]) -> dict[str, Any]:
+    return {"choices": [{"index": index, "delta": delta, "finish_reason": None}]}
+
+
+def _delta(message: dict[str, Any]) -> dict[str, Any]:
+    delta = {name: value for name, value in message.items() if name != "role"}
+    if reasoning := delta.get("reasoning_content"):  # vLLM has used both names
+        delta["reasoning"] = reasoning
+    if calls := delta.get("tool_calls"):
+        delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
+    return delta
+
+
+def _after(sent: dict[str, str], message: Message) -> tuple[Message, Message]:
+    """The whole message as a stream's caller will have it, and the part that is still unsent."""
+    if not sent:
+        return message, message
+    rest = {name: message.get(name, "").lstrip() for name in sent}
+    if all(rest[name].startswith(text.lstrip()) for name, text in sent.items()):
+        return message, message | {n: rest[n][len(text.lstrip()) :] for n, text in sent.items()}
+    # A call that turned out to be malformed has made text of the whole reply, reasoning and all.
+    raw = message["content"]
+    for name in ("reasoning_content", "content"):
+        raw = raw.partition(sent[name])[2] if name in sent else raw
+    unsent = {"role": "assistant", "content": raw}
+    return unsent | sent | {"content": sent.get("content", "") + raw}, unsent
+
+
+def _joined(begun: Message, message: Message) -> Message:
+    return begun | message | {"content": as_string(begun["content"]) + message["content"]}
 
 
 def _opening(
@@ -80,6 +126,8 @@ def _opening(
     name = body.tool_choice.function.name if isinstance(body.tool_choice, NamedTool) else None
     if not body.tools or (name is not None and name not in tool_names(body)):
         raise unsupported("tool_choice", "asks for a tool that is not in `tools`")
+    if body.continue_final_message:
+        raise unsupported("tool_choice", "cannot force a call with `continue_final_message`")
     if "json_schema" in options or "regex" in options:
         raise unsupported("tool_choice", "cannot force a call in a reply that has a format")
     return call_opening(call.tokenizer, name, template)
@@ -105,21 +153,42 @@ def _extended(
     return history.extended(advance, has_the_ids)
 
 
-def _prompt(
+async def _prompt(
+    call: Call,
+    body: ChatBody,
+    messages: list[Message],
+    image_urls: list[list[str]],
+    template: dict[str, Any],
+) -> Prompt:
+    parent, position = _extended(call.history, messages, image_urls, template)
+    new_images = list(chain.from_iterable(image_urls[position:]))
+    whole, image_bytes = call.service.fork_on_rewrite, 0
+    if call.processor:
+        decoded = list(chain.from_iterable(image_urls)) if whole else new_images
+        image_bytes = await asyncio.to_thread(bytes_to_process, decoded)
+        call.service.memory.check(image_bytes, "these images")
+    arguments = parent, messages, position, new_images, template, body.continue_final_message
+    texts = (messages, template) if whole or not parent else messages[position:]
+    return await call.tokenized(texts, functools.partial(_encode, call, *arguments), image_bytes)
+
+
+def _encode(
     call: Call,
     parent: Node | None,
     given: list[Message],
     position: int,
     new_images: list[str],
     template: dict[str, Any],
+    continuing: bool,
 ) -> Prompt:
     tokenizer, new = call.tokenizer, [from_wire(message) for message in given[position:]]
-    processor = call.processor or tokenizer
-    check_sizes(new_images)
+    processor, check = call.processor or tokenizer, call.check_text
+    this_turn = template | {"continue_final_message": True} if continuing else template
 
     def from_the_start(messages: list[Message]) -> Prompt:
         urls = parent.prompt.all_images() + new_images if parent else new_images
-        token_ids = processing.encode_chat(processor, for_template(messages), urls, template)
+        chat = for_template(messages)
+        token_ids = processing.encode_chat(processor, chat, urls, this_turn, check)
         return Prompt(None, array("i", token_ids), messages, template, images=urls)
 
     if parent is None:
@@ -131,27 +200,12 @@ def _prompt(
     reply = Reply(message, parent.sampled, parent.turn.finish_reason != "length")
     try:
         before, after = for_template(history), for_template(new)
-        added = bridge(processor, before, reply, after, template, new_images)
+        added = bridge(processor, before, reply, after, this_turn, new_images, check)
     except MovedMessageError:
         return from_the_start([*history, message, *new])
     prompt = Prompt(parent, array("i", added), new, parent.prompt.template, images=new_images)
-    if call.fork_on_rewrite:
+    if call.service.fork_on_rewrite:
         fork = from_the_start([*history, message, *new])
         if decode(tokenizer, fork.added, True) != decode(tokenizer, prompt.token_ids(), True):
             return fork
     return prompt
-
-
-def _chunks(response: dict[str, Any], with_usage: bool) -> Iterator[dict[str, Any]]:
-    head = {key: response[key] for key in ("id", "created", "model")}
-    head["object"] = "chat.completion.chunk"
-    for choice in response["choices"]:
-        delta = dict(choice["message"])
-        start = {"index": choice["index"], "delta": {"role": delta.pop("role"), "content": ""}}
-        yield head | {"choices": [start], "prompt_token_ids": response["prompt_token_ids"]}
-        if calls := delta.get("tool_calls"):
-            delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
-        rest = {key: value for key, value in choice.items() if key != "message"}
-        yield head | {"choices": [rest | {"delta": delta}]}
-    if with_usage:
-        yield head | {"choices": [], "usage": response["usage"]}

@@ -2,27 +2,24 @@
 
 import itertools
 from array import array
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from rollout_client.agents.parse import decode
 from rollout_client.core import build_request
-from rollout_client.gateway.call import Call, as_events, node_of, tokenized
+from rollout_client.gateway.call import Call
 from rollout_client.gateway.history import History, Node, Prompt
-from rollout_client.gateway.sessions import Answer
-from rollout_client.openai.bodies import (
-    COMPLETION_MAX_TOKENS,
-    CompletionBody,
-    GenerateBody,
-    SamplingBody,
-)
+from rollout_client.gateway.memory import encoded_list
+from rollout_client.gateway.streams import ReplyStream
+from rollout_client.openai.bodies import COMPLETION_MAX_TOKENS, CompletionBody, GenerateBody
 from rollout_client.openai.replies import (
-    ScoredToken,
+    ScoredTokens,
     chat_logprobs,
     cut_at_stop,
     header,
+    prompt_logprobs,
     scored_tokens,
     text_logprobs,
     usage,
@@ -32,79 +29,122 @@ from rollout_spool.prompts.tokenizing import encode_text
 from rollout_spool.records.result import Result
 
 
-async def generate(call: Call, body: GenerateBody) -> Answer:
-    sampling = body.sampling_params
-    prompts = [_from_tokens(call.history, body.token_ids)]
-    result = await _sample(call, prompts, sampling, sampling.options(), sampling.logprobs)
-    choices = [
-        {
+async def generate(call: Call, body: GenerateBody) -> list[bytes]:
+    sampling, prompt = body.sampling_params, _from_tokens(call.history, body.token_ids)
+    options = call.options(sampling.options())
+    result = await call.generate(
+        [prompt.token_ids()],
+        n_samples_per_prompt=sampling.n,
+        top_logprobs=sampling.logprobs or 0,
+        **options,
+    )
+
+    def choice(sample: int) -> dict[str, Any]:
+        call.nodes.append(call.node(prompt, result, 0, sample, options))
+        tokens = scored_tokens(result, 0, sample)
+        return {
             "index": sample,
-            "token_ids": token_ids,
+            "token_ids": tokens.ids,
             "logprobs": None
             if sampling.logprobs is None
-            else chat_logprobs(call.tokenizer, scored_tokens(result, 0, sample), True),
+            else chat_logprobs(call.tokenizer, tokens, True, encoded_list),
             "finish_reason": result.finish_reasons[0][sample],
         }
-        for sample, token_ids in enumerate(result.completions[0])
-    ]
-    head = header("generate", "generation", call.model)
-    response = head | {
-        "request_id": head["id"],
-        "choices": choices,
-        "usage": usage(len(body.token_ids), sum(map(len, result.completions[0]))),
-        "prompt_token_ids": body.token_ids if body.return_token_ids else None,
-    }
-    return Answer(msgspec.json.encode(response))
+
+    def reply() -> list[bytes]:
+        head = header("generate", "generation", call.model)
+        response = head | {
+            "request_id": head["id"],
+            "choices": list(map(choice, range(sampling.n))),
+            "usage": usage(len(body.token_ids), sum(map(len, result.completions[0]))),
+            "prompt_token_ids": body.token_ids if body.return_token_ids else None,
+        }
+        return [msgspec.json.encode(response)]
+
+    return await call.built([result], reply)
 
 
-async def complete(call: Call, body: CompletionBody) -> Answer:
+async def complete(call: Call, body: CompletionBody) -> list[bytes]:
     given = body.prompts()
-    if body.echo:  # an evaluation, which the session does not record
-        call = replace(call, history=History())
+    history = History() if body.echo else call.history  # an evaluation, which is not recorded
     prompts = [
-        await _from_text(call, each) if isinstance(each, str) else _from_tokens(call.history, each)
-        for each in given
+        await _from_text(call, history, p) if isinstance(p, str) else _from_tokens(history, p)
+        for p in given
     ]
     rows = [prompt.token_ids() for prompt in prompts]
     if not all(rows):
         raise RequestError("a prompt has no tokens")
+    limit = {"max_tokens": call.service.defaults.get("max_tokens", COMPLETION_MAX_TOKENS)}
+    options, head = (
+        call.options(limit | body.options()),
+        header("cmpl", "text_completion", call.model),
+    )
+
+    def echoed(row: int) -> str:
+        if not body.echo:
+            return ""
+        return own if isinstance(own := given[row], str) else decode(call.tokenizer, own, True)
+
+    def texts(index: int, sampled: list[int]) -> dict[str, str]:
+        text = decode(call.tokenizer, sampled, not body.skip_special_tokens)
+        return {"text": echoed(index // body.n) + text}
+
+    def chunks(index: int, new: dict[str, str], first: bool) -> list[dict[str, Any]]:
+        return [{"choices": [{"index": index, "finish_reason": None, "logprobs": None} | new]}]
+
+    stream = ReplyStream(call, body, head, options, texts, chunks) if body.stream else None
     result = None
     if not (body.echo and body.max_tokens == 0):
-        limit = {"max_tokens": call.defaults.get("max_tokens", COMPLETION_MAX_TOKENS)}
-        result = await _sample(call, prompts, body, limit | body.options(), body.logprobs)
-    scored = body.echo and body.logprobs is not None
-    echoes = await _score(call, rows, body.logprobs or 0) if scored else [[] for _ in rows]
-    choices: list[dict[str, Any]] = []
-    drawn = 0
-    for row, sample in itertools.product(range(len(rows)), range(body.n)):
-        tokens = scored_tokens(result, row, sample) if result else []
-        token_ids = [token_id for token_id, _, _ in tokens]
-        stop_reason = result.stop_reasons[row][sample] if result else None
-        text = decode(call.tokenizer, token_ids, not body.skip_special_tokens)
-        ending = decode(call.tokenizer, token_ids[-1:], True)
-        text = cut_at_stop(text, ending, stop_reason, body.include_stop_str_in_output)
-        if body.echo:
-            own = given[row]
-            text = (own if isinstance(own, str) else decode(call.tokenizer, own, True)) + text
-        first = rows[row][0] if body.echo else None
-        choices.append(
-            {
-                "index": len(choices),
-                "text": text,
-                "logprobs": text_logprobs(call.tokenizer, body, first, echoes[row] + tokens),
+        on_saved = stream.send_saved if stream else None
+        result = await call.generate(
+            rows, on_saved, n_samples_per_prompt=body.n, top_logprobs=body.logprobs or 0, **options
+        )
+    echo_scores = body.echo and body.logprobs is not None
+    scored, scores = None, dict[int, ScoredTokens]()
+    if echo_scores or body.prompt_logprobs is not None:
+        top = max(body.prompt_logprobs or 0, (body.logprobs or 0) if echo_scores else 0)
+        scored, scores = await _score(call, rows, top)
+
+    def choices() -> Iterator[dict[str, Any]]:
+        for index, (row, sample) in enumerate(itertools.product(range(len(rows)), range(body.n))):
+            tokens = scored_tokens(result, row, sample) if result else ScoredTokens()
+            if result and not body.echo:
+                call.nodes.append(node := call.node(prompts[row], result, row, sample, options))
+                if prompts[row].text is not None:
+                    node.text = decode(call.tokenizer, tokens.ids, True)
+            stop_reason = result.stop_reasons[row][sample] if result else None
+            text = decode(call.tokenizer, tokens.ids, not body.skip_special_tokens)
+            ending = decode(call.tokenizer, tokens.ids[-1:], True)
+            text = cut_at_stop(text, ending, stop_reason, body.include_stop_str_in_output)
+            own = scores.get(row, ScoredTokens())
+            first, parts = (rows[row][0], [own, tokens]) if body.echo else (None, [tokens])
+            choice = {
+                "index": index,
+                "text": echoed(row) + text,
+                "logprobs": text_logprobs(call.tokenizer, body, first, parts, encoded_list),
                 "finish_reason": result.finish_reasons[row][sample] if result else "length",
                 "stop_reason": stop_reason,
-                "token_ids": token_ids if body.return_token_ids else None,
-                "prompt_token_ids": rows[row] if body.return_token_ids else None,
+                "token_ids": tokens.ids if body.return_token_ids else None,
+                "prompt_token_ids": rows[row].tolist() if body.return_token_ids else None,
             }
-        )
-        drawn += len(token_ids)
-    head = header("cmpl", "text_completion", call.model)
-    used = usage(sum(map(len, rows)), drawn)
-    if not body.stream:
-        return Answer(msgspec.json.encode(head | {"choices": choices, "usage": used}))
-    last = [head | {"choices": [], "usage": used}] * body.stream_options.include_usage
-    return as_events([*(head | {"choices": [choice]} for choice in choices), *last])
+            if body.prompt_logprobs is not None:
+                choice["prompt_logprobs"] = encoded_list(prompt_logprobs(call.tokenizer, own))
+            yield choice
+
+    def reply() -> list[bytes]:
+        drawn = sum(len(ids) for row in result.completions for ids in row) if result else 0
+        used = usage(sum(map(len, rows)), drawn)
+        if not stream:
+            return [msgspec.json.encode(head | {"choices": encoded_list(choices()), "usage": used})]
+        if result:
+            stream.check(result)
+        last = []
+        for index, choice in enumerate(choices()):
+            sent = stream.sent.get(index, {}).get("text", "")
+            last.append({"choices": [choice | {"text": choice["text"][len(sent) :]}]})
+        return stream.ending(last, used)
+
+    return await call.built([result, scored], reply)
 
 
 def _from_tokens(history: History, given: list[int]) -> Prompt:
@@ -121,20 +161,22 @@ def _from_tokens(history: History, given: list[int]) -> Prompt:
     return Prompt(parent, token_ids[position:])
 
 
-async def _from_text(call: Call, text: str) -> Prompt:
+async def _from_text(call: Call, history: History, text: str) -> Prompt:
     def advance(node: Node, start: int) -> int | None:
         if node.prompt.text is None or node.text is None:
             return None
         known = node.prompt.text + node.text
         return start + len(known) if text.startswith(known, start) else None
 
-    parent, position = call.history.extended(advance)
+    def encode() -> Prompt:
+        call.check_text(new)
+        if (token_ids := _encode_after(call.tokenizer, parent, new)) is not None:
+            return Prompt(parent, array("i", token_ids), text=new)
+        return Prompt(None, array("i", encode_text(call.tokenizer, text)), text=text)
+
+    parent, position = history.extended(advance)
     new = text[position:]
-    token_ids = await tokenized(new, lambda: _encode_after(call.tokenizer, parent, new))
-    if token_ids is None:
-        parent, new = None, text
-        token_ids = await tokenized(text, lambda: encode_text(call.tokenizer, text))
-    return Prompt(parent, array("i", token_ids), text=new)
+    return await call.tokenized(text, encode)
 
 
 def _encode_after(tokenizer: Any, parent: Node | None, text: str) -> list[int] | None:
@@ -152,28 +194,12 @@ def _encode_after(tokenizer: Any, parent: Node | None, text: str) -> list[int] |
     return None
 
 
-async def _sample(
-    call: Call, prompts: list[Prompt], body: SamplingBody, given: dict[str, Any], top: int | None
-) -> Result:
-    options, rows = call.options(given), [prompt.token_ids() for prompt in prompts]
-    result = await call.generate(
-        rows, n_samples_per_prompt=body.n, top_logprobs=top or 0, **options
-    )
-    nodes = []
-    for (row, prompt), sample in itertools.product(enumerate(prompts), range(body.n)):
-        nodes.append(node := node_of(prompt, result, row, sample, options))
-        if prompt.text is not None:
-            node.text = decode(call.tokenizer, node.sampled, True)
-    call.record(nodes, options)
-    return result
-
-
-async def _score(call: Call, rows: list[list[int]], top: int) -> list[list[ScoredToken]]:
-    """Each prompt's tokens after the first."""
-    scores: list[list[ScoredToken]] = [[] for _ in rows]
-    if long := [index for index, row in enumerate(rows) if len(row) > 1]:
-        fields = build_request.scoring_fields([rows[index][1:] for index in long])
-        result = await call.generate([rows[i][:1] for i in long], top_logprobs=top, **fields)
-        for row, index in enumerate(long):
-            scores[index] = scored_tokens(result, row, 0)
-    return scores
+async def _score(
+    call: Call, rows: "list[array[int]]", top: int
+) -> tuple[Result | None, dict[int, ScoredTokens]]:
+    """The tokens after the first, of each prompt that has any."""
+    if not (long := [index for index, row in enumerate(rows) if len(row) > 1]):
+        return None, {}
+    fields = build_request.scoring_fields([rows[index][1:].tolist() for index in long])
+    result = await call.generate([rows[i][:1] for i in long], top_logprobs=top, **fields)
+    return result, {index: scored_tokens(result, row, 0) for row, index in enumerate(long)}

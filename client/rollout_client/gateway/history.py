@@ -1,12 +1,18 @@
 """What a session has sampled, as a tree: a turn that extends another is its child."""
 
+import functools
+import itertools
+import os
 from array import array
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import msgspec
 
 from rollout_client.agents.episode import Episode, Turn
+from rollout_spool.checkpoints import manifest
+from rollout_spool.fs.files import nonce
 from rollout_spool.prompts.chat import Message
 
 _NODE_BYTES = 2000  # about what Python spends on a node, apart from its tokens and texts
@@ -23,8 +29,8 @@ class Prompt:
     text: str | None = None  # if it came as text
     images: list[str] = field(default_factory=list)  # data: URLs, for the places in `messages`
 
-    def token_ids(self) -> list[int]:
-        return (self.parent.token_ids() + self.added if self.parent else self.added).tolist()
+    def token_ids(self) -> "array[int]":
+        return self.parent.token_ids() + self.added if self.parent else self.added
 
     def all_images(self) -> list[str]:
         earlier = self.parent.path() if self.parent else []
@@ -39,6 +45,9 @@ class Node:
     turn: Turn
     message: Message | None = None  # the sample, if the prompt came as chat
     text: str | None = None  # the sample, if the prompt came as text
+    run: str | None = None  # the folder of its weights' run, from the spool's root
+    experts: Any = None  # the routed experts of the tokens that its parent's do not cover
+    id: str = field(default_factory=nonce)
 
     def path(self) -> list["Node"]:
         nodes = [node := self]
@@ -53,6 +62,15 @@ class Node:
             token_ids += node.sampled
         return token_ids
 
+    def routed_experts(self) -> Any:
+        """Each token's are those of the turn that first read it."""
+        if self.experts is None:
+            return None
+        import numpy as np
+
+        known = itertools.takewhile(lambda node: node.experts is not None, self.path()[::-1])
+        return np.concatenate([node.experts for node in known][::-1])
+
     def messages(self) -> list[Message]:
         path = self.path()
         if not all(node.message for node in path):
@@ -63,7 +81,8 @@ class Node:
 class History:
     """One thread adds to it. Any may ask for its episodes."""
 
-    def __init__(self) -> None:
+    def __init__(self, spool_root: str = "") -> None:
+        self._spool_root = spool_root
         self.nodes: list[Node] = []
         self.size = 0  # bytes
         self._children: dict[Node | None, list[Node]] = {}
@@ -82,18 +101,23 @@ class History:
             self._children.setdefault(node.prompt.parent, []).append(node)
             texts_size = len(msgspec.json.encode((node.message, node.text, node.turn)))
             self.size += _NODE_BYTES + 12 * len(node.sampled) + texts_size
+            self.size += 0 if node.experts is None else node.experts.nbytes
         self.nodes += nodes
 
-    def twin(self, new: Node) -> Node | None:
-        """A turn in which the same weights drew the same tokens from the same prompt."""
+    def unrepeated(self, nodes: list[Node]) -> list[Node]:
+        """A seeded or greedy draw is no new one if the same weights have made it before."""
 
         def essence(node: Node) -> tuple[object, ...]:
             message = node.message or {}
             reading = message.get("content"), len(message.get("tool_calls", ())), node.text
             return node.turn, node.sampled, node.prompt.added, node.prompt.images, reading
 
-        siblings = self.children(new.prompt.parent)
-        return next((node for node in siblings if essence(node) == essence(new)), None)
+        def repeats(new: Node) -> bool:
+            options, siblings = new.turn.sampling or {}, self.children(new.prompt.parent)
+            fixed = "seed" in options or options.get("temperature") == 0
+            return fixed and essence(new) in map(essence, siblings)
+
+        return [node for node in nodes if not repeats(node)]
 
     def extended(
         self,
@@ -128,6 +152,7 @@ class History:
         parents = {node.prompt.parent for node in nodes}
         counted: set[Node] = set()
         episodes = []
+        head_of = functools.cache(lambda run: manifest.head_of(os.path.join(self._spool_root, run)))
         for last in (node for node in nodes if node not in parents):
             token_ids = last.token_ids().tolist()
             mask, logprobs = [0] * len(token_ids), [0.0] * len(token_ids)
@@ -136,9 +161,24 @@ class History:
             for node in own:
                 mask[node.turn.start : node.turn.end] = [1] * len(node.sampled)
                 logprobs[node.turn.start : node.turn.end] = node.logprobs
-            turns = [node.turn for node in own]
+            turns = [_as_of(head_of(n.run), n.turn) if n.run else n.turn for n in own]
             # Copies, so that the trainer's edits cannot reach the record.
             messages, template = msgspec.to_builtins((last.messages(), last.prompt.template))
             episodes.append(Episode(token_ids, mask, logprobs, turns, messages, template, session))
             episodes[-1].images = last.prompt.all_images()
+            episodes[-1].routed_experts = last.routed_experts()
         return episodes
+
+
+def _as_of(head: manifest.Manifest | None, turn: Turn) -> Turn:
+    """A rollback may have abandoned a turn's weights since it was recorded, or taken them back."""
+    if not (line := head.history if head else None):
+        return turn
+    if not turn.weight_spans:
+        abandoned = line.abandons(turn.weights_id, turn.step, turn.weights_version)
+        return replace(turn, abandoned=abandoned)
+    spans = [
+        msgspec.structs.replace(s, abandoned=line.abandons(s.weights_id, s.step, s.weights_version))
+        for s in turn.weight_spans
+    ]
+    return replace(turn, weight_spans=spans, abandoned=any(span.abandoned for span in spans))

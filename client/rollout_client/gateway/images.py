@@ -1,23 +1,19 @@
 """A caller's images. Only `data:` URLs pass: the client would open a path or a stored image."""
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
+from rollout_client.gateway.memory import PER_PIXEL
 from rollout_client.openai.errors import unsupported
-from rollout_spool.prompts import images
+from rollout_spool.prompts import images, processing
 from rollout_spool.prompts.chat import Message
-
-T = TypeVar("T")
-
-# One call at a time, since a small file can decode to a great deal of memory.
-_decoding = ThreadPoolExecutor(1, "gateway-images")
 
 
 def take_images(messages: list[Message]) -> tuple[list[Message], list[list[str]]]:
     """The messages with only a place for each image, and the images of each message."""
-    found = [list(map(_url, images.parts([message]))) for message in messages]
+    found = [
+        list(map(_url, images.parts([m]))) if type(m.get("content")) is list else []
+        for m in messages
+    ]
     if not (count := sum(map(len, found))):
         return messages, found
     images.check_count(count)
@@ -36,9 +32,8 @@ def _url(part: dict[str, Any]) -> str:
     return str(url)
 
 
-def check_sizes(urls: list[str]) -> None:
-    images.check_total(sum(images.pixels(images.from_data_url(url)) for url in urls))
-
-
-async def on_image_thread(work: Callable[[], T]) -> T:
-    return await asyncio.wrap_future(_decoding.submit(work))
+def bytes_to_process(urls: list[str]) -> int:
+    """From their headers alone. A processor is given only a few at once."""
+    counts = sorted(images.pixels(images.from_data_url(url)) for url in urls)
+    images.check_total(sum(counts))
+    return PER_PIXEL * sum(counts[-processing.AT_ONCE :])

@@ -1,15 +1,17 @@
 """The weights that the gateway serves, and their tokenizer."""
 
+import json
 import os
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from rollout_client.agents.tokenizer import load_tokenizer, tokenizer_source
+from rollout_client.agents.tokenizer import load_tokenizer, stored_whole, tokenizer_source
 from rollout_client.client import Path, RolloutClient
 from rollout_client.gateway.processors import Processors
+from rollout_client.gateway.store import SavedWeights
 from rollout_client.publishing.publisher import Published
-from rollout_spool.checkpoints import weights
+from rollout_spool.checkpoints import manifest, weights
 from rollout_spool.errors import WeightsError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.prompts import tokenizing
@@ -17,44 +19,102 @@ from rollout_spool.upkeep import retention
 
 
 class Policy:
-    """One set of weights. Pruning spares them until the last call that uses them has ended."""
+    """One set of weights. Pruning spares them until the last call that uses them has ended.
+
+    With `follow`, its calls move on to the later versions of its run.
+    """
 
     def __init__(
         self,
         client: RolloutClient,
         weights_dir: Path,
-        previous: "Policy | None",
         trust_remote_code: bool,
+        previous: "Policy | None" = None,
+        follow: bool = False,
     ) -> None:
+        self._client, self._trust_remote_code, self.follow = client, trust_remote_code, follow
+        self._spool = spool = Spool(client.spool, create=False)
         location = weights.locate(os.path.expanduser(weights_dir), os.getcwd())
         self.weights_dir: Path = weights_dir if isinstance(weights_dir, Published) else location
         pins = ExitStack()
         self.release = weakref.finalize(self, pins.close)
-        if retention.version_at(Spool(client.spool), location):
+        if retention.version_at(spool, location):
             pins.enter_context(client.pin(location))
-        self._weights = weights.identify(location, client.spool)
+        self.weights = weights.identify(location, client.spool)
+        self.weights_id = self.weights.weights_id
+        self.for_requests, self.run = self.weights_dir, None
+        if not self.weights.on_hub and (published := manifest.read_manifest(location)):
+            self.for_requests = Published(location, published)  # so that no call reads it again
+            self.run = manifest.run_of(location).removeprefix(spool.real_root + os.sep)
         self._processors: Processors = (
             previous._processors if previous else Processors(trust_remote_code)
         )
         self._processor: Any = None
-        source = tokenizer_source(self._weights)
+        source = tokenizer_source(self.weights)
         self._files: str = tokenizing.files_digest(source) if os.path.isabs(source) else source
         if previous and previous._files == self._files:
             self.tokenizer: Any = previous.tokenizer
-            return
-        self.tokenizer = load_tokenizer(source, trust_remote_code)
-        if previous and _rules(previous.tokenizer) != _rules(self.tokenizer):
-            raise WeightsError(
-                f"{location} has another vocabulary or chat template than the weights before it, "
-                "so open sessions could not go on; start a new gateway for it"
-            )
+        else:
+            self.tokenizer = load_tokenizer(source, trust_remote_code)
+            if previous and _rules(previous.tokenizer) != _rules(self.tokenizer):
+                raise WeightsError(
+                    f"{location} has another vocabulary or chat template than the weights before "
+                    "it, so open sessions could not go on; start a new gateway for it"
+                )
+        self.config = _text_config(stored_whole(self.weights.base or self.weights))
+        self.context = _context(self.config)
+
+    def successor(self, weights_dir: Path, *, follow: bool = False) -> "Policy":
+        return Policy(self._client, weights_dir, self._trust_remote_code, self, follow)
+
+    def saved(self) -> SavedWeights:
+        location = weights.portable(self.weights.location, self._spool)
+        return SavedWeights(location, self.weights_id if self.run else None, self.follow)
+
+    def facts(self) -> dict[str, Any]:
+        found, run = self.weights, self.run and os.path.basename(self.run)
+        identity = {"weights_dir": found.location, "weights_id": found.weights_id}
+        return identity | {"run": run, "version": found.version, "step": found.step}
 
     def processor(self) -> Any:
         """Loaded for the first image, since many need torchvision, and text needs none."""
         if self._processor is None:
-            self._processor = self._processors.of(self._weights)
+            self._processor = self._processors.of(self.weights)
         return self._processor
+
+
+def location_of(saved: SavedWeights, root: str) -> str:
+    """Raises if other weights have since taken that place."""
+    found = weights.identify(weights.locate(saved.weights_dir, root), root)
+    if saved.weights_id not in (None, found.weights_id):
+        raise weights.changed_error(found.location, saved.weights_id, found.weights_id)
+    return found.location
 
 
 def _rules(tokenizer: Any) -> tuple[Any, ...]:
     return tokenizer.get_vocab(), tokenizer.chat_template
+
+
+def _text_config(source: str) -> dict[str, Any]:
+    """Empty if it cannot be read. A worker will then say what is wrong with it."""
+    with suppress(OSError, ValueError, TypeError, AttributeError):
+        path = os.path.join(source, "config.json")
+        if not os.path.isabs(source):
+            from huggingface_hub import hf_hub_download
+
+            name, _, revision = source.partition("@")
+            path = hf_hub_download(name, "config.json", revision=revision or None)
+        with open(path, "rb") as file:
+            config = json.load(file)
+        return dict(config | (config.get("text_config") or {}))
+    return {}
+
+
+def _context(config: dict[str, Any]) -> int | None:
+    """The most tokens that an engine could allow the model."""
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        length = int(config["max_position_embeddings"])
+        first = rope.get("original_max_position_embeddings") or length
+        return max(length, int(first * (rope.get("factor") or 1)))
+    return None

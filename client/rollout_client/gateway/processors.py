@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from rollout_client.agents.tokenizer import stored_whole
 from rollout_spool.checkpoints import weights
 from rollout_spool.errors import RequestError, WeightsError, describe
 from rollout_spool.prompts import processing, tokenizing
@@ -46,8 +47,8 @@ class Processors:
 def _source(found: weights.Weights) -> str:
     """An adapter that has no processor of its own uses its base's, as in a worker."""
     for each in filter(None, (found, found.base)):
-        if each.on_hub or weights.processor_files(each.location):
-            return each.location
+        if each.on_hub or weights.processor_files(stored_whole(each)):
+            return stored_whole(each)
     raise RequestError(
         "these weights have no processor, so they take no images; publish a vision model with "
         "publish(model, processor)",

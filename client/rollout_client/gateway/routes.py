@@ -2,9 +2,11 @@
 
 import asyncio
 import hashlib
-import logging
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -14,100 +16,167 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rollout_client.gateway import memory
+from rollout_client.gateway.answer import Answer
 from rollout_client.gateway.call import Call
 from rollout_client.gateway.chat import chat
 from rollout_client.gateway.completions import complete, generate
 from rollout_client.gateway.history import History
+from rollout_client.gateway.listener import Listener
+from rollout_client.gateway.responses import Relay, as_failure, as_json, read_body
 from rollout_client.gateway.service import Service
-from rollout_client.gateway.sessions import Answer, SessionState, digest
+from rollout_client.gateway.sessions import SessionState, digest
 from rollout_client.openai import bodies
 from rollout_client.openai.errors import HttpError
-from rollout_spool.errors import RolloutError, SetupError, WeightsError
-from rollout_spool.fs.layout import Spool
+from rollout_spool.errors import RolloutError, SetupError, WeightsError, WorkerError
 from rollout_spool.records.request import check_id
 from rollout_spool.upkeep.retention import Version
 
-_log = logging.getLogger(__name__)
+SMALL_BODY_BYTES = 2**16  # for the routes that sample nothing, which wait for no memory
 
-_Endpoint = Callable[[Request], Awaitable[Response]]
+RouteTable = list[tuple[str, str, Callable[..., Any]]]
+_Serve = Callable[[Call, Any], Awaitable[list[bytes]]]
 
 
-def build_app(service: Service) -> Starlette:
-    routes = _Routes(service)
-    return Starlette(
-        routes=[
-            Route(path, endpoint, methods=[method])
-            for method, path, endpoint in (
-                ("POST", "/v1/chat/completions", routes.sampling(bodies.ChatBody, chat)),
-                ("POST", "/v1/completions", routes.sampling(bodies.CompletionBody, complete)),
-                ("POST", "/inference/v1/generate", routes.sampling(bodies.GenerateBody, generate)),
-                ("GET", "/v1/models", routes.models),
-                ("GET", "/health", routes.health),
-                ("POST", "/sessions", routes.open_session),
-                ("GET", "/sessions/{id}/episodes", routes.episodes),
-                ("DELETE", "/sessions/{id}", routes.close_session),
-                ("PUT", "/weights", routes.move_to_weights),
-            )
-        ],
-        exception_handlers=dict.fromkeys(
-            (HttpError, RolloutError, HTTPException, ClientDisconnect, Exception), _failure
-        ),
+def build_app(routes: "Routes", listener: Listener) -> ASGIApp:
+    failures = HttpError, RolloutError, HTTPException, ClientDisconnect, Exception
+    app = Starlette(
+        routes=[Route(path, endpoint, methods=[verb]) for verb, path, endpoint in routes.table()],
+        exception_handlers=dict.fromkeys(failures, as_failure),
     )
 
+    async def making_room(scope: Scope, receive: Receive, send: Send) -> None:
+        async def closing_if_crowded(message: Message) -> None:
+            if "headers" in message and listener.crowded:
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
+            await send(message)
 
-class _Routes:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+        await app(scope, receive, closing_if_crowded)
 
-    def sampling(
-        self, kind: type[bodies.Body], serve: Callable[[Call, Any], Coroutine[Any, Any, Answer]]
-    ) -> _Endpoint:
-        async def endpoint(request: Request) -> Response:
-            session = self._caller(request)
-            data = await self._read(request)
-            headers = request.headers
+    return making_room
+
+
+@dataclass(frozen=True)
+class _SamplingEndpoint:
+    routes: "Routes"
+    kind: type[bodies.Body]
+    serve: _Serve
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, service = Request(scope, receive), self.routes.service
+        session, headers, limit = (
+            self.routes.caller(request),
+            request.headers,
+            service.max_body_bytes,
+        )
+        size = min(int(headers.get("content-length", limit)), limit)
+        async with service.memory.held.taking(memory.PER_CALL + size * memory.PER_BODY_BYTE):
+            data = await read_body(request, limit)
             idempotency_key = headers.get("idempotency-key", "")
             # OpenAI's and Anthropic's clients number their tries.
             retry = bool(idempotency_key) or headers.get("x-stainless-retry-count", "0") != "0"
             rollout = headers.get("x-session-id", "")
-            key = xxhash.xxh3_128(f"{kind.__name__}\n{rollout}\n{idempotency_key}\n".encode())
+            key = xxhash.xxh3_128(f"{self.kind.__name__}\n{rollout}\n{idempotency_key}\n".encode())
             key.update(data)
+            name = f"{session.id}-{key.hexdigest()}"
+            work = partial(self._work, session, name, retry, rollout, data)
+            # Of several calls with one body, a retry is most likely of one whose caller has left.
+            share = retry and not service.requests.has_left(name)
+            with session.attempt(name, share, work) as attempt:
+                await (relay := Relay(attempt, send)).wait(receive)
+                with service.memory.held.counting(attempt.answer.size):
+                    await relay.finish(_interrupted(service))
 
-            async def work() -> Answer:
-                body = bodies.read(data, kind)
-                return await serve(self._call(session, body, rollout), body)
-
-            answer = await _while_connected(request, session.once(key.digest(), retry, work))
-            return Response(answer.content, media_type=answer.media_type)
-
-        return endpoint
-
-    def _call(self, session: SessionState, body: Any, rollout: str) -> Call:
-        service = self._service
-        if body.model not in (None, service.model):
-            message = f"this gateway serves only the model {service.model!r}"
-            raise HttpError(404, "model_not_found", message, "model")
+    async def _work(
+        self,
+        session: SessionState,
+        name: str,
+        retry: bool,
+        rollout: str,
+        data: bytes,
+        answer: Answer,
+    ) -> None:
+        service, body = self.routes.service, bodies.read(data, self.kind)
         if session.size >= service.max_session_bytes:
             message = f"this session has reached its limit of {service.max_session_bytes:,} bytes"
             raise HttpError(413, "session_full", message)
         affinity = session.id if session.history else None
         if rollout:  # one key may carry many rollouts, each with a history of its own
             affinity = f"{session.id}-{hashlib.sha256(rollout.encode()).hexdigest()[:16]}"
-        return Call(
-            client=service.client,
+        call = Call(
+            service=service,
+            name=name,
+            retry=retry,
             policy=service.policy,
-            history=session.history or History(),
             model=service.model,
-            defaults=service.defaults,
+            history=session.history or History(),
             session=affinity,
-            fork_on_rewrite=service.fork_on_rewrite,
+            answer=answer,
         )
+        try:
+            async with self.routes.admitted(call, body):
+                rest = await self.serve(call, body)
+            whole = Answer([*answer.pieces, *rest], answer.media_type)
+            await session.record(name, call.nodes, whole, [r.request_id for r in call.requests])
+        except BaseException as error:
+            if not session.closed and _may_be_tried_again(error):
+                service.requests.leave(call.requests)
+            elif not (service.stopping and service.store.durable):
+                service.requests.remove(call.requests)
+            raise
+        answer.add(*rest)
+        service.requests.remove(call.requests)
+
+
+def _may_be_tried_again(error: BaseException) -> bool:
+    """Whether the call ended though its requests are sound."""
+    unavailable = isinstance(error, HttpError) and error.status == 503
+    return unavailable or isinstance(error, asyncio.CancelledError | WorkerError | OSError)
+
+
+def _interrupted(service: Service) -> HttpError:
+    if service.stopping and service.store.durable:
+        return HttpError(503, "stopping", "the gateway is stopping; retry when it is back")
+    return HttpError(410, "session_closed", "the session was closed during this call")
+
+
+class Routes:
+    """A dialect adds to `table`, and may widen `caller` and `admitted`."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+
+    def table(self) -> RouteTable:
+        sampling = partial(_SamplingEndpoint, self)
+        return [
+            ("POST", "/v1/chat/completions", sampling(bodies.ChatBody, chat)),
+            ("POST", "/v1/completions", sampling(bodies.CompletionBody, complete)),
+            ("POST", "/inference/v1/generate", sampling(bodies.GenerateBody, generate)),
+            ("GET", "/v1/models", self.models),
+            ("GET", "/health", self.health),
+            ("POST", "/sessions", self.open_session),
+            ("GET", "/sessions/{id}/episodes", self.episodes),
+            ("DELETE", "/sessions/{id}", self.close_session),
+            ("GET", "/weights", self.weights),
+            ("PUT", "/weights", self.move_to_weights),
+        ]
+
+    def caller(self, request: Request) -> SessionState:
+        return self._key_holder(request)
+
+    @asynccontextmanager
+    async def admitted(self, call: Call, body: Any) -> AsyncIterator[None]:
+        """Around a call's sampling."""
+        if body.model not in (None, self.service.model):
+            message = f"this gateway serves only the model {self.service.model!r}"
+            raise HttpError(404, "model_not_found", message, "model")
+        yield
 
     async def models(self, request: Request) -> Response:
-        self._caller(request)
-        card = {"id": self._service.model, "object": "model", "created": 0}
-        return _json({"object": "list", "data": [card | {"owned_by": "rollout-spool"}]})
+        self.caller(request)
+        return as_json({"object": "list", "data": [model_card(self.service.model)]})
 
     async def health(self, request: Request) -> Response:
         return Response()
@@ -115,11 +184,13 @@ class _Routes:
     async def open_session(self, request: Request) -> Response:
         self._require_trainer(request)
         try:
-            session, api_key = self._service.sessions.open()
+            session, api_key = await asyncio.to_thread(self.service.sessions.open)
         except SetupError as error:
+            if isinstance(error, OSError):
+                raise
             raise HttpError(429, "too_many_sessions", error.message) from None
         base_url = f"{request.base_url}v1"
-        return _json({"id": session.id, "base_url": base_url, "api_key": api_key}, 201)
+        return as_json({"id": session.id, "base_url": base_url, "api_key": api_key}, 201)
 
     async def episodes(self, request: Request) -> Response:
         session = self._named_session(request)
@@ -128,93 +199,68 @@ class _Routes:
         return StreamingResponse(_json_list(episodes), media_type="application/json")
 
     async def close_session(self, request: Request) -> Response:
-        self._service.sessions.close(self._named_session(request).id)
+        await asyncio.to_thread(self.service.sessions.close, self._named_session(request).id)
         return Response(status_code=204)
+
+    async def weights(self, request: Request) -> Response:
+        self._require_trainer(request)
+        return as_json(self.service.policy.facts())
 
     async def move_to_weights(self, request: Request) -> Response:
         """Only to a version that was published into the spool: no caller names a path."""
         self._require_trainer(request)
-        body = bodies.read(await self._read(request), bodies.WeightsBody)
+        body = bodies.read(await read_body(request, SMALL_BODY_BYTES), bodies.WeightsBody)
         version = Version(check_id(body.run), body.version)
 
         def move() -> None:
-            folder = version.folder(Spool(self._service.client.sync.spool)).path
+            folder = version.folder(self.service.store.spool).path
             if not os.path.isdir(folder):
                 message = f"the run {body.run!r} has no version {body.version}"
                 raise HttpError(404, "weights_not_found", message)
-            self._service.move_to(folder)
+            self.service.move_to(folder)
 
         try:
             await asyncio.to_thread(move)
         except WeightsError as error:
-            raise HttpError(400, error.code, error.message) from None
+            raise HttpError(400, error.code, error.message) from error
         return Response(status_code=204)
 
-    def _caller(self, request: Request) -> SessionState:
-        scheme, _, api_key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            if digest(api_key) == digest(self._service.api_key):
-                return self._service.unrecorded
-            if session := self._service.sessions.with_key(api_key):
+    def _key_holder(self, request: Request) -> SessionState:
+        if api_key := key_of(request):
+            if digest(api_key) in self.service.key_digests:
+                return self.service.unrecorded
+            if session := self.service.sessions.with_key(api_key):
                 return session
+        if self.service.stopping:
+            raise _interrupted(self.service)
         message = "send `Authorization: Bearer KEY`, with the key of an open session"
         raise HttpError(401, "invalid_api_key", message)
 
     def _require_trainer(self, request: Request) -> None:
-        if self._caller(request) is not self._service.unrecorded:
+        if self._key_holder(request) is not self.service.unrecorded:
             raise HttpError(403, "forbidden", "this needs the gateway's own key, not a session's")
 
     def _named_session(self, request: Request) -> SessionState:
         self._require_trainer(request)
-        if session := self._service.sessions.with_id(request.path_params["id"]):
+        if session := self.service.sessions.with_id(request.path_params["id"]):
             return session
+        if self.service.stopping:
+            raise _interrupted(self.service)
         raise HttpError(404, "session_not_found", "no open session has this id")
 
-    async def _read(self, request: Request) -> bytes:
-        chunks, size, limit = [], 0, self._service.max_body_bytes
-        async for chunk in request.stream():
-            if (size := size + len(chunk)) > limit:
-                raise HttpError(413, "body_too_large", f"the body is over {limit:,} bytes")
-            chunks.append(chunk)
-        return b"".join(chunks)
+
+def key_of(request: Request) -> str:
+    scheme, _, api_key = request.headers.get("authorization", "").partition(" ")
+    return api_key if scheme.lower() == "bearer" else ""
 
 
-async def _while_connected(request: Request, work: Coroutine[Any, Any, Answer]) -> Answer:
-    """Once the body has been read, the only message left for a request is its disconnect."""
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise ClientDisconnect
-        return working.result()
-    finally:
-        working.cancel()
-        leaving.cancel()
-
-
-def _json(content: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
+def model_card(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "rollout-spool"}
 
 
 def _json_list(items: list[Any]) -> Iterator[bytes]:
     """One at a time, since each episode's JSON has its own copy of the images that they share."""
     yield b"["
     for index, item in enumerate(items):
-        yield b"," * bool(index) + msgspec.json.encode(item)
+        yield b"," * bool(index) + msgspec.json.encode(item, enc_hook=lambda array: array.tolist())
     yield b"]"
-
-
-async def _failure(request: Request, error: Exception) -> Response:
-    match error:
-        case HttpError():
-            failure = error
-        case RolloutError():
-            if (failure := HttpError.of(error)).status >= 500:
-                _log.warning("a call failed with %s: %s", error.code, error)
-        case HTTPException():
-            failure = HttpError(error.status_code, "no_such_route", error.detail)
-        case ClientDisconnect():
-            failure = HttpError(400, "disconnected", "the caller has left")
-        case _:  # uvicorn logs its traceback
-            failure = HttpError(500, "internal_error", "the gateway failed; see its log")
-    return _json(failure.body(), failure.status)

@@ -1,30 +1,41 @@
 """`Gateway`: the server on a thread of the trainer's process."""
 
+import asyncio
 import importlib.util
 import os
 import socket
 import threading
 import time
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 from rollout_client.agents.parse import response_template
-from rollout_client.aio import AsyncRolloutClient
 from rollout_client.client import Path, RolloutClient
-from rollout_client.gateway.policy import Policy
+from rollout_client.gateway.fleet import FleetView
+from rollout_client.gateway.listener import Listener
+from rollout_client.gateway.memory import Memory
+from rollout_client.gateway.policy import Policy, location_of
+from rollout_client.gateway.requests import CallRequests
 from rollout_client.gateway.service import Service
-from rollout_client.gateway.sessions import Session, Sessions, new_key
-from rollout_spool.errors import SetupError
+from rollout_client.gateway.sessions import Session, Sessions, SessionState, digest, new_key
+from rollout_client.gateway.store import GatewayStore
+from rollout_spool.checkpoints import weights
+from rollout_spool.errors import SetupError, WeightsError
+from rollout_spool.fs.layout import Spool, spool_errors
 from rollout_spool.records import request
 
 MAX_SESSIONS = 10_000
 MAX_SESSION_BYTES = 64 * 2**20
 MAX_BODY_BYTES = 16 * 2**20
+MAX_MEMORY_BYTES = 2 * 2**30
+RETRY_WAIT_S = 30.0
 
+_MADE_KEYS_KEPT = 100
 _EXTRA = ("httptools", "jinja2", "starlette", "transformers", "uvicorn")
 _DEFAULTS = {
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
     *("presence_penalty", "frequency_penalty", "stop", "stop_token_ids", "chat_template_kwargs"),
-    *("logit_bias", "follow", "priority", "deadline_s"),
+    *("logit_bias", "follow", "priority", "deadline_s", "return_routed_experts"),
 }
 
 
@@ -33,6 +44,8 @@ class Gateway:
 
     `defaults` are request options for calls that do not set their own. With `fork_on_rewrite`, a
     chat template that rewrites earlier turns starts a new episode, as in `Episode.add_or_fork`.
+    With a `name`, it keeps its weights and sessions in the spool, and goes on from what an earlier
+    gateway of that name has left, unless `fresh`.
     """
 
     def __init__(
@@ -50,28 +63,48 @@ class Gateway:
         max_sessions: int = MAX_SESSIONS,
         max_session_bytes: int = MAX_SESSION_BYTES,
         max_body_bytes: int = MAX_BODY_BYTES,
+        max_memory_bytes: int = MAX_MEMORY_BYTES,
+        retry_wait_s: float = RETRY_WAIT_S,
+        name: str | None = None,
+        fresh: bool = False,
     ) -> None:
-        if absent := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
+        if absent := [each for each in _EXTRA if not importlib.util.find_spec(each)]:
             raise SetupError(f"the gateway needs {absent[0]}; install rollout-spool[gateway]")
         if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
             raise SetupError("`api_key` must be one word, in ASCII")
-        if min(max_sessions, max_session_bytes, max_body_bytes) < 1:
+        if min(max_sessions, max_session_bytes, max_body_bytes, max_memory_bytes) < 1:
             raise SetupError("the gateway's limits must each be at least 1")
+        if not retry_wait_s >= 0:
+            raise SetupError("`retry_wait_s` must be 0 or more")
+        defaults = _checked(defaults or {})
         self._address = host, port
         self._url: str | None = None
-        self._service = Service(
-            defaults=_checked(defaults or {}),
-            client=AsyncRolloutClient(client.spool, worker_wait_s=client.worker_wait_s),
-            policy=Policy(client, weights_dir, None, trust_remote_code),
-            model=model,
-            api_key=api_key or new_key(),
-            fork_on_rewrite=fork_on_rewrite,
-            trust_remote_code=trust_remote_code,
-            max_body_bytes=max_body_bytes,
-            max_session_bytes=max_session_bytes,
-            sessions=Sessions(max_sessions),
-        )
-        response_template(self._service.policy.tokenizer)  # it may import TRL, which is slow
+        self._api_key = api_key or new_key()
+        with ExitStack() as stack:
+            store = stack.enter_context(GatewayStore(Spool(client.spool), name, fresh))
+            policy = _first_policy(client, store, weights_dir, trust_remote_code)
+            key_digests = [digest(self._api_key)]
+            if api_key is None:  # the trainer may still hold one that was made before a restart
+                key_digests += store.state.key_digests[: _MADE_KEYS_KEPT - 1]
+            store.change(key_digests=[] if api_key else key_digests)
+            self._service = Service(
+                client=client,
+                store=store,
+                policy=policy,
+                model=model,
+                key_digests=key_digests,
+                defaults=defaults,
+                fork_on_rewrite=fork_on_rewrite,
+                max_body_bytes=max_body_bytes,
+                max_session_bytes=max_session_bytes,
+                memory=Memory(max_memory_bytes),
+                fleet=FleetView(store.spool),
+                requests=CallRequests(client, store.state.gateway_id, retry_wait_s),
+                sessions=Sessions(max_sessions, store),
+                unrecorded=SessionState(store.state.gateway_id * 2, None, store),
+            )
+            response_template(policy.tokenizer)  # it may import TRL, which is slow
+            self._closing = stack.pop_all()
 
     @property
     def url(self) -> str:
@@ -87,7 +120,7 @@ class Gateway:
     @property
     def api_key(self) -> str:
         """The trainer's key, which manages sessions. What it samples is not recorded."""
-        return self._service.api_key
+        return self._api_key
 
     @property
     def weights_dir(self) -> Path:
@@ -103,16 +136,31 @@ class Gateway:
         return Session(self._service.sessions, self.base_url)
 
     def __enter__(self) -> Self:
+        if self._url or self._service.stopping:
+            raise SetupError("a gateway runs once; make a new one")
+        try:
+            host, port = self._start()
+        except BaseException:
+            self._service.interrupt()
+            self._closing.close()
+            raise
+        host = socket.gethostname() if host in ("0.0.0.0", "::") else host
+        self._url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        return self
+
+    def _start(self) -> tuple[str, int]:
         import uvicorn
 
-        from rollout_client.gateway.routes import build_app
+        from rollout_client.gateway.routes import Routes, build_app
 
-        if self._url or self._service.unrecorded.closed:
-            raise SetupError("a gateway runs once; make a new one")
-        listener = _listen(*self._address)
+        service = self._service
+        listener = self._closing.enter_context(self._listen())
+        host, port = listener.getsockname()[:2]
+        service.store.change(port=port)
+        with spool_errors(service.store.spool):
+            earlier = service.requests.of_earlier_processes() if service.store.durable else []
         config = uvicorn.Config(
-            build_app(self._service),
-            loop="asyncio",
+            build_app(Routes(service), listener),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -123,24 +171,70 @@ class Gateway:
             timeout_graceful_shutdown=5,
         )
         self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(
-            target=self._server.run, args=([listener],), name="gateway", daemon=True
-        )
-        host, port = listener.getsockname()[:2]
+
+        async def serve() -> None:
+            loop, requests, sessions = (
+                asyncio.get_running_loop(),
+                service.requests,
+                service.sessions,
+            )
+            sessions.on_close = lambda closed: loop.call_soon_threadsafe(
+                requests.remove_left, closed
+            )
+            requests.remove(r for r in earlier if r.request_id in sessions.recorded_requests)
+            requests.leave(r for r in earlier if r.request_id not in sessions.recorded_requests)
+            sessions.recorded_requests.clear()
+            await self._server.serve([listener])
+
+        def run() -> None:
+            # The trainer may have chosen uvloop, which would bypass the listener's `accept`.
+            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+                runner.run(serve())
+
+        self._thread = threading.Thread(target=run, name="gateway", daemon=True)
         self._thread.start()
         while not self._server.started:
             if not self._thread.is_alive():
                 raise SetupError("the gateway's server did not start", "setup_failed")
             time.sleep(0.005)
-        host = socket.gethostname() if host in ("0.0.0.0", "::") else host
-        self._url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        return self
+        return host, port
+
+    def _listen(self) -> Listener:
+        host, port = self._address
+        if not port and (last := self._service.store.state.port):  # its agents know that one
+            with suppress(SetupError):
+                return Listener(host, last)
+        return Listener(host, port)
 
     def __exit__(self, *exception: object) -> None:
-        self._url = None
-        self._service.close()
-        self._server.should_exit = True
-        self._thread.join()
+        self._url, service = None, self._service
+        with self._closing:
+            service.interrupt()
+            self._server.should_exit = True
+            self._thread.join()
+            if not service.store.durable:
+                service.requests.remove_left()
+            service.requests.close()
+            service.memory.close()
+            service.policy.release()
+
+
+def _first_policy(
+    client: RolloutClient, store: GatewayStore, weights_dir: Path, trust_remote_code: bool
+) -> Policy:
+    location = weights.locate(os.path.expanduser(weights_dir), os.getcwd())
+    given, state = weights.portable(location, store.spool), store.state
+    if state.started_with not in (None, given):
+        raise store.unusable(f"was started with the weights {state.started_with}")
+    if state.weights is None:
+        policy = Policy(client, weights_dir, trust_remote_code)
+        store.change(started_with=given)
+        return policy
+    try:
+        location = location_of(state.weights, client.spool)
+        return Policy(client, location, trust_remote_code, follow=state.weights.follow)
+    except WeightsError as error:
+        raise store.unusable(f"cannot go on with its weights: {error.message}") from None
 
 
 def _checked(defaults: dict[str, Any]) -> dict[str, Any]:
@@ -149,14 +243,3 @@ def _checked(defaults: dict[str, Any]) -> dict[str, Any]:
     chat = [{"role": "user", "content": "?"}]
     request.validate({"weights_dir": os.curdir, "prompts": [chat], "max_tokens": 1} | defaults)
     return {name: value for name, value in defaults.items() if value is not None}
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host or "127.0.0.1", port), family=family)
-    except (OSError, OverflowError) as error:
-        raise SetupError(f"the gateway cannot listen on {host}:{port}: {error}") from None
-    # Connections inherit this. Without it, a response's body waits 40 ms behind its headers.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener

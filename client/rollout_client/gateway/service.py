@@ -4,33 +4,41 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollout_client.aio import AsyncRolloutClient
-from rollout_client.client import Path
+from rollout_client.client import Path, RolloutClient
+from rollout_client.gateway.fleet import FleetView
+from rollout_client.gateway.memory import Memory
 from rollout_client.gateway.policy import Policy
+from rollout_client.gateway.requests import CallRequests
 from rollout_client.gateway.sessions import Sessions, SessionState
+from rollout_client.gateway.store import GatewayStore
 
 
 @dataclass(kw_only=True)
 class Service:
-    client: AsyncRolloutClient
+    client: RolloutClient
+    store: GatewayStore
     policy: Policy
     model: str
-    api_key: str = field(repr=False)
+    key_digests: list[str]  # of the trainer's keys
     defaults: dict[str, Any]
     fork_on_rewrite: bool
-    trust_remote_code: bool
     max_body_bytes: int
     max_session_bytes: int
+    memory: Memory
+    fleet: FleetView
+    requests: CallRequests
     sessions: Sessions
-    # Calls that are made with the gateway's own key.
-    unrecorded: SessionState = field(default_factory=lambda: SessionState(None))
+    unrecorded: SessionState  # for calls that come with no session's key
+    stopping: bool = False
     _moving: threading.Lock = field(default_factory=threading.Lock)
 
-    def move_to(self, weights_dir: Path) -> None:
+    def move_to(self, weights_dir: Path, *, follow: bool = False) -> None:
         with self._moving:
-            self.policy = Policy(self.client.sync, weights_dir, self.policy, self.trust_remote_code)
+            policy = self.policy.successor(weights_dir, follow=follow)
+            self.store.change(weights=policy.saved())
+            self.policy = policy
 
-    def close(self) -> None:
-        self.sessions.close_all()
-        self.unrecorded.close()
-        self.policy.release()
+    def interrupt(self) -> None:
+        self.stopping = True
+        self.sessions.interrupt_all()
+        self.unrecorded.interrupt()

@@ -5,85 +5,111 @@ import hashlib
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 from rollout_client.agents.episode import Episode
-from rollout_client.gateway.history import History
-from rollout_client.openai.errors import HttpError
+from rollout_client.gateway.answer import Answer
+from rollout_client.gateway.history import History, Node
+from rollout_client.gateway.store import GatewayStore, SavedCall
 from rollout_spool.errors import SetupError
 
 ANSWERS_KEPT = 16  # for each session, in case a call is retried
 
 
-@dataclass(frozen=True)
-class Answer:
-    content: bytes
-    media_type: str = "application/json"
-
-
 @dataclass
-class _Call:
-    task: asyncio.Task[Answer]
-    waiters: int = 0
+class Attempt:
+    """The answer is whole when the task has ended. One that was kept has no task."""
+
+    answer: Answer
+    task: asyncio.Task[None] | None = None
+    callers: int = 0
 
 
 class SessionState:
     """The server's side of a session. Without a history it records nothing."""
 
-    def __init__(self, history: History | None) -> None:
-        self.id = secrets.token_hex(8)
+    def __init__(self, session_id: str, history: History | None, store: GatewayStore) -> None:
+        self.id = session_id
         self.history = history
         self.closed = False
-        self._running: set[asyncio.Task[Answer]] = set()
-        self._calls: dict[bytes, _Call] = {}
-        self._answers: dict[bytes, Answer] = {}
+        self._store = store
+        self._running: set[asyncio.Task[None]] = set()
+        self._attempts: dict[str, Attempt] = {}
+        self._answers: dict[str, Answer] = {}
+        self._recording = asyncio.Lock()
 
     @property
     def size(self) -> int:
-        kept = sum(len(answer.content) for answer in self._answers.values())
+        kept = sum(answer.size for answer in self._answers.values())
         return kept + (self.history.size if self.history else 0)
 
     @property
     def busy(self) -> bool:
         return bool(self._running)
 
-    async def once(
-        self, key: bytes, retry: bool, work: Callable[[], Coroutine[Any, Any, Answer]]
-    ) -> Answer:
-        """Run a call. A retry shares the first try, which ends when its last caller leaves."""
-        if retry and key in self._answers:
-            return self._answers[key]
-        if not (call := self._calls.get(key) if retry else None):
-            self._answers.pop(key, None)
-            call = self._calls[key] = _Call(asyncio.create_task(self._keeping(key, work)))
-            self._running.add(call.task)
-            call.task.add_done_callback(self._running.discard)
-        call.waiters += 1
+    @contextmanager
+    def attempt(
+        self, call: str, share: bool, work: Callable[[Answer], Coroutine[Any, Any, None]]
+    ) -> Iterator[Attempt]:
+        """Run a call, or `share` its first try. That ends when its last caller leaves."""
+        if share and call in self._answers:
+            yield Attempt(self._answers[call])
+            return
+        if not (attempt := self._attempts.get(call) if share else None):
+            self._answers.pop(call, None)
+            task = asyncio.create_task(work(answer := Answer()))
+            attempt = self._attempts[call] = Attempt(answer, task)
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+            if self.closed:
+                task.cancel()
+        attempt.callers += 1
         try:
-            if not self.closed:
-                await asyncio.wait([call.task])
-            if not call.task.done() or call.task.cancelled():
-                raise HttpError(410, "session_closed", "the session was closed during this call")
-            return call.task.result()
+            yield attempt
         finally:
-            call.waiters -= 1
-            if not call.waiters:
-                call.task.cancel()
-                if self._calls.get(key) is call:
-                    del self._calls[key]
+            attempt.callers -= 1
+            if attempt.task and not attempt.callers:
+                attempt.task.cancel()
+                if self._attempts.get(call) is attempt:
+                    del self._attempts[call]
 
-    async def _keeping(self, key: bytes, work: Callable[[], Coroutine[Any, Any, Answer]]) -> Answer:
-        answer = await work()
-        if self.history:
-            self._answers[key] = answer
-            if len(self._answers) > ANSWERS_KEPT:
-                del self._answers[next(iter(self._answers))]
-        return answer
+    async def record(self, call: str, nodes: list[Node], answer: Answer, ids: list[str]) -> None:
+        """Once begun, this ends whether or not the caller stays. `ids` are the call's requests."""
+        if self.history is None:
+            return
+        if not self._store.durable:
+            self.restore(SavedCall(call, self.history.unrepeated(nodes), answer, ids))
+            return
 
-    def close(self) -> None:
-        """From any thread."""
+        async def save(history: History) -> None:
+            async with self._recording:
+                saved = SavedCall(call, history.unrepeated(nodes), answer, ids)
+                await asyncio.to_thread(self._store.add_call, self.id, saved)
+                self.restore(saved)
+
+        # A retry that comes meanwhile must not draw again, so it may have the answer already.
+        self._answers[call], saving = answer, asyncio.create_task(save(self.history))
+        try:
+            while not saving.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([saving])
+            saving.result()
+        except Exception:
+            self._answers.pop(call, None)
+            raise
+
+    def restore(self, saved: SavedCall) -> None:
+        assert self.history
+        self.history.add(saved.nodes)
+        self._answers[saved.call] = saved.answer
+        while len(self._answers) > ANSWERS_KEPT:
+            del self._answers[next(iter(self._answers))]
+
+    def interrupt(self) -> None:
+        """End the calls in flight, and take no more. From any thread."""
         self.closed = True
         self._answers = {}
         for task in list(self._running):
@@ -93,48 +119,64 @@ class SessionState:
 class Sessions:
     """The open sessions. Safe to share between threads."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limit: int, store: GatewayStore) -> None:
+        self.on_close: Callable[[str], object] = lambda session_id: None
+        self.recorded_requests: set[str] = set()  # by an earlier process
+        self._limit, self._store = limit, store
         self._lock = threading.RLock()  # a finalizer may close a session at any point
-        self._by_key: dict[bytes, SessionState] = {}
-        self._keys: dict[str, bytes] = {}
+        self._by_key: dict[str, SessionState] = {}
+        self._keys: dict[str, str] = {}
+        for session_id, key_digest, calls in store.sessions():
+            state = self._add(session_id, key_digest)
+            for saved in calls:
+                state.restore(saved)
+                self.recorded_requests.update(saved.request_ids)
 
     def open(self) -> tuple[SessionState, str]:
-        state, api_key = SessionState(History()), new_key()
+        session_id, api_key = secrets.token_hex(8), new_key()
         with self._lock:
             if len(self._keys) >= self._limit:
                 raise SetupError(
                     f"{self._limit:,} sessions are open; close those that have ended, or raise "
                     "`max_sessions`"
                 )
-            self._keys[state.id] = digest(api_key)
-            self._by_key[digest(api_key)] = state
-        return state, api_key
+            self._store.add_session(session_id, digest(api_key))
+            return self._add(session_id, digest(api_key)), api_key
+
+    def _add(self, session_id: str, key_digest: str) -> SessionState:
+        state = SessionState(session_id, History(self._store.spool.root), self._store)
+        self._keys[session_id], self._by_key[key_digest] = key_digest, state
+        return state
 
     def with_key(self, api_key: str) -> SessionState | None:
         return self._by_key.get(digest(api_key))
 
     def with_id(self, session_id: str) -> SessionState | None:
-        return self._by_key.get(self._keys.get(session_id, b""))
+        return self._by_key.get(self._keys.get(session_id, ""))
 
     def close(self, session_id: str) -> None:
         with self._lock:
-            state = self._by_key.pop(self._keys.pop(session_id, b""), None)
+            state = self._by_key.pop(self._keys.pop(session_id, ""), None)
         if state:
-            state.close()
+            state.interrupt()
+            self._store.remove_session(session_id)
+            self.on_close(session_id)
 
-    def close_all(self) -> None:
-        for session_id in list(self._keys):
-            self.close(session_id)
+    def interrupt_all(self) -> None:
+        """As the gateway stops. What is stored of them stays."""
+        with self._lock:
+            states, self._by_key, self._keys = self._by_key.values(), {}, {}
+        for state in states:
+            state.interrupt()
 
 
 def new_key() -> str:
     return f"sk-{secrets.token_urlsafe(24)}"
 
 
-def digest(api_key: str) -> bytes:
-    """Keys are compared by digest, so that the time taken tells nothing about them."""
-    return hashlib.sha256(api_key.encode()).digest()
+def digest(api_key: str) -> str:
+    """Keys are compared and stored by digest, so that neither time nor a file tells of them."""
+    return hashlib.sha256(api_key.encode()).hexdigest()
 
 
 class Session:

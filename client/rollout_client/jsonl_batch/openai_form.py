@@ -69,8 +69,9 @@ class OpenAIForm:
     def _request(self, body: _Body, tokenizer: Any) -> tuple[Any, dict[str, Any]]:
         options = for_text(self._defaults) | body.options()
         if isinstance(body, CompletionBody):
-            if body.echo:
-                raise unsupported("echo", "is not supported in a batch")
+            if body.echo or body.prompt_logprobs is not None:
+                name = "echo" if body.echo else "prompt_logprobs"
+                raise unsupported(name, "is not supported in a batch")
             if len(prompts := body.prompts()) > 1:
                 raise unsupported("prompt", "must be one prompt in a batch; give each a row")
             limit = {"max_tokens": bodies.COMPLETION_MAX_TOKENS}
@@ -80,6 +81,8 @@ class OpenAIForm:
         template = self._defaults.get("chat_template_kwargs", {}) | body.chat_template_kwargs
         if tokenizer:
             template = template_arguments(tokenizer, self._defaults, body)
+        if body.continue_final_message:
+            template["continue_final_message"] = True
         tools = template.pop("tools") if body.tools else self._defaults.get("tools")
         options |= {"tools": tools, "chat_template_kwargs": template}
         messages = [from_wire(message) for message in body.messages]
@@ -177,7 +180,7 @@ def _text_choice(
     return {
         "index": sample,
         "text": _text(body, tokenizer, result, index, sample),
-        "logprobs": text_logprobs(tokenizer, body, None, scored_tokens(result, index, sample)),
+        "logprobs": text_logprobs(tokenizer, body, None, [scored_tokens(result, index, sample)]),
         "finish_reason": result.finish_reasons[index][sample],
         "stop_reason": result.stop_reasons[index][sample],
         "token_ids": result.completions[index][sample] if body.return_token_ids else None,

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rollout_client.openai.errors import HttpError, unsupported
+from rollout_spool.prompts.chat import as_string
 from rollout_spool.records.request import MAX_TOP_LOGPROBS, TokenId
 
 MAX_CHOICES = 1024
@@ -18,8 +19,11 @@ _SAME_NAME = (
     *("temperature", "top_p", "min_p", "min_tokens", "max_tokens", "repetition_penalty"),
     *("presence_penalty", "frequency_penalty", "logit_bias", "stop_token_ids", "ignore_eos"),
 )
-# These label a call, and ask nothing of it.
-_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "request_id"}
+# These label a call, or speak of price and caching. None changes a sample.
+_LABELS = {
+    *("user", "metadata", "safety_identifier", "request_id", "service_tier"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_salt"),
+}
 
 
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -41,8 +45,9 @@ class _Structure(Struct, forbid_unknown_fields=True):
     regex: str | None = None
 
 
-class _StreamOptions(Struct, forbid_unknown_fields=True):
-    include_usage: bool = False
+class _StreamOptions(Struct):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
 
 
 class SamplingBody(Body, kw_only=True):
@@ -102,11 +107,8 @@ class NamedTool(Struct):
 class ChatBody(OpenAIBody, kw_only=True):
     neutral: ClassVar[dict[str, Any]] = {
         "store": False,
-        "service_tier": "auto",
         "modalities": ["text"],
         "echo": False,
-        "add_generation_prompt": True,
-        "continue_final_message": False,
         "add_special_tokens": False,
         "skip_special_tokens": True,
         "use_beam_search": False,
@@ -122,10 +124,21 @@ class ChatBody(OpenAIBody, kw_only=True):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise unsupported("top_logprobs", "needs `logprobs` to be true")
+        if self.add_generation_prompt == self.continue_final_message:
+            why = "must be false with `continue_final_message`, and true without it"
+            raise unsupported("add_generation_prompt", why)
+        if self.continue_final_message:
+            last = self.messages[-1]
+            text = as_string(last.get("content"))
+            if last.get("role") != "assistant" or last.get("tool_calls") or type(text) is not str:
+                why = "needs a last message that is the assistant's, and holds only text"
+                raise unsupported("continue_final_message", why)
         if self.max_completion_tokens is None:
             return super().options()
         return super().options() | {"max_tokens": self.max_completion_tokens}
@@ -141,9 +154,14 @@ class CompletionBody(OpenAIBody, kw_only=True):
     }
 
     prompt: str | Annotated[list[str | TokenId | list[TokenId]], Meta(min_length=1)]
-    logprobs: _Top | None = None
+    logprobs: _Top | bool | None = None
+    prompt_logprobs: _Top | None = None
     echo: bool = False
     skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.logprobs, bool):  # vLLM reads it as a number too
+            self.logprobs = int(self.logprobs)
 
     def prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt

@@ -66,6 +66,11 @@ class Spool:
         """Made with the first stream."""
         return self.top / "streams"
 
+    @property
+    def gateways(self) -> Folder:
+        """Made with the first gateway that has a name."""
+        return self.top / "gateways"
+
     def _check_format(self, marker: bytes) -> None:
         try:
             version = msgspec.json.decode(marker, type=_Marker).format_version

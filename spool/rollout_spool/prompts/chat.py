@@ -8,7 +8,10 @@ each text, to find a form in which all of them arrive.
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 from rollout_spool.errors import RequestError, describe
 from rollout_spool.prompts import images
@@ -34,7 +37,7 @@ def render(
     refuse_media(messages, with_images)
     if with_images:
         messages = images.placeholders(messages)
-    messages = [_in_preferred_role(tokenizer, message) for message in messages]
+    messages = [_with_parsed_arguments(_in_preferred_role(tokenizer, m)) for m in messages]
     arguments = {"add_generation_prompt": not template.get("continue_final_message"), **template}
 
     def apply(chat: Sequence[Message]) -> str:
@@ -163,12 +166,29 @@ def _content(message: Message) -> Any:
     return "" if message.get("content") is None else message["content"]
 
 
+def _with_parsed_arguments(message: Message) -> Message:
+    """Logs hold a call's arguments as JSON text, which many templates would encode again."""
+
+    def parsed(arguments: Any) -> Any:
+        if isinstance(arguments, str):
+            with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+                return msgspec.json.decode(arguments or "{}")
+        return arguments
+
+    return _with_arguments(message, parsed)
+
+
 def _with_json_arguments(message: Message) -> Message:
+    return _with_arguments(
+        message, lambda a: json.dumps(a, ensure_ascii=False) if isinstance(a, dict) else a
+    )
+
+
+def _with_arguments(message: Message, new: Callable[[Any], Any]) -> Message:
     def convert(call: Any) -> Any:
         match call:
-            case {"function": {"arguments": dict(arguments)} as function}:
-                text = json.dumps(arguments, ensure_ascii=False)
-                return call | {"function": {**function, "arguments": text}}
+            case {"function": {"arguments": arguments} as function}:
+                return call | {"function": {**function, "arguments": new(arguments)}}
         return call
 
     calls = message.get("tool_calls")

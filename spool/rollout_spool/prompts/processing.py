@@ -5,7 +5,7 @@ An image here is a PIL image, or a `data:` URL, which is decoded only while it i
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +13,7 @@ from rollout_spool.errors import RequestError, describe
 from rollout_spool.prompts import chat, images
 
 # A processor holds the tensors of all its images at once: for SmolVLM 53 MB each, however small.
-_AT_ONCE = 4
+AT_ONCE = 4
 
 
 def load(auto_processor: Any, source: str, **options: Any) -> Any:
@@ -49,10 +49,14 @@ def encode_chat(
     messages: Sequence[chat.Message],
     chat_images: Sequence[Any],
     template: Mapping[str, Any],
+    check: Callable[[str], None] = lambda text: None,
 ) -> list[int]:
-    """The ids of `apply_chat_template`, a processor's or, without images, a tokenizer's."""
+    """The ids of `apply_chat_template`, a processor's or, without images, a tokenizer's.
+
+    `check` sees the text before it is tokenized.
+    """
     tokenizer, sees = tokenizer_of(processor), is_processor(processor)
-    text = chat.render(tokenizer, messages, template, with_images=sees)
+    check(text := chat.render(tokenizer, messages, template, with_images=sees))
     # A processor adds special tokens unless the template has written the first of them.
     special = sees and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
     return encode(processor, text, chat_images, add_special_tokens=special)
@@ -66,11 +70,11 @@ def encode(
     if not chat_images:
         return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
     between = _between_images(processor, text, len(chat_images))
-    if len(chat_images) <= _AT_ONCE:
+    if len(chat_images) <= AT_ONCE:
         output = _process(processor, text, chat_images, add_special_tokens=add_special_tokens)
         return list(map(int, output["input_ids"][0]))
     # No group is of one image, which some processors expand otherwise than one among several.
-    groups = -(-len(chat_images) // _AT_ONCE)
+    groups = -(-len(chat_images) // AT_ONCE)
     bounds = (len(chat_images) * index // groups for index in range(groups + 1))
     expanded = [e for a, b in pairwise(bounds) for e in _expansions(processor, chat_images[a:b])]
     text = "".join(a + b for a, b in zip(between, [*expanded, ""], strict=True))
@@ -104,7 +108,7 @@ def _expansions(processor: Any, chat_images: Sequence[Any]) -> list[str]:
     output = _process(processor, text, chat_images, return_text_replacement_offsets=True)
     if len(found := output.get("text_replacement_offsets", [[]])[0]) != len(chat_images):
         raise RequestError(
-            f"this processor does not say how it expands an image, so it takes at most {_AT_ONCE} "
+            f"this processor does not say how it expands an image, so it takes at most {AT_ONCE} "
             "at once; a later transformers may",
             "unsupported",
         )

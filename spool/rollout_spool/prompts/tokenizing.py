@@ -7,7 +7,10 @@ from typing import Any
 import msgspec
 
 from rollout_spool.checkpoints.weights import tokenizer_files
-from rollout_spool.errors import WeightsError
+from rollout_spool.errors import RequestError, WeightsError
+
+PIECE = 2**15  # characters that are tokenized at once, to count a long text's tokens
+_CUT_TOKENS = 32  # more than a text gains by being cut in two
 
 
 class _ProcessorTemplate(msgspec.Struct):
@@ -42,6 +45,18 @@ def files_digest(folder: str) -> str:
         with open(path, "rb") as file:
             state.update(os.path.relpath(path, folder).encode() + file.read())
     return state.hexdigest()
+
+
+def check_fits(tokenizer: Any, text: str, context: int) -> None:
+    """Refuse a text that is surely too long. Tokenized whole, it could exhaust the memory."""
+    count = 0
+    for start in range(0, len(text), PIECE):
+        piece = tokenizer.encode(text[start : start + PIECE], add_special_tokens=False)
+        if (count := count + len(piece) - _CUT_TOKENS) > context:
+            raise RequestError(
+                f"the prompt has over {count} tokens, and the context holds {context}",
+                "prompt_too_long",
+            )
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:

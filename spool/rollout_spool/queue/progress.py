@@ -84,6 +84,12 @@ def exists(spool: Spool, request_id: str) -> bool:
     return bool(spool.progress.has(f"{request_id}{SUFFIX}"))
 
 
+def size(spool: Spool, request_id: str) -> int:
+    """It grows with each save, and is far cheaper to learn than what was saved."""
+    folder = _folder(spool, request_id)
+    return sum(info.st_size for name in folder.names() if (info := folder.stat(name)))
+
+
 def remove(spool: Spool, request_id: str) -> None:
     with suppress(OSError):  # a frozen worker may be writing there; `gc` gets what is left
         spool.progress.remove_tree(f"{request_id}{SUFFIX}")

@@ -17,7 +17,7 @@ from functools import partial
 from rollout_spool.errors import RolloutError, SetupError
 from rollout_spool.fs.files import Folder, ignoring_gone
 from rollout_spool.fs.layout import Spool
-from rollout_spool.queue import claims, progress, streams, tickets
+from rollout_spool.queue import claims, gateways, progress, streams, tickets
 from rollout_spool.queue.roster import Roster
 from rollout_spool.upkeep import authorship, image_store, retention
 
@@ -66,7 +66,7 @@ def sweep(
     What cannot be removed is reported, and does not stop the sweep.
     """
     now, removals = spool.now(), list[Removal]()
-    kinds = _requests, _sessions, _refused, _workers, _trainers, _streams
+    kinds = _requests, _sessions, _refused, _workers, _trainers, _streams, _gateways
     items = [item for kind in kinds for item in kind(spool)]
     with _reported(removals, "image", "of any request"):
         items += _images(spool, now)
@@ -198,6 +198,17 @@ def _streams(spool: Spool) -> Iterator[_Item]:
     for name, stamp in _stream_stamps(spool).items():
         if set(files := _files(folder := streams.folder(spool, name))) == {streams.RECORD_FILE}:
             yield _Item("stream", name, 0, stamp, partial(_remove_folder, folder, stamp, files))
+
+
+def _gateways(spool: Spool) -> Iterator[_Item]:
+    """What a gateway keeps for its restart ages only once the gateway is gone."""
+    with suppress(OSError):  # there has been no gateway, or the name is a user's own file
+        for name in spool.gateways.subfolders():
+            stamp, files = (folder := spool.gateways / name).stamp(), _files(folder)
+            if gateways.LOCK_FILE in files and all(map(gateways.is_own_file, files)):
+                size = sum(info.st_size for info in files.values())
+                remove = partial(_remove_folder, folder, stamp, files)
+                yield _Item("gateway", name, size, stamp, remove)
 
 
 def _parts(spool: Spool, request_id: str) -> list[tickets.RequestSummary]:
