@@ -6,8 +6,9 @@ import termios
 
 import pytest
 
-from rollout_client.cli.monitor.snapshot import Snapshot, WorkerView
+from rollout_client.cli.monitor.snapshot import Snapshot
 from rollout_client.cli.monitor.top import chart, screen
+from rollout_client.core.worker_view import WorkerView
 from rollout_spool.queue.heartbeat import RecentError, WorkerStatus
 from tests.ops.support import HOSTILE, command, run
 from tests.support import until
@@ -57,6 +58,7 @@ def test_the_chart_runs_from_zero_to_the_peak_and_never_hides_a_trickle():
     ]
 
 
+@pytest.mark.slow
 def test_top_follows_the_spool_and_gives_the_terminal_back_on_q(site):
     ours, theirs = pty.openpty()
     mode, seen = termios.tcgetattr(theirs), bytearray()

@@ -3,12 +3,11 @@
 import errno
 import logging
 import math
-import os
 import random
 import time
 from collections.abc import Callable
 
-from rollout_spool.checkpoints import manifest, weights
+from rollout_spool.checkpoints import weights
 from rollout_spool.fs.files import is_gone
 from rollout_spool.fs.layout import Spool
 from rollout_spool.fs.watch import Listing
@@ -18,6 +17,7 @@ from rollout_spool.queue.heartbeat import WorkerStatus
 from rollout_spool.records.request import UnknownFieldsError
 from rollout_spool.records.request_head import Head
 from rollout_spool.records.strict_json import MalformedJSONError
+from rollout_worker.supervisor.clock import ServerClock
 from rollout_worker.supervisor.fleet.peers import Fleet
 from rollout_worker.supervisor.intake import policy, request_file, sessions
 from rollout_worker.supervisor.intake.backlog import Backlog, Place, Session, Waiting
@@ -57,6 +57,7 @@ class Intake:
         self._fleet = fleet
         self._us = us
         self._clock = clock
+        self._server_clock = ServerClock(spool.now)
         self._claims = spool.claimed / worker_id
         self._claims_listing, self._listing = Listing(self._claims), Listing(spool.requests)
         self._listed_at = self._reviewed_at = self._session_at = -math.inf
@@ -68,15 +69,14 @@ class Intake:
         full = us.workload.sequences >= capacity
         if us.now - self._listed_at >= (_LIST_WHEN_FULL_S if full else list_every_s):
             self.list_queue()
-        just_read: dict[str, Parsed] = {}  # most are claimed at once
         us.may_read, until = True, time.monotonic() + _SLICE_S
         while True:
             us.capacity = 0 if self._work.has_suspect else capacity
             match policy.decide(self.backlog, us):
                 case policy.Read(request_id):
-                    self._read(request_id, just_read)
+                    self._read(request_id)
                 case policy.Claim(place):
-                    self._claim(place, just_read.get(place.request_id))
+                    self._claim(place)
                 case policy.Wait(seconds):
                     return seconds
             if time.monotonic() > until:
@@ -133,7 +133,7 @@ class Intake:
                 log.info("was given request %r", file.request_id, extra=given.tag)
                 self._work.add(given)
 
-    def _read(self, request_id: str, just_read: dict[str, Parsed]) -> None:
+    def _read(self, request_id: str) -> None:
         """Give a waiting request its place in the backlog, or its error record."""
         file, now = claims.waiting(self._spool, request_id), self._us.now
         row = self.backlog.pop(request_id) or Waiting()
@@ -167,17 +167,16 @@ class Intake:
         elif parsed.error:
             self._results.fail(file, parsed.digest, parsed.error)
         elif (asked := parsed.head) and parsed.stat:
-            just_read[request_id] = parsed
             order = -asked.priority, parsed.stat.st_mtime, request_id
             seen_at = row.place.seen_at if row.place else now
             place = Place(*order, self._key(asked), asked.sequences, seen_at, self._session(asked))
             self.backlog.put(request_id, Waiting(now + parsed.time_left, place, row.whole))
 
-    def _claim(self, place: Place, earlier: Parsed | None) -> None:
+    def _claim(self, place: Place) -> None:
         self.backlog.pop(place.request_id)
         if not (file := claims.claim(self._spool, place.request_id, self._worker_id)):
             self._claims.make()  # gone, if we were taken for dead
-        elif job := self.open_job(file, place.seen_at, place.session, earlier):
+        elif job := self.open_job(file, place.seen_at, place.session):
             log.info("claimed request %r", file.request_id, extra=job.tag)
             self._work.add(job)
             us, background = self._us, job.is_background
@@ -187,17 +186,11 @@ class Intake:
             us.foreground_at = us.foreground_at if background else us.now
             self.claimed_at = us.now
 
-    def open_job(
-        self,
-        file: RequestFile,
-        seen_at: float,
-        session: Session = "none",
-        earlier: Parsed | None = None,
-    ) -> Job | None:
+    def open_job(self, file: RequestFile, seen_at: float, session: Session = "none") -> Job | None:
         """The job for a claim of ours, with whatever earlier workers saved of it."""
         spool = self._spool
         try:
-            parsed = request_file.read(spool, file, whole=True, earlier=earlier)
+            parsed = request_file.read(spool, file, whole=True)
         except OSError as error:
             log.warning("cannot read request %r: %s", file.request_id, error)
             parsed = Parsed()
@@ -216,6 +209,8 @@ class Intake:
                 sessions.take(spool, asked.session, self._worker_id)
         key = progress.request_key(parsed.digest, parsed.stat.st_mtime_ns)
         saved = progress.read(spool, file.request_id, key)
+        age_s = max(self._server_clock.age(parsed.stat.st_mtime), self._clock() - seen_at)
+        now = time.monotonic()
         return Job(
             file,
             asked,
@@ -225,9 +220,9 @@ class Intake:
             saved,
             progress.Writer(spool, file.request_id, key, self._worker_id, file.claim_id, saved),
             images_folder=spool.images.path,
-            seen_at=seen_at,
+            born_at=now - age_s,
             written_at=parsed.stat.st_mtime,
-            expires_at=time.monotonic() + parsed.time_left,
+            expires_at=now + parsed.time_left,
         )
 
     def _is_unfinished(self, parsed: Parsed) -> bool:
@@ -241,11 +236,7 @@ class Intake:
         return isinstance(error, UnknownFieldsError) and self._fleet.peer_knows(error.fields)
 
     def _key(self, asked: Head) -> str:
-        """The weights key, which is the same on every host. The followers of a run all have one."""
-        location = weights.locate(asked.weights_dir, self._spool.root)
-        if not (asked.follow and os.path.isabs(location)):
-            return weights.portable(location, self._spool)
-        return manifest.run_of(location).removeprefix(self._spool.real_root + os.sep)
+        return weights.key_of(asked.weights_dir, self._spool, follow=asked.follow)
 
     def _session(self, asked: Head) -> Session:
         owner = sessions.owner(self._spool, asked.session) if asked.session else None
