@@ -19,7 +19,7 @@ test: check rigs
 	$(PYTEST) $(ARGS)
 
 # The empty expression takes the place of "not wide", which pyproject.toml gives.
-test-all: check rigs
+test-all: check rigs .cache/agent-skyrl/installed
 	$(PYTEST) -m "" $(ARGS)
 
 rigs: $(TEST_VLLM)/warmed $(AGENT_VENVS) nfs-rig cluster-rig
@@ -80,7 +80,11 @@ $(TEST_VLLM)/warmed: tests/vllm_registry.py $(TEST_VLLM)/installed
 	touch $@
 
 # Others' clients of the gateway. Their pins conflict, so verifiers has a venv of its own.
+# SkyRL needs Python 3.12, which uv finds or fetches. PYENV_VERSION is for hosts with pyenv's shims.
+AGENT_PYTHON = $(BIN)/python
+.cache/agent-skyrl/installed: AGENT_PYTHON = 3.12
+.cache/agent-skyrl/installed: export PYENV_VERSION = 3.12
 .cache/agent-%/installed: tests/agents/venvs/%.txt | .venv/installed
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv venv --quiet --clear --python $(AGENT_PYTHON) $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --requirement $<
 	touch $@

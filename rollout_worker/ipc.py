@@ -172,6 +172,7 @@ class Work(msgspec.Struct, array_like=True):
     tokens: int = 0
     seconds: float = 0.0
     sequence_seconds: float = 0.0  # each step's time, multiplied by the sequences that it held
+    occupancy: tuple[int, int, float] | None = None  # at its end; see `Engine.occupancy`
 
 
 class Stepped(_Message):

@@ -104,6 +104,12 @@ class Engine(ABC):
         """
         return {}
 
+    def occupancy(self) -> tuple[int, int, float] | None:
+        """If its KV cache has a fixed size: the sequences in its batch, the tokens that the cache
+        has room for, and the share of that in use. Trainers set their concurrency by these.
+        """
+        return None
+
     def can_swap_to(self, model: Model, *, same_base: bool) -> bool:
         """Asked once the signatures are known to match. If not, the model gets a new process."""
         return True

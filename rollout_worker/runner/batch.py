@@ -121,6 +121,7 @@ class Batch:
         for sequence_id, count in self._engine.progress().items() if self._running else ():
             self._count(self._running[sequence_id], count)
         work, self._work = self._work, ipc.Work()
+        work.occupancy = self._engine.occupancy()
         return work
 
     def _count(self, running: _Running, count: int) -> None:

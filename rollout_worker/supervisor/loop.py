@@ -17,7 +17,7 @@ from rollout_spool.fs.layout import Spool
 from rollout_spool.fs.watch import Wakeups, poll_delay
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.queue import claims
-from rollout_spool.queue.heartbeat import State, WorkerStatus, pid_space
+from rollout_spool.queue.heartbeat import EngineLoad, State, WorkerStatus, pid_space
 from rollout_spool.queue.roster import Roster
 from rollout_spool.records.request import Request
 from rollout_spool.records.result import Provenance
@@ -95,6 +95,7 @@ class Supervisor:
         self._event_at = self._reported_at = -math.inf
         self._steps = self._tokens = 0
         self._token_rate = Rate(window_s=30)
+        self._occupancy: tuple[int, int, float] | None = None
         self._public_settings = provenance.public_settings(settings)
         self._last_complaint = ""
 
@@ -189,6 +190,7 @@ class Supervisor:
             elif isinstance(event, ipc.Stepped) and event.work:
                 self._steps += event.work.steps
                 self._tokens += event.work.tokens
+                self._occupancy = event.work.occupancy
                 self._rebalancer.speedometer.record(event.work)
             self._work.handle(event)
         if self._results.is_writing():
@@ -270,6 +272,7 @@ class Supervisor:
             logprobs=self._settings.logprobs,
             offered=self._rebalancer.offered,
             token_seconds=self._rebalancer.speedometer.curve,
+            load=self._occupancy and EngineLoad(*self._occupancy),
             steps=self._steps,
             tokens=self._tokens,
             served=self._results.served,

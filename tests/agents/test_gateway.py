@@ -295,14 +295,15 @@ def test_it_moves_to_a_delta_and_starts_on_one(client):
 
 @pytest.mark.parametrize("earlier_turn", [False, True])
 def test_a_final_message_is_continued_and_the_next_turn_goes_on(openai, session, earlier_turn):
-    first = [chat(openai, ASK)] * earlier_turn
+    first = [chat(openai, ASK)] if earlier_turn else []
     before = [*ASK, said(first[0]), AGAIN] if earlier_turn else ASK
     messages = [*before, {"role": "assistant", "content": "It is X"}]
     continuing = {"continue_final_message": True, "add_generation_prompt": False}
     second = chat(openai, messages, extra_body=continuing)
     right = parrot.tokenizer().apply_chat_template(messages, tokenize=False, **continuing)
     assert parrot.tokenizer().decode(second.prompt_token_ids) == right
-    assert re.fullmatch("[123]!", rest := said(second)["content"])
+    rest = said(second)["content"]
+    assert re.fullmatch("[123]!", rest)
     third = chat(openai, [*before, {"role": "assistant", "content": f"It is X{rest}"}, AGAIN])
     (episode,) = session.episodes()
     assert sampled(episode) == drawn(*first, second, third)

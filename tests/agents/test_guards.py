@@ -83,7 +83,7 @@ def test_every_route_that_works_needs_a_key_and_the_trainers_need_its_own(gatewa
         ({"model": "../b"}, "only the model 'policy'"),
         ({"chat_template": "{{ 1 }}"}, "`chat_template` is not supported"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set 'chat_template'"),
-        ({"response_format": {"type": "json_schema", "json_schema": LINKED}}, "its own schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": LINKED}}, "its own parts"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "processor"),
         ({"messages": [{"content": "Hello"}]}, "`role`"),
         ({"messages": [{"role": "assistant", "tool_calls": 7}]}, "must be a list"),

@@ -15,6 +15,7 @@ from tests.agents.templates import TOOLS, tokenizer_for
 
 ASK = [{"role": "user", "content": "Is it warm?"}]
 GLM = "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>{}</arg_value>\n</tool_call>"
+ENDINGS = {"glm4moe": "<|observation|>", "qwen3": "<|im_end|>", "qwen3_5_nothink": "<|im_end|>"}
 WRITTEN = {
     "glm4moe": GLM.format,
     "qwen3": lambda city: "<tool_call>\n{}\n</tool_call>".format(
@@ -30,7 +31,8 @@ WRITTEN = {
 def parsed(name, city):
     tokenizer, text = tokenizer_for(name), WRITTEN[name](city)
     prompt = Episode.start(tokenizer, ASK, tools=TOOLS, enable_thinking=False).token_ids
-    message = parse_reply(tokenizer, prompt, tokenizer.encode(text), stopped=True, tools=TOOLS)
+    token_ids = [*tokenizer.encode(text), tokenizer.convert_tokens_to_ids(ENDINGS[name])]
+    message = parse_reply(tokenizer, prompt, token_ids, stopped=True, tools=TOOLS)
     return [call["function"]["arguments"] for call in message.get("tool_calls", [])] or message
 
 

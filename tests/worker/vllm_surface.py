@@ -61,12 +61,12 @@ def check_scheduling():
 
     check(EngineCore, "scheduler", "batch_queue")
     check(Scheduler, "requests", "running", "waiting", "set_pause_state")
-    check(Scheduler, "kv_cache_manager", "max_num_running_reqs")
+    check(Scheduler, "kv_cache_manager", "max_num_running_reqs", "cache_config")
     inspect.signature(Scheduler._preempt_request).bind("self", "request", "timestamp")
     if hasattr(VllmConfig, "use_v2_model_runner"):  # it still has the V1 runner
         check(Scheduler, "prev_step_scheduled_req_ids")
     check(RequestQueue, "remove_request", "prepend_request")
-    check(KVCacheManager, "block_pool")
+    check(KVCacheManager, "block_pool", "usage")
     check(BlockPool, "get_num_free_blocks")
     check(Request, "request_id", "status", "is_prefill_chunk", "lora_request", "cache_salt")
     check(Request, "block_hashes", "update_block_hashes")

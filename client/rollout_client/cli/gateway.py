@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import signal
 import threading
@@ -41,8 +42,12 @@ def gateway(
         bool, typer.Option("--trust-remote-code", help="Run the tokenizer's own code.")
     ] = False,
     worker_wait_s: Annotated[
-        float, typer.Option(help="Fail calls once no worker has been alive for this long.")
-    ] = 2.0,
+        float | None,
+        typer.Option(
+            help="Fail calls once no worker has been alive for this long. "
+            "Default: 2, or never with --vllm-admin."
+        ),
+    ] = None,
     max_sessions: Annotated[
         int, typer.Option(help="The most open sessions.")
     ] = server.MAX_SESSIONS,
@@ -63,6 +68,19 @@ def gateway(
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Forget the weights and sessions of its last run.")
     ] = False,
+    vllm_admin: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER", help="Also answer vLLM's admin routes, for weights in this folder."
+        ),
+    ] = None,
+    allow_keyless: Annotated[
+        bool,
+        typer.Option(
+            "--allow-keyless",
+            help="With --vllm-admin, let anyone who can reach it sample and replace its weights.",
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Serve agents through OpenAI's API. The key is $ROLLOUT_GATEWAY_KEY, or is made and shown."""
@@ -72,6 +90,8 @@ def gateway(
         except msgspec.DecodeError as error:
             raise SetupError(f"--defaults must be a JSON object: {error}") from None
         given_key = os.environ.get(KEY_VARIABLE)
+        if worker_wait_s is None:  # some of those trainers end at their first failed call
+            worker_wait_s = 2.0 if vllm_admin is None else math.inf
         make = partial(
             server.Gateway,
             RolloutClient(Spool(spool, create=False).root, worker_wait_s=worker_wait_s),
@@ -89,9 +109,12 @@ def gateway(
             max_memory_bytes=max_memory_bytes,
             retry_wait_s=retry_wait_s,
             fresh=fresh,
+            vllm_admin=vllm_admin,
+            allow_keyless=allow_keyless,
         )
         location = weights.locate(os.path.expanduser(weights_dir), os.getcwd())
-        served = make(name=name) if name else _named_after(make, location, host, port, model)
+        settings = location, host, port, model, vllm_admin and os.path.abspath(vllm_admin)
+        served = make(name=name) if name else _named_after(make, *settings)
         stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())

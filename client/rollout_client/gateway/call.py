@@ -19,7 +19,7 @@ from rollout_spool.prompts import processing, tokenizing
 from rollout_spool.records.result import Result
 
 _NOT_SAMPLING = (
-    *("max_tokens", "follow", "priority", "deadline_s"),
+    *("max_tokens", "follow", "keep_kv", "priority", "deadline_s"),
     *("return_routed_experts", "return_kept_ids"),
 )
 _MANY_SAMPLES = 8
@@ -28,7 +28,7 @@ _LONGEST_TOKEN = 16  # bytes, on average over a text
 T = TypeVar("T")
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Call:
     service: Service
     name: str  # the same for each try
@@ -39,7 +39,9 @@ class Call:
     session: str | None  # for the request option of that name
     answer: Answer
     processor: Any = None  # if the call has images
+    masks: bool = False  # whether filtered samples come with the ids that they were drawn from
     requests: list[CallRequest] = field(default_factory=list)
+    drawing: CallRequest | None = None  # the one of them that does not score
     nodes: list[Node] = field(default_factory=list)  # to be recorded, once the answer is whole
 
     @property
@@ -74,6 +76,7 @@ class Call:
             options["arrays"] = True  # as JSON, such a result would stall the event loop
         request = self.service.requests.begin(self.name, self.retry, self.policy, rows, options)
         self.requests.append(request)
+        self.drawing = None if "completions" in options else request
         return await self.service.requests.result(request, on_saved)
 
     async def built(self, results: list[Result | None], work: Callable[[], T]) -> T:
@@ -93,7 +96,7 @@ class Call:
             replace(Turn.of(result, row, sample), sampling=sampling),
             run=self.policy.run,
         )
-        if result.routed_experts:
+        if result.routed_experts and node.turn.finish_reason:
             parent = prompt.parent
             known = parent.turn.end - 1 if parent and parent.experts is not None else 0
             node.experts = result.routed_experts[row][sample][known:].copy()

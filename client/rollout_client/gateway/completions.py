@@ -3,7 +3,7 @@
 import itertools
 from array import array
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -18,6 +18,7 @@ from rollout_client.openai.replies import (
     ScoredTokens,
     chat_logprobs,
     cut_at_stop,
+    finish_reason,
     header,
     prompt_logprobs,
     scored_tokens,
@@ -32,6 +33,8 @@ from rollout_spool.records.result import Result
 async def generate(call: Call, body: GenerateBody) -> list[bytes]:
     sampling, prompt = body.sampling_params, _from_tokens(call.history, body.token_ids)
     options = call.options(sampling.options())
+    if call.masks and _filters(options):
+        options["return_kept_ids"] = True
     result = await call.generate(
         [prompt.token_ids()],
         n_samples_per_prompt=sampling.n,
@@ -48,7 +51,10 @@ async def generate(call: Call, body: GenerateBody) -> list[bytes]:
             "logprobs": None
             if sampling.logprobs is None
             else chat_logprobs(call.tokenizer, tokens, True, encoded_list),
-            "finish_reason": result.finish_reasons[0][sample],
+            "sampling_mask": encoded_list(ids.tolist() for ids in kept[0][sample])
+            if (kept := cast(Any, result.kept_token_ids))
+            else None,
+            "finish_reason": finish_reason(result, 0, sample),
         }
 
     def reply() -> list[bytes]:
@@ -64,6 +70,11 @@ async def generate(call: Call, body: GenerateBody) -> list[bytes]:
     return await call.built([result], reply)
 
 
+def _filters(options: dict[str, Any]) -> bool:
+    limited = options.get("top_k") or options.get("min_p") or options.get("top_p", 1) < 1
+    return bool(limited and options.get("temperature", 1))
+
+
 async def complete(call: Call, body: CompletionBody) -> list[bytes]:
     given = body.prompts()
     history = History() if body.echo else call.history  # an evaluation, which is not recorded
@@ -75,10 +86,8 @@ async def complete(call: Call, body: CompletionBody) -> list[bytes]:
     if not all(rows):
         raise RequestError("a prompt has no tokens")
     limit = {"max_tokens": call.service.defaults.get("max_tokens", COMPLETION_MAX_TOKENS)}
-    options, head = (
-        call.options(limit | body.options()),
-        header("cmpl", "text_completion", call.model),
-    )
+    options = call.options(limit | body.options())
+    head = header("cmpl", "text_completion", call.model)
 
     def echoed(row: int) -> str:
         if not body.echo:
@@ -122,7 +131,7 @@ async def complete(call: Call, body: CompletionBody) -> list[bytes]:
                 "index": index,
                 "text": echoed(row) + text,
                 "logprobs": text_logprobs(call.tokenizer, body, first, parts, encoded_list),
-                "finish_reason": result.finish_reasons[row][sample] if result else "length",
+                "finish_reason": finish_reason(result, row, sample) if result else "length",
                 "stop_reason": stop_reason,
                 "token_ids": tokens.ids if body.return_token_ids else None,
                 "prompt_token_ids": rows[row].tolist() if body.return_token_ids else None,

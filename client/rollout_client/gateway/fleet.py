@@ -19,14 +19,21 @@ class FleetView:
         self._roster = Roster(spool)
         self._lock = threading.Lock()
         self._statuses: list[WorkerStatus] = []
+        self._last_known: list[WorkerStatus] = []
         self._read_at = -math.inf
 
     def statuses(self) -> list[WorkerStatus]:
         with self._lock:
             if time.monotonic() - self._read_at > _FRESH_S:
                 self._statuses = [w.status for w in self._roster.look() if w.serving and w.status]
+                self._last_known = [s for s in self._statuses if s.engine] or self._last_known
                 self._read_at = time.monotonic()
             return self._statuses
+
+    def last_known(self) -> list[WorkerStatus]:
+        """Those whose engine has started. Between two workers, the last that there were."""
+        self.statuses()
+        return self._last_known
 
     def longest_context(self, of_the_model: int | None) -> int | None:
         """The most tokens that any worker could take, or None if that is unknown."""

@@ -64,6 +64,11 @@ class Policy:
         self.config = _text_config(stored_whole(self.weights.base or self.weights))
         self.context = _context(self.config)
 
+    @property
+    def key(self) -> str:
+        """Equal for two policies whose calls are served by the same weights."""
+        return self.run if self.follow and self.run else self.weights_id
+
     def successor(self, weights_dir: Path, *, follow: bool = False) -> "Policy":
         return Policy(self._client, weights_dir, self._trust_remote_code, self, follow)
 

@@ -23,7 +23,7 @@ from rollout_client.core.deadline import Deadline
 from rollout_client.core.submission import Submission
 from rollout_client.core.submitter import Submitter
 from rollout_client.gateway.policy import Policy
-from rollout_spool.errors import RolloutError
+from rollout_spool.errors import RequestError, RolloutError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import claims, progress
 from rollout_spool.records.result import Result
@@ -40,9 +40,10 @@ class CallRequest:
     request_id: str
     call: str  # the session's id, and the digest of the call as it came
     content: str  # the digest of its prompts and options
-    weights: str  # the digest of the id of its weights
+    weights: str  # the digest of the id of its weights, or of the run that it follows
     queued: "Future[Submission] | None" = None  # unless an earlier process queued it
     collected: Submission | None = None
+    saved: Result | None = None  # what it had when it was cut short
     expiry: asyncio.TimerHandle | None = field(default=None, repr=False)
 
 
@@ -73,9 +74,9 @@ class CallRequests:
         state = xxhash.xxh3_64(msgspec.json.encode((options, list(map(len, rows)))))
         for row in rows:
             state.update(row)
-        content, weights = state.hexdigest(), xxhash.xxh32_hexdigest(policy.weights_id.encode())
+        content, weights = state.hexdigest(), xxhash.xxh32_hexdigest(policy.key.encode())
         for left in self._left.get(call, ()):
-            if left.content == content and (retry or policy.follow or left.weights == weights):
+            if left.content == content and (retry or left.weights == weights):
                 return self._take(left)
         request_id = f"{new_request_id()}-{self._gateway_id}-{call}-{content}-{weights}"
         fields = dict(options, prompts=rows, weights_dir=policy.for_requests)
@@ -100,9 +101,26 @@ class CallRequests:
         finally:
             if watching:
                 watching.cancel()
-        result = await asyncio.to_thread(lambda: _with_lists(submission.result(None)))
+        try:
+            result = await asyncio.to_thread(lambda: _with_lists(submission.result(None)))
+        except RolloutError as error:
+            if request.saved and error.code == "cancelled":
+                return request.saved
+            raise
         request.collected = submission
         return result
+
+    async def cut_short(self, request: CallRequest) -> None:
+        """End it now. Its result is what has been saved, with None as each finish reason."""
+
+        def cancel() -> None:
+            with suppress(RequestError):  # it has ended by itself
+                submission = self._reopen(request)
+                request.saved = _with_lists(submission.partial())
+                submission.cancel()
+
+        if request.saved is None:
+            await asyncio.to_thread(cancel)
 
     def _reopen(self, request: CallRequest) -> Submission:
         if request.queued:

@@ -66,11 +66,8 @@ class _SamplingEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, service = Request(scope, receive), self.routes.service
-        session, headers, limit = (
-            self.routes.caller(request),
-            request.headers,
-            service.max_body_bytes,
-        )
+        session, headers = self.routes.caller(request), request.headers
+        limit = service.max_body_bytes
         size = min(int(headers.get("content-length", limit)), limit)
         async with service.memory.held.taking(memory.PER_CALL + size * memory.PER_BODY_BYTE):
             data = await read_body(request, limit)
@@ -119,7 +116,8 @@ class _SamplingEndpoint:
             async with self.routes.admitted(call, body):
                 rest = await self.serve(call, body)
             whole = Answer([*answer.pieces, *rest], answer.media_type)
-            await session.record(name, call.nodes, whole, [r.request_id for r in call.requests])
+            ended = [node for node in call.nodes if node.turn.finish_reason]  # and not aborted
+            await session.record(name, ended, whole, [r.request_id for r in call.requests])
         except BaseException as error:
             if not session.closed and _may_be_tried_again(error):
                 service.requests.leave(call.requests)
@@ -162,6 +160,9 @@ class Routes:
             ("GET", "/weights", self.weights),
             ("PUT", "/weights", self.move_to_weights),
         ]
+
+    def close(self) -> None:
+        """Called once the server has stopped."""
 
     def caller(self, request: Request) -> SessionState:
         return self._key_holder(request)

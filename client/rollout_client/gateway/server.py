@@ -2,11 +2,13 @@
 
 import asyncio
 import importlib.util
+import logging
 import os
 import socket
 import threading
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, Self
 
 from rollout_client.agents.parse import response_template
@@ -19,10 +21,13 @@ from rollout_client.gateway.requests import CallRequests
 from rollout_client.gateway.service import Service
 from rollout_client.gateway.sessions import Session, Sessions, SessionState, digest, new_key
 from rollout_client.gateway.store import GatewayStore
+from rollout_client.gateway.vllm_admin.access import Access
 from rollout_spool.checkpoints import weights
 from rollout_spool.errors import SetupError, WeightsError
 from rollout_spool.fs.layout import Spool, spool_errors
 from rollout_spool.records import request
+
+_log = logging.getLogger(__name__)
 
 MAX_SESSIONS = 10_000
 MAX_SESSION_BYTES = 64 * 2**20
@@ -35,7 +40,7 @@ _EXTRA = ("httptools", "jinja2", "starlette", "transformers", "uvicorn")
 _DEFAULTS = {
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
     *("presence_penalty", "frequency_penalty", "stop", "stop_token_ids", "chat_template_kwargs"),
-    *("logit_bias", "follow", "priority", "deadline_s", "return_routed_experts"),
+    *("logit_bias", "follow", "keep_kv", "priority", "deadline_s", "return_routed_experts"),
 }
 
 
@@ -46,6 +51,9 @@ class Gateway:
     chat template that rewrites earlier turns starts a new episode, as in `Episode.add_or_fork`.
     With a `name`, it keeps its weights and sessions in the spool, and goes on from what an earlier
     gateway of that name has left, unless `fresh`.
+
+    With `vllm_admin`, it also answers vLLM's admin routes, for weights under that folder alone. On
+    loopback it then needs no key, unless `api_key` is given. With `allow_keyless` it never does.
     """
 
     def __init__(
@@ -67,6 +75,8 @@ class Gateway:
         retry_wait_s: float = RETRY_WAIT_S,
         name: str | None = None,
         fresh: bool = False,
+        vllm_admin: Path | None = None,
+        allow_keyless: bool = False,
     ) -> None:
         if absent := [each for each in _EXTRA if not importlib.util.find_spec(each)]:
             raise SetupError(f"the gateway needs {absent[0]}; install rollout-spool[gateway]")
@@ -76,10 +86,13 @@ class Gateway:
             raise SetupError("the gateway's limits must each be at least 1")
         if not retry_wait_s >= 0:
             raise SetupError("`retry_wait_s` must be 0 or more")
+        if allow_keyless and vllm_admin is None:
+            raise SetupError("`allow_keyless` is for the trainers of `vllm_admin`; set that too")
         defaults = _checked(defaults or {})
         self._address = host, port
         self._url: str | None = None
         self._api_key = api_key or new_key()
+        self._access = partial(Access, key_was_given=bool(api_key), allow_keyless=allow_keyless)
         with ExitStack() as stack:
             store = stack.enter_context(GatewayStore(Spool(client.spool), name, fresh))
             policy = _first_policy(client, store, weights_dir, trust_remote_code)
@@ -104,6 +117,12 @@ class Gateway:
                 unrecorded=SessionState(store.state.gateway_id * 2, None, store),
             )
             response_template(policy.tokenizer)  # it may import TRL, which is slow
+            self._served = None
+            if vllm_admin is not None:
+                from rollout_client.gateway.vllm_admin.models import ServedModels
+
+                folder, started_with = os.fspath(vllm_admin), os.fspath(weights_dir)
+                self._served = ServedModels(self._service, folder, started_with)
             self._closing = stack.pop_all()
 
     @property
@@ -152,6 +171,7 @@ class Gateway:
         import uvicorn
 
         from rollout_client.gateway.routes import Routes, build_app
+        from rollout_client.gateway.vllm_admin.routes import VllmRoutes
 
         service = self._service
         listener = self._closing.enter_context(self._listen())
@@ -159,8 +179,11 @@ class Gateway:
         service.store.change(port=port)
         with spool_errors(service.store.spool):
             earlier = service.requests.of_earlier_processes() if service.store.durable else []
+        self._routes = Routes(service)
+        if self._served:
+            self._routes = VllmRoutes(service, self._served, self._access(host))
         config = uvicorn.Config(
-            build_app(Routes(service), listener),
+            build_app(self._routes, listener),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -173,14 +196,9 @@ class Gateway:
         self._server = uvicorn.Server(config)
 
         async def serve() -> None:
-            loop, requests, sessions = (
-                asyncio.get_running_loop(),
-                service.requests,
-                service.sessions,
-            )
-            sessions.on_close = lambda closed: loop.call_soon_threadsafe(
-                requests.remove_left, closed
-            )
+            requests, sessions = service.requests, service.sessions
+            on_the_loop = asyncio.get_running_loop().call_soon_threadsafe
+            sessions.on_close = partial(on_the_loop, requests.remove_left)
             requests.remove(r for r in earlier if r.request_id in sessions.recorded_requests)
             requests.leave(r for r in earlier if r.request_id not in sessions.recorded_requests)
             sessions.recorded_requests.clear()
@@ -216,7 +234,10 @@ class Gateway:
                 service.requests.remove_left()
             service.requests.close()
             service.memory.close()
+            self._routes.close()
             service.policy.release()
+            if self._served:
+                self._served.close()
 
 
 def _first_policy(
@@ -232,6 +253,7 @@ def _first_policy(
         return policy
     try:
         location = location_of(state.weights, client.spool)
+        _log.warning("going on with the weights of its last run, %a; `fresh` starts anew", location)
         return Policy(client, location, trust_remote_code, follow=state.weights.follow)
     except WeightsError as error:
         raise store.unusable(f"cannot go on with its weights: {error.message}") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import secrets
 import threading
 import weakref
@@ -172,6 +173,11 @@ class Sessions:
 
 def new_key() -> str:
     return f"sk-{secrets.token_urlsafe(24)}"
+
+
+def could_be_ours(api_key: str) -> bool:
+    """Whether `new_key` could have made it. Trainers send a stand-in, such as EMPTY."""
+    return re.fullmatch(r"sk-[\w-]{32}", api_key) is not None
 
 
 def digest(api_key: str) -> str:

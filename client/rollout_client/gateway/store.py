@@ -43,6 +43,7 @@ class GatewayState(msgspec.Struct, frozen=True):
     key_digests: list[str] = []  # of the trainer's keys that it has made
     weights: SavedWeights | None = None  # once it has moved
     adapters: dict[str, SavedWeights] = {}
+    found: list[str] = []  # those of the adapters that no trainer loaded, oldest first
 
 
 @dataclass(frozen=True)

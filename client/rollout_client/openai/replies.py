@@ -45,6 +45,11 @@ def scored_tokens(result: Result, prompt: int, sample: int) -> ScoredTokens:
     return ScoredTokens(result.completions[prompt][sample], result.logprobs[prompt][sample], tops)
 
 
+def finish_reason(result: Result, prompt: int, sample: int) -> str:
+    """A sample has none if its request was cut short."""
+    return result.finish_reasons[prompt][sample] or "abort"
+
+
 def header(prefix: str, kind: str, model: str) -> dict[str, Any]:
     call_id = f"{prefix}-{secrets.token_hex(12)}"
     return {"id": call_id, "object": kind, "created": int(time.time()), "model": model}
@@ -64,9 +69,8 @@ def _spelling(tokenizer: Any, token_id: int) -> tuple[str, tuple[int, ...]]:
             return text, (int(match[1], 16),)
         if all(character in _BYTE_OF for character in piece):
             return text, tuple(_BYTE_OF[character] for character in piece)
-    if (
-        piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ") == f" {text}"
-    ):  # dropped from a text's start
+    # SentencePiece's decoder drops the space from a text's start.
+    if piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ") == f" {text}":
         text = f" {text}"
     return text, tuple(text.encode())
 
@@ -132,16 +136,13 @@ def reply_message(
         tokenizer,
         before,
         [*opening, *sampled],
-        stopped=result.finish_reasons[row][sample] != "length",
+        stopped=finish_reason(result, row, sample) == "stop",
         tools=body.tools,
         calls_allowed=bool(body.tools) and body.tool_choice != "none" and not cut,
     )
     last = "content" if message["content"] else "reasoning_content"
     if last in message:
-        ending, keep = (
-            decode(tokenizer, sampled[-1:], True),
-            body.include_stop_str_in_output,
-        )
+        ending, keep = decode(tokenizer, sampled[-1:], True), body.include_stop_str_in_output
         message[last] = cut_at_stop(message[last], ending, stop_reason, keep)
     if "tool_calls" in message and not body.parallel_tool_calls:
         message["tool_calls"] = message["tool_calls"][:1]
@@ -157,7 +158,7 @@ def chat_choice(
     message: Message,
     listed: Listing = list,
 ) -> dict[str, Any]:
-    as_ids, reason = body.return_tokens_as_token_ids, result.finish_reasons[row][sample]
+    as_ids, reason = body.return_tokens_as_token_ids, finish_reason(result, row, sample)
     return {
         "index": sample,
         "message": to_wire(message),

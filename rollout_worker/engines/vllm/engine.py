@@ -189,6 +189,9 @@ class VllmEngine(Engine):
         self.max_sequences = config.scheduler_config.max_num_seqs
         print(describe_config(config), file=sys.stderr)
 
+    def occupancy(self) -> tuple[int, int, float] | None:
+        return self._scheduling.occupancy() if self._llm else None
+
     def progress(self) -> dict[int, int]:
         return {key: len(running.sample.token_ids) for key, running in self._running.items()}
 

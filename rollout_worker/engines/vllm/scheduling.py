@@ -38,6 +38,13 @@ class Scheduling:
         finally:
             self._scheduler.set_pause_state(PauseState.UNPAUSED)
 
+    def occupancy(self) -> tuple[int, int, float] | None:
+        scheduler = self._scheduler
+        tokens = getattr(scheduler.cache_config, "kv_cache_size_tokens", None)
+        return (
+            (len(scheduler.running), tokens, scheduler.kv_cache_manager.usage) if tokens else None
+        )
+
     def is_decoding(self, request_id: str) -> bool:
         """Whether the cache holds all of its tokens but the one that it drew last."""
         request = self._scheduler.requests[request_id]

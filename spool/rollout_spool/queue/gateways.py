@@ -4,14 +4,35 @@
     gateway.json    its weights, its port and the digests of its keys
     <id>.session    the digest of an open session's key, and then a line for each of its calls
 
-The folder is a lease, which the gateway stamps while it runs.
+The folder is a lease, which the gateway stamps while it runs. Weights that trainers send it by
+vLLM's routes are published to runs whose names hold its id, and that end with it.
 """
 
 import re
 
+import msgspec
+
+from rollout_spool.fs.files import Folder
+
 LOCK_FILE = "gateway.lock"
 STATE_FILE = "gateway.json"
 SESSION_FILE = re.compile(r"([0-9a-f]{16})\.session")
+RUN = re.compile(r"gateway\.([0-9a-f]{8})(\.[0-9a-f]{16})?")  # its base's, or an adapter's
+
+
+class _State(msgspec.Struct):
+    gateway_id: str
+
+
+def run_name(gateway_id: str) -> str:
+    return f"gateway.{gateway_id}"
+
+
+def id_in(folder: Folder) -> str | None:
+    try:
+        return msgspec.json.decode(folder.read(STATE_FILE) or b"", type=_State).gateway_id
+    except msgspec.DecodeError:
+        return None
 
 
 def is_own_file(name: str) -> bool:

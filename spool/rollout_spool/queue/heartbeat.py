@@ -36,6 +36,14 @@ class HeldUp(msgspec.Struct, frozen=True):
     since: float | None = None  # the file server's time, less all that the first has waited
 
 
+class EngineLoad(msgspec.Struct, frozen=True):
+    """As of an engine's last step."""
+
+    running: int  # sequences in its batch
+    cache_tokens: int  # how many its KV cache has room for
+    cache_used: float  # the share of that which running sequences hold
+
+
 class RecentError(msgspec.Struct, frozen=True):
     request_id: str
     code: str
@@ -75,6 +83,7 @@ class WorkerStatus(msgspec.Struct, kw_only=True, frozen=True):
     logprobs: str | None = None  # its setting
     offered: str | None = None  # weights with which an idle peer may be given some of its work
     token_seconds: tuple[tuple[float, float], ...] = ()  # (sequences held, seconds for a token)
+    load: EngineLoad | None = None  # if its engine has a cache of a fixed size
     steps: int = 0
     tokens: int = 0
     served: int = 0

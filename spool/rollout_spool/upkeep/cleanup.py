@@ -70,6 +70,8 @@ def sweep(
     items = [item for kind in kinds for item in kind(spool)]
     with _reported(removals, "image", "of any request"):
         items += _images(spool, now)
+    with _reported(removals, "run", "of any gateway"):
+        items += _runs_of_gateways(spool)
     keep = sys.maxsize if keep_checkpoints is None else keep_checkpoints
     versions: list[_Item] = []
     with _reported(removals, "checkpoint", "of any run"):
@@ -209,6 +211,20 @@ def _gateways(spool: Spool) -> Iterator[_Item]:
                 size = sum(info.st_size for info in files.values())
                 remove = partial(_remove_folder, folder, stamp, files)
                 yield _Item("gateway", name, size, stamp, remove)
+
+
+def _runs_of_gateways(spool: Spool) -> Iterator[_Item]:
+    """Those whose gateway has left nothing to start again from. A live one stamps its pins."""
+    if not (runs := list(filter(None, map(gateways.RUN.fullmatch, spool.checkpoints.names())))):
+        return
+    kept = {gateways.id_in(spool.gateways / name) for name in spool.gateways.names()}
+    for run in (match[0] for match in runs if match[1] not in kept):
+        with ignoring_gone():
+            inside = _stats(folder := spool.checkpoints / run)
+            files = [info for name in inside for info in _files(folder / name).values()]
+            changed_at = max([folder.stamp(), *(info.st_mtime for info in inside.values())])
+            remove = partial(retention.remove_run, spool, run)
+            yield _Item("run", run, sum(info.st_size for info in files), changed_at, remove)
 
 
 def _parts(spool: Spool, request_id: str) -> list[tickets.RequestSummary]:

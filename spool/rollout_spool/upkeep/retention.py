@@ -73,6 +73,7 @@ def prune(
     older_than_s: float = 0.0,
     dry_run: bool = False,
     delete: Callable[[list[Folder]], None] = delete,
+    newest_too: bool = False,
 ) -> list[Folder]:
     """Remove all but the last `keep` versions of a run, or of each. Returns what was removed.
 
@@ -83,7 +84,8 @@ def prune(
         folder = spool.checkpoints / name
         abandoned += [*_abandoned(folder, now), *pins.lapsed(folder, now)]
         versions = [Version(name, number) for number in versions_in(folder.names())]
-        for version in [v for v in versions if _is_published(v.folder(spool))][: -max(1, keep)]:
+        published = [version for version in versions if _is_published(version.folder(spool))]
+        for version in published if newest_too else published[: -max(1, keep)]:
             with ignoring_gone():
                 if not older_than_s or now - version.folder(spool).stamp() > older_than_s:
                     tombstone_name = f"doomed.{version_name(version.number)}.{nonce()}"
@@ -95,6 +97,13 @@ def prune(
     finally:
         if not dry_run and (abandoned or tombstones):
             delete([*tombstones.values(), *abandoned])
+
+
+def remove_run(spool: Spool, run: str) -> bool:
+    """For a run that nobody will publish to again. False means that a version is still needed."""
+    prune(spool, 0, run=run, newest_too=True)
+    (folder := spool.checkpoints / run).remove_if_empty()
+    return not folder.names()
 
 
 def _is_published(folder: Folder) -> bool:
