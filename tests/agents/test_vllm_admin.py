@@ -193,7 +193,7 @@ def test_adapters_by_name_beside_the_base_and_over_its_next_weights(client, tmp_
             trainer.post("/v1/unload_lora_adapter", lora_name=name)
         assert len(runs(client)) == 1
 
-        adapted(base, 1, "another/model").save_pretrained(tmp_path / "out/foreign")
+        adapted(base, 1, "/another/model").save_pretrained(tmp_path / "out/foreign")
         for name, status in ("loaded", 404), ("foreign", 400):
             reply = trainer.http.post("/v1/completions", json={"model": name, "prompt": PROMPT})
             assert reply.status_code == status

@@ -17,11 +17,12 @@ from rollout_client.openai.errors import HttpError
 from rollout_spool.queue import claims
 from tests import scripted
 from tests.agents.templates import tokenizer_for
-from tests.agents.test_guards import CHAT, COMPLETE, HELLO, failure, send
+from tests.agents.test_guards import CHAT, COMPLETE, failure, send
 from tests.agents.test_streams import Stage
 from tests.support import Site, plant_worker, until
 
 LOAD, UPDATE = "/v1/load_lora_adapter", "/update_weights"
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 
 
 @pytest.fixture(scope="module")
@@ -183,7 +184,7 @@ def running(site, gateway, pool):
     """A chat whose first word has been saved."""
     until(lambda: not site.files())
     site.say("Once")
-    call = pool.submit(send, gateway, gateway.api_key, CHAT, HELLO | {"max_tokens": 99})
+    call = pool.submit(send, gateway, gateway.api_key, CHAT, HELLO)
 
     (request_id,) = until(lambda: claims.all_ids(site.spool))
     until(lambda: site.client.partial(request_id).completions[0][0])
