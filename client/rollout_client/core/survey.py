@@ -1,6 +1,6 @@
 """Where some requests are, and what they wait for. It only reads the spool."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Literal
 
@@ -58,7 +58,7 @@ class Survey:
         """One pass for them all. It misses a request that is handed back meanwhile."""
         left = set(request_ids)
         self.places |= dict.fromkeys(left)
-        for files in self._listings():
+        for files in claims.listings(self._spool):
             self.looks += 1
             for file in files:
                 if file.request_id in left:
@@ -91,16 +91,6 @@ class Survey:
             waits_for=waits_for,
             why=why,
         )
-
-    def _listings(self) -> Iterator[list[RequestFile]]:
-        """In the order in which files move."""
-        spool = self._spool
-        yield [claims.waiting(spool, name) for name in spool.ids(spool.requests.names())]
-        for worker_id in self._holders:
-            yield claims.held_by(spool, worker_id)
-        yield claims.listed_in(spool.settling, [*claims.undelivered(spool)])
-        ended = spool.ids(spool.results.names())
-        yield [RequestFile(name, spool.results, spool.file_name(name)) for name in ended]
 
     def _holder(self, file: RequestFile) -> str | None:
         return (
