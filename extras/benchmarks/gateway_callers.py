@@ -41,7 +41,9 @@ class Agent:
         )
         self._writer.write(head.encode() + body)
         answer = await self._reader.readuntil(b"\r\n\r\n")
-        content = await self._reader.readexactly(int(answer.split(b"content-length:")[1].split()[0]))
+        content = await self._reader.readexactly(
+            int(answer.split(b"content-length:")[1].split()[0])
+        )
         assert answer.split()[1] == b"200", content
         return content
 
@@ -63,7 +65,10 @@ def added_ms(url: str, key: str, spool: str, weights: str, tokens: int, count: i
                 prompt = (await agent.take_turn(return_token_ids=True))["prompt_token_ids"]
             del agent.messages[-2:]
             for turn in range(count):
-                calls = [(1, agent.post(agent.body()[1])), (-1, direct.generate([prompt], **options))]
+                calls = [
+                    (1, agent.post(agent.body()[1])),
+                    (-1, direct.generate([prompt], **options)),
+                ]
                 added.append(0.0)
                 for sign, call in reversed(calls) if turn % 2 else calls:
                     began = time.perf_counter()

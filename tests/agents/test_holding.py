@@ -126,6 +126,17 @@ def test_calls_wait_for_memory_and_the_trainers_routes_do_not(site):
         assert [call.result().status_code for call in calls] == [200] * 5
 
 
+def test_a_body_in_chunks_holds_no_more_memory_than_it_turned_out_to_need(site):
+    body, order, gate = gated(site, "chunks")
+    with Gateway(site.client, weights_dir=site.a) as gateway, ThreadPoolExecutor(20) as pool:
+        arguments = send, gateway, gateway.api_key, COMPLETE
+        chunks = [iter([json.dumps(body).encode()]) for _ in range(20)]
+        calls = [pool.submit(*arguments, content=content) for content in chunks]
+        site.until_running(order, times=20)
+        gate.touch()
+        assert all(call.result().is_success for call in calls)
+
+
 def test_the_command_goes_on_after_kill_9(site, tmp_path):
     first, second = (site.client.publish(checkpoint(tmp_path / n, int(n))) for n in "12")
     (body, order, gate), (unwanted, _, _) = gated(site, "restart"), gated(site, "unwanted")

@@ -22,8 +22,12 @@ from rollout_spool.upkeep.retention import Version
 
 
 class Submitter:
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
+    def __init__(self, spool: Spool, *, durable: bool = True, pinned: bool = False) -> None:
+        """Unless `durable`, a request with no id of its caller's may be lost in a power cut.
+
+        With `pinned`, the caller promises that it holds a pin on each request's weights.
+        """
+        self._spool, self._durable, self._pinned = spool, durable, pinned
 
     def submit(
         self,
@@ -54,13 +58,15 @@ class Submitter:
             parts = build_request.split(whole, request_id, count, spread=spread)
             if given_id is None and len(parts) == 1:
                 summary, data = _file(request_id, whole, step)
-                self._spool.put(self._spool.requests, self._spool.file_name(request_id), data)
+                name = self._spool.file_name(request_id)
+                self._spool.put(self._spool.requests, name, data, sync=self._durable)
                 submission.summaries[self._spool.real_root].add(self._spool, summary)
             else:
                 files = [partial(_file, *part, step) for part in parts.items()]
                 unsplit = whole.encode if search and given_id is not None else None
                 tickets.issue(self._spool, request_id, whole.digest(), files, unsplit=unsplit)
-            self._protect_weights(whole.outline, known, request_id)
+            if not self._pinned:
+                self._protect_weights(whole.outline, known, request_id)
             attachments.renew_if_slow()
         return request_id
 

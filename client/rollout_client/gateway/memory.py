@@ -24,6 +24,10 @@ _LIGHT = 20_000 * PER_TEXT_BYTE  # work that takes less is over in a few millise
 T = TypeVar("T")
 
 
+def of_call(body_bytes: int) -> int:
+    return PER_CALL + body_bytes * PER_BODY_BYTE
+
+
 class Budget:
     """A semaphore of bytes, for one event loop. A small taker does not wait behind a large one."""
 
@@ -33,8 +37,15 @@ class Budget:
         self._waiting: dict[asyncio.Future[None], int] = {}
 
     @asynccontextmanager
-    async def taking(self, size: int) -> AsyncIterator[None]:
-        """What is larger than the whole waits until it is alone."""
+    async def taking(self, size: int) -> AsyncIterator[Callable[[int], None]]:
+        """What is larger than the whole waits until it is alone. Yields a way to keep less."""
+
+        def keep(less: int) -> None:
+            nonlocal size
+            if less < size:
+                self._give_back(size - less)
+                size = less
+
         size = min(size, self.size)
         if self.used + size <= self.size:
             self.used += size
@@ -47,7 +58,7 @@ class Budget:
                     self._give_back(size)
                 raise
         try:
-            yield
+            yield keep
         finally:
             self._give_back(size)
 

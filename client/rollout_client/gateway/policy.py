@@ -38,7 +38,7 @@ class Policy:
         self.weights_dir: Path = weights_dir if isinstance(weights_dir, Published) else location
         pins = ExitStack()
         self.release = weakref.finalize(self, pins.close)
-        if retention.version_at(spool, location):
+        if retention.version_under(spool, location):
             pins.enter_context(client.pin(location))
         self.weights = weights.identify(location, client.spool)
         self.weights_id = self.weights.weights_id

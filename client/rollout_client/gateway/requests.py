@@ -23,8 +23,8 @@ from rollout_client.core.deadline import Deadline
 from rollout_client.core.submission import Submission
 from rollout_client.core.submitter import Submitter
 from rollout_client.gateway.policy import Policy
+from rollout_client.gateway.store import GatewayStore
 from rollout_spool.errors import RequestError, RolloutError
-from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import claims, progress
 from rollout_spool.records.result import Result
 
@@ -50,10 +50,11 @@ class CallRequest:
 class CallRequests:
     """For the server's event loop alone, once that runs."""
 
-    def __init__(self, client: RolloutClient, gateway_id: str, retry_wait_s: float) -> None:
-        self._client, self._gateway_id, self._retry_wait_s = client, gateway_id, retry_wait_s
-        self._spool = Spool(client.spool, create=False)
-        self._submitter = Submitter(self._spool)
+    def __init__(self, client: RolloutClient, store: GatewayStore, retry_wait_s: float) -> None:
+        self._client, self._retry_wait_s = client, retry_wait_s
+        self._spool, self._gateway_id = store.spool, store.state.gateway_id
+        # If the gateway keeps nothing, nobody can come for a request after a power cut.
+        self._submitter = Submitter(self._spool, durable=store.durable, pinned=True)
         self._left: dict[str, list[CallRequest]] = {}  # by call: those that have no caller
         self._submitting = ThreadPoolExecutor(4, "gateway-submit")
         self._removing = ThreadPoolExecutor(1, "gateway-remove")
@@ -79,9 +80,9 @@ class CallRequests:
             if left.content == content and (retry or left.weights == weights):
                 return self._take(left)
         request_id = f"{new_request_id()}-{self._gateway_id}-{call}-{content}-{weights}"
-        fields = dict(options, prompts=rows, weights_dir=policy.for_requests)
 
-        def submit() -> Submission:
+        def submit() -> Submission:  # this holds the policy, and so its pin, even if the call ends
+            fields = dict(options, prompts=rows, weights_dir=policy.for_requests)
             self._submitter.submit(fields, None, split=True, fresh_id=request_id)
             return Submission(self._spool, request_id)
 

@@ -69,8 +69,9 @@ class _SamplingEndpoint:
         session, headers = self.routes.caller(request), request.headers
         limit = service.max_body_bytes
         size = min(int(headers.get("content-length", limit)), limit)
-        async with service.memory.held.taking(memory.PER_CALL + size * memory.PER_BODY_BYTE):
+        async with service.memory.held.taking(memory.of_call(size)) as keep:
             data = await read_body(request, limit)
+            keep(memory.of_call(len(data)))  # a body that came in chunks did not tell its size
             idempotency_key = headers.get("idempotency-key", "")
             # OpenAI's and Anthropic's clients number their tries.
             retry = bool(idempotency_key) or headers.get("x-stainless-retry-count", "0") != "0"

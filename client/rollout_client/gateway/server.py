@@ -112,7 +112,7 @@ class Gateway:
                 max_session_bytes=max_session_bytes,
                 memory=Memory(max_memory_bytes),
                 fleet=FleetView(store.spool),
-                requests=CallRequests(client, store.state.gateway_id, retry_wait_s),
+                requests=CallRequests(client, store, retry_wait_s),
                 sessions=Sessions(max_sessions, store),
                 unrecorded=SessionState(store.state.gateway_id * 2, None, store),
             )
