@@ -1,16 +1,11 @@
 """`rollout-spool gateway` in a process of its own, under limits, and without torch."""
 
 import json
-import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx2
-
-from tests import processes
 
 _PROGRAM = """
 import resource, sys
@@ -36,26 +31,6 @@ class Served:
     def kill(self):
         self.process.kill()
         self.process.wait()
-
-
-def kill_in_a_call(worker, spool):
-    """Kill a worker at a moment when it holds a request. Returns that request's file."""
-    claims = Path(spool, "claimed", worker.worker_id)
-
-    def caught():
-        if any(claims.iterdir()):
-            processes.send(worker, signal.SIGSTOP)
-            if held := list(claims.iterdir()):
-                return held[0]
-            processes.send(worker, signal.SIGCONT)
-        return None
-
-    deadline = time.monotonic() + 400
-    while not (file := caught()):
-        assert time.monotonic() < deadline, "the worker got no request"
-        time.sleep(0.001)
-    processes.send(worker, signal.SIGKILL)
-    return file
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """Trainers that were written for `vllm serve`, unmodified, while a worker is killed."""
 
+import copy
 import json
 import os
-import re
+import signal
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,13 +15,14 @@ import httpx2
 import pytest
 import torch
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from transformers import TrainerCallback
 from trl import AsyncGRPOConfig, AsyncGRPOTrainer
 
 from rollout_spool.fs.layout import Spool
 from tests import models, processes
 from tests import small_models as small
-from tests.agents.command import kill_in_a_call, serving
+from tests.agents.command import serving
 from tests.agents.test_clients import NO_TELEMETRY
 from tests.client.test_trl_async import assert_on_policy
 from tests.client.trl_async_run import logs_of, reward, without_a_gpu
@@ -27,6 +30,16 @@ from tests.models import TOLERANCE
 from tests.support import BIN, REPO, missing, until
 
 pytestmark = pytest.mark.model
+
+
+def kill_if_in_a_call(worker, spool):
+    claims = Path(spool, "claimed", worker.worker_id)
+    if not any(claims.iterdir()):
+        return False
+    processes.send(worker, signal.SIGSTOP)
+    caught = any(claims.iterdir())
+    processes.send(worker, signal.SIGKILL if caught else signal.SIGCONT)
+    return caught
 
 
 @contextmanager
@@ -41,9 +54,10 @@ def preempted(spool, when, engine="transformers", **settings):
 
         def replace(worker):
             until(lambda: when() or ended, 500)
-            if not ended:
-                kill_in_a_call(worker, spool)
-                return start()
+            while not ended:
+                if kill_if_in_a_call(worker, spool):
+                    return start()
+                time.sleep(0.001)
             return None
 
         ended = False
@@ -53,6 +67,43 @@ def preempted(spool, when, engine="transformers", **settings):
         finally:
             ended = True
         assert second.result()
+
+
+class Onlooker(TrainerCallback):
+    """Keeps each version of a trainer's weights, and each sample that reaches the trainer."""
+
+    def __init__(self, trainer):
+        self.versions, self.samples, self._queue = {}, [], trainer.rollout_queue
+        self.qsize, trainer.rollout_queue = self._queue.qsize, self
+        trainer.add_callback(self)
+
+    def get(self, timeout):
+        self.samples.append(sample := self._queue.get(timeout=timeout))
+        return sample
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.versions[state.global_step + 1] = copy.deepcopy(get_peft_model_state_dict(model))
+
+    on_train_begin = on_step_end
+
+    def source(self, sample, reference, temperature):
+        """The version whose forward pass gives this sample's logprobs."""
+        ids, drawn = sample.input_ids.tolist(), sample.completion_mask.astype(bool)
+        prompt, completion = ids[: drawn.argmax()], ids[drawn.argmax() :]
+        kept = torch.tensor(sample.sampling_mask).split(sample.sampling_mask_counts[drawn].tolist())
+        gaps = {}
+        for version, state in self.versions.items():
+            set_peft_model_state_dict(reference, state)
+            logits = models.logits_of(reference, prompt, completion) / temperature
+            rows = zip(logits, completion, kept, strict=True)
+            true = [
+                row[i] - (row[some] if len(some) else row).logsumexp(0) for row, i, some in rows
+            ]
+            gaps[version] = (
+                (torch.stack(true) - torch.tensor(sample.old_log_probs[drawn])).abs().max()
+            )
+        assert min(gaps.values()) < TOLERANCE
+        return min(gaps, key=gaps.get)
 
 
 @pytest.mark.parametrize(
@@ -87,19 +138,19 @@ def test_trls_own_asynchronous_trainer_with_lora(tmp_path, engine, filters):
         )
         lora = LoraConfig(target_modules="all-linear")
         data = Dataset.from_dict({"prompt": chats})
-        (trainer := AsyncGRPOTrainer(str(model), reward, args, data, peft_config=lora)).train()
-        metrics = httpx2.get(f"{served.url}/metrics").text
+        trainer = AsyncGRPOTrainer(str(model), reward, args, data, peft_config=lora)
+        onlooker = Onlooker(trainer)
+        trainer.train()
     assert trainer.args.token_budget == 60
-    assert_on_policy(logs := logs_of(trainer), [1, 2, 3, 4])
+    # TRL fetches each later batch a step ahead, so only the first has a ratio of 1.
+    assert_on_policy((logs := logs_of(trainer))[:1], [1])
+    reference = get_peft_model(models.load(model), lora)
+    pairs = [(s.model_version, onlooker.source(s, reference, 0.7)) for s in onlooker.samples]
+    assert all(source >= named for named, source in pairs)
+    assert {(1, 1), (2, 2), (3, 3), (4, 4)} <= set(pairs)
     assert not any(entry.get("rollout/vllm_retry_count") for entry in logs)
     if filters:
         assert logs[0]["sampling/sampler_mass"] == pytest.approx(1, abs=1e-4)
-    if engine == "vllm":  # by TRL's own pattern
-        (size,) = re.findall(
-            r'^vllm:cache_config_info\{.*kv_cache_size_tokens="(\d+)"', metrics, re.M
-        )
-        # A token has keys and values in 2 layers, of 2 heads with 32 floats.
-        assert int(size) <= models.CPU_CACHE["kv_cache_memory_bytes"] // 1024 < 3 * int(size)
 
 
 @pytest.mark.wide

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from rollout_client import RolloutClient
 from rollout_client.gateway import Gateway
 from rollout_client.gateway.vllm_admin import models as served_models
 from rollout_spool.checkpoints import manifest
@@ -120,7 +122,7 @@ def in_flight(client, trainer, name=None):
         call = pool.submit(trainer.sample, name, **ENDLESS)
         try:
             before = until(lambda: (now := status()).requests_held and now).tokens
-            until(lambda: status().tokens > before)
+            until(lambda: status().tokens > before, 300)
             yield call
             until(call.done)
         finally:
@@ -145,8 +147,30 @@ def test_prime_rls_calls_with_whole_checkpoints(client, tmp_path):
 
 
 def test_a_call_in_flight_goes_on_with_the_new_weights(client, tmp_path):
+    update_under_a_call(client, tmp_path)
+
+
+@pytest.mark.wide
+@pytest.mark.vllm
+def test_vllm_does_so_too_and_tells_of_its_cache(tmp_path):
+    with models.real_worker(tmp_path / "spool", "vllm"):
+        metrics = update_under_a_call(RolloutClient(tmp_path / "spool"), tmp_path)
+
+    def figure(pattern):  # as TRL reads them
+        return max(map(float, re.findall(f"^vllm:{pattern}", metrics, re.MULTILINE)))
+
+    size = figure(r'cache_config_info\{.*kv_cache_size_tokens="(\d+)"')
+    # A token has keys and values in 2 layers, of 2 heads with 32 floats each.
+    assert size == pytest.approx(models.CPU_CACHE["kv_cache_memory_bytes"] / 1024, rel=0.01)
+    assert 0 < size * figure(r"kv_cache_usage_perc\{.*\} (\S+)") < ENDLESS["max_tokens"]
+    assert figure(r"num_requests_running\{.*\} (\S+)") == 1
+
+
+def update_under_a_call(client, tmp_path):
+    """Returns the metrics from while the call ran."""
     with standing_in(client, tmp_path, endless({5: 0.5, 6: 0.5})) as (_, trainer):
         with in_flight(client, trainer) as call:
+            metrics = trainer.http.get("/metrics").text
             trainer.broadcast(endless({3: 0.75, 7: 0.25}), tmp_path / "out/step_1")
         token_ids, logprobs = drawn(call.result())
     odds = {5: 0.5, 6: 0.5, 3: 0.75, 7: 0.25}
@@ -155,6 +179,7 @@ def test_a_call_in_flight_goes_on_with_the_new_weights(client, tmp_path):
     assert torch.tensor(logprobs).exp().tolist() == pytest.approx(
         [odds[token] for token in token_ids], abs=TOLERANCE
     )
+    return metrics
 
 
 def test_an_adapter_loaded_in_place_takes_over_its_calls_in_flight(client, tmp_path):
