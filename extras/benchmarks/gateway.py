@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import psutil
 from transformers import AutoTokenizer
@@ -50,6 +51,11 @@ def gateway(setup: Setup) -> Iterator[Figure]:
         times = statistics.median(long) / statistics.median(short)
         yield Figure("Gateway: 30,000 tokens / 3,000", "x", [times], at_most=3)
         yield from _crowds(setup, served, callers)
+        beside = partial(
+            callers.submit, gateway_callers.longest_wait_ms, served.url, served.api_key
+        )
+        waits = [beside().result() for _ in range(setup.repeats)]
+        yield Figure("Gateway: longest wait beside a reply of 690,000 logprobs", "ms", waits)
 
 
 def _crowds(setup: Setup, served: Gateway, callers: Executor) -> Iterator[Figure]:

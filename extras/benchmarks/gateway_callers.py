@@ -35,8 +35,11 @@ class Agent:
         return question, msgspec.json.encode(_OPTIONS | messages | options)
 
     async def post(self, body: bytes) -> bytes:
+        return await self.send("POST /v1/chat/completions", body)
+
+    async def send(self, route: str, body: bytes = b"") -> bytes:
         head = (
-            f"POST /v1/chat/completions HTTP/1.1\r\nHost: {self._address.netloc}\r\n"
+            f"{route} HTTP/1.1\r\nHost: {self._address.netloc}\r\n"
             f"Authorization: Bearer {self._key}\r\nContent-Length: {len(body)}\r\n\r\n"
         )
         self._writer.write(head.encode() + body)
@@ -75,6 +78,24 @@ def added_ms(url: str, key: str, spool: str, weights: str, tokens: int, count: i
                     await call
                     added[-1] += sign * 1000 * (time.perf_counter() - began)
         return added
+
+    return asyncio.run(measure())
+
+
+def longest_wait_ms(url: str, key: str) -> float:
+    """Of the calls to /health while another caller gets 8 x 4,096 tokens x 20 logprobs."""
+
+    async def measure() -> float:
+        async with Agent(url, key) as large, Agent(url, key) as other:
+            _, body = large.body(n=8, max_tokens=4096, logprobs=True, top_logprobs=20)
+            call, longest = asyncio.create_task(large.post(body)), 0.0
+            while not call.done():
+                began = time.perf_counter()
+                await other.send("GET /health")
+                longest = max(longest, time.perf_counter() - began)
+                await asyncio.sleep(0.01)
+            await call
+        return 1000 * longest
 
     return asyncio.run(measure())
 
