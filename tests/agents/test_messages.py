@@ -85,7 +85,7 @@ def test_data_reaches_a_template_that_takes_it():
 @pytest.fixture(scope="module")
 def workers(tmp_path_factory):
     tokenizer_for("qwen3").save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
-    return Tokenizer(str(folder), trusted=False)
+    return Tokenizer(str(folder), trust_remote_code=False)
 
 
 def test_a_worker_reads_text_parts(workers):

@@ -25,7 +25,7 @@ from tests import small_models as small
 from tests.agents.command import serving
 from tests.models import TOLERANCE
 from tests.ops.support import age
-from tests.support import until
+from tests.support import SMOLLM, until
 
 pytestmark = pytest.mark.model
 
@@ -242,6 +242,16 @@ def test_it_starts_on_any_kind_of_weights(client, tmp_path, kind):
         assert trainer.gap(lora, "lora") < TOLERANCE
         trainer.broadcast(new := tiny(2), tmp_path / "step_1")
         assert trainer.gap(new) < TOLERANCE
+
+
+@pytest.mark.wide
+@pytest.mark.hub
+def test_it_starts_on_a_model_from_the_hub(client, tmp_path):
+    with Gateway(client, weights_dir=SMOLLM, vllm_admin=tmp_path) as gateway:
+        trainer, model = Trainer(gateway.url, SMOLLM), models.load(SMOLLM)
+        assert trainer.gap(model) < TOLERANCE
+        adapted(model, 1, SMOLLM).save_pretrained(tmp_path / "lora")
+        assert trainer.gap(adapted(model, 1), "lora") < TOLERANCE
 
 
 def test_a_filtered_sample_comes_with_the_ids_that_it_was_drawn_from(client, tmp_path):

@@ -10,8 +10,9 @@ from rollout_client import Episode
 from rollout_client.agents.parse import parse_reply
 from rollout_client.openai.messages import from_wire
 from rollout_client.openai.replies import ScoredTokens, chat_logprobs
+from rollout_spool.prompts import tokenizing
 from rollout_spool.prompts.chat import render
-from tests.agents.templates import TOOLS, tokenizer_for
+from tests.agents.templates import TOOLS, byte_tokenizer, tokenizer_for
 
 ASK = [{"role": "user", "content": "Is it warm?"}]
 GLM = "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>{}</arg_value>\n</tool_call>"
@@ -64,6 +65,27 @@ def test_arguments_that_were_logged_as_json_text_make_the_same_prompt_by_every_r
     assert render(tokenizer, logged, {}) == right  # as a worker does, for `generate` and `batch`
     assert render(tokenizer, list(map(from_wire, logged)), {}) == right
     assert tokenizer.decode(Episode.start(tokenizer, logged).token_ids) == right
+
+
+def test_the_quick_way_to_token_ids_is_taken_only_where_it_gives_the_same(monkeypatch):
+    text, tokenizer = "<|im_start|>café 🌧", byte_tokenizer("<|im_start|>")
+    right = tokenizer.encode(text)
+    tokenizer(text, truncation=True, max_length=2)  # which stays set in the backend
+    assert tokenizing.token_ids(tokenizer, text, True) == right
+    tokenizer.split_special_tokens = True
+    assert tokenizing.token_ids(tokenizer, text, True) == tokenizer.encode(text) != right
+    tokenizer.split_special_tokens = False
+    assert tokenizing.token_ids(tokenizer, text, True) == right
+    with monkeypatch.context() as patch:  # this fails if transformers renames its method
+        patch.setattr(tokenizer, "set_truncation_and_padding", None)
+        assert tokenizing.token_ids(tokenizer, text, True) == right
+
+    class Own(type(tokenizer)):
+        def _encode_plus(self, text, **options):
+            return super()._encode_plus(text.upper(), **options)
+
+    tokenizer.__class__ = Own
+    assert tokenizing.token_ids(tokenizer, "a", True) == tokenizer.encode("A")
 
 
 def falling_back_to_bytes():

@@ -1,5 +1,6 @@
 """The `rollout-spool gateway` command."""
 
+import gc
 import hashlib
 import json
 import math
@@ -115,6 +116,9 @@ def gateway(
         location = weights.locate(os.path.expanduser(weights_dir), os.getcwd())
         settings = location, host, port, model, vllm_admin and os.path.abspath(vllm_admin)
         served = make(name=name) if name else _named_after(make, *settings)
+        # Python's collector would walk transformers, and each call in flight, again and again.
+        gc.freeze()
+        gc.set_threshold(20_000)
         stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())

@@ -7,6 +7,7 @@ runs on, and a retry finds it. One that nobody comes back for is cancelled.
 import asyncio
 import logging
 import re
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -24,7 +25,7 @@ from rollout_client.core.submission import Submission
 from rollout_client.core.submitter import Submitter
 from rollout_client.gateway.policy import Policy
 from rollout_client.gateway.store import GatewayStore
-from rollout_spool.errors import RequestError, RolloutError
+from rollout_spool.errors import RolloutError
 from rollout_spool.queue import claims, progress
 from rollout_spool.records.result import Result
 
@@ -56,6 +57,8 @@ class CallRequests:
         # If the gateway keeps nothing, nobody can come for a request after a power cut.
         self._submitter = Submitter(self._spool, durable=store.durable, pinned=True)
         self._left: dict[str, list[CallRequest]] = {}  # by call: those that have no caller
+        self._unwanted: deque[CallRequest] = deque()
+        self._removal_is_due = False
         self._submitting = ThreadPoolExecutor(4, "gateway-submit")
         self._removing = ThreadPoolExecutor(1, "gateway-remove")
         self._looking = ThreadPoolExecutor(1, "gateway-streams")
@@ -115,7 +118,7 @@ class CallRequests:
         """End it now. Its result is what has been saved, with None as each finish reason."""
 
         def cancel() -> None:
-            with suppress(RequestError):  # it has ended by itself
+            with suppress(RolloutError):  # it has ended by itself
                 submission = self._reopen(request)
                 request.saved = _with_lists(submission.partial())
                 submission.cancel()
@@ -155,8 +158,10 @@ class CallRequests:
 
     def remove(self, requests: Iterable[CallRequest]) -> None:
         """In the background, cancelling any that has not ended."""
-        for request in requests:
-            self._removing.submit(self._remove, request)
+        self._unwanted += requests
+        if not self._removal_is_due:  # one job does all that come before it starts
+            self._removal_is_due = True
+            self._removing.submit(self._remove_unwanted)
 
     def remove_left(self, session_id: str = "") -> None:
         """Those of one session, or all."""
@@ -178,6 +183,11 @@ class CallRequests:
         if not self._left[request.call]:
             del self._left[request.call]
         return request
+
+    def _remove_unwanted(self) -> None:
+        self._removal_is_due = False
+        while self._unwanted:
+            self._remove(self._unwanted.popleft())
 
     def _remove(self, request: CallRequest) -> None:
         try:

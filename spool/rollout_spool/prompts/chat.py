@@ -5,6 +5,7 @@ Python list, or prints nothing. So each conversation is first rendered with a ma
 each text, to find a form in which all of them arrive.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,9 @@ Message = dict[str, Any]
 _MEDIA = re.compile("image|audio|video|file")
 _MARKER = re.compile(r"MESSAGE(\d+)ARRIVED")
 _DUMPED = "PARTWASDUMPED"  # shows only if the template prints a whole part, braces and all
+_PROBES_KEPT = 256
+
+_probed: dict[tuple[str, bytes], frozenset[int] | None] = {}  # by template and marked chat
 
 
 def render(
@@ -47,7 +51,20 @@ def render(
             refusal = f"the chat template refuses these messages: {describe(error)}"
             raise RequestError(refusal) from error
 
-    chat = _best_form(apply, list(messages))
+    def probe(marked: Sequence[Message]) -> frozenset[int] | None:
+        """An agent's turns mostly look alike once their texts are markers, so this remembers."""
+        try:
+            question = msgspec.json.encode((marked, arguments))
+        except (TypeError, ValueError, OverflowError, RecursionError):  # as for a tool's function
+            return _arrivals(apply(marked))
+        key = str(tokenizer.chat_template), hashlib.sha256(question).digest()
+        if (found := _probed.get(key)) is None:
+            if len(_probed) >= _PROBES_KEPT:
+                _probed.clear()
+            found = _probed[key] = _arrivals(apply(marked))
+        return found
+
+    chat = _best_form(probe, list(messages))
     text = apply(chat)
     for index, message in enumerate(chat):
         # Content that is data, not text, cannot carry a marker.
@@ -108,19 +125,25 @@ def _is_plain(content: Any) -> bool:
     return content is None or isinstance(content, str)
 
 
-def _best_form(apply: Callable[[Sequence[Message]], str], messages: list[Message]) -> list[Message]:
+def _arrivals(text: str) -> frozenset[int] | None:
+    """The markers in a rendered probe, or None if a part was printed whole."""
+    return None if _DUMPED in text else frozenset(map(int, _MARKER.findall(text)))
+
+
+def _best_form(
+    probe: Callable[[Sequence[Message]], frozenset[int] | None], messages: list[Message]
+) -> list[Message]:
     """The first form that loses nothing, or else only the words beside a tool call."""
     tried: list[tuple[list[Message], list[Message]]] = []
     refusals = []
     for chat in _forms(messages):
         marked, owners = _mark(chat)
         try:
-            text = apply(marked)
+            arrived = probe(marked)
         except RequestError as refusal:
             refusals.append(refusal)
             continue
-        if _DUMPED not in text:
-            arrived = set(map(int, _MARKER.findall(text)))
+        if arrived is not None:
             if not (lost := [owner for i, owner in enumerate(owners) if i not in arrived]):
                 return chat
             tried.append((chat, lost))

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from rollout_spool.errors import RequestError, describe
-from rollout_spool.prompts import chat, images
+from rollout_spool.prompts import chat, images, tokenizing
 
 # A processor holds the tensors of all its images at once: for SmolVLM 53 MB each, however small.
 AT_ONCE = 4
@@ -68,7 +68,7 @@ def encode(
     """The ids of a text in which a chat template has marked each image's place."""
     tokenizer = tokenizer_of(processor)
     if not chat_images:
-        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        return tokenizing.token_ids(tokenizer, text, add_special_tokens)
     between = _between_images(processor, text, len(chat_images))
     if len(chat_images) <= AT_ONCE:
         output = _process(processor, text, chat_images, add_special_tokens=add_special_tokens)

@@ -12,6 +12,7 @@ from rollout_spool.errors import RequestError, WeightsError
 
 PIECE = 2**15  # characters that are tokenized at once, to count a long text's tokens
 _CUT_TOKENS = 32  # more than a text gains by being cut in two
+_PLAIN_METHODS = ["PreTrainedTokenizerBase.encode", "TokenizersBackend._encode_plus"]
 
 
 class _ProcessorTemplate(msgspec.Struct):
@@ -44,6 +45,22 @@ def files_digest(folder: str) -> str:
     for path in paths:
         state.update(os.path.relpath(path, folder).encode() + Path(path).read_bytes())
     return state.hexdigest()
+
+
+def token_ids(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
+    """What `tokenizer.encode` gives, but without offsets and masks, which are a third of its cost.
+
+    That is safe only if the class adds nothing to its backend. The method that would do so is
+    private in transformers 5; if it is renamed, every tokenizer takes the slower way.
+    """
+    methods = (getattr(tokenizer, name, None) for name in ("encode", "_encode_plus"))
+    if [getattr(method, "__qualname__", None) for method in methods] == _PLAIN_METHODS:
+        backend = tokenizer.backend_tokenizer
+        as_set = backend.encode_special_tokens == tokenizer.split_special_tokens
+        if as_set and not (backend.truncation or backend.padding):  # else `encode` resets them
+            [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            return list(encoding.ids)
+    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
 
 def check_fits(tokenizer: Any, text: str, context: int) -> None:
