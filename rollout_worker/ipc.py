@@ -176,6 +176,7 @@ class Work(msgspec.Struct, array_like=True):
     sequence_seconds: float = 0.0  # each step's time, multiplied by the sequences that it held
     drafted: int = 0
     accepted: int = 0
+    occupancy: tuple[int, int, float] | None = None  # at its end; see `Engine.occupancy`
 
 
 class Stepped(_Message):

@@ -125,6 +125,7 @@ class Batch:
         work, self._work = self._work, ipc.Work()
         before, self._drafts_reported = self._drafts_reported, self._engine.draft_counts()
         work.drafted, work.accepted = map(operator.sub, self._drafts_reported, before)
+        work.occupancy = self._engine.occupancy()
         return work
 
     def _count(self, running: _Running, count: int) -> None:

@@ -36,7 +36,7 @@ def test_each_part_that_has_no_row_is_named_and_can_be_vouched_for(changes, unpr
 
 
 def test_the_rows_of_models_are_the_families_that_their_test_swaps_in_place():
-    cells = documented("vllm")
+    cells = documented("On the `vllm` engine")
     in_place = {
         family.model_class.config_class.model_type
         for family in FAMILIES.values()
