@@ -27,6 +27,8 @@ CHECKS: dict[str, Callable[[Machine, str], Outcome]] = {
     "doctor": suites.doctor,
     "contract": suites.contract,
     "drafts": drafts.drafts,
+    "fp8": suites.fp8,
+    "tp": suites.two_cards,
     "sleep": sleep.sleep_and_wake,
     "throughput": speed.throughput,
     "swaps": speed.swaps,

@@ -7,7 +7,10 @@ import sys
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
+
+import torch
 
 from extras.benchmarks.measure import REPO
 from extras.gpu_check.machine import Machine
@@ -16,11 +19,11 @@ from rollout_spool.launch.flags import write_flags
 from rollout_spool.launch.settings import parse_settings
 
 
-def doctor(machine: Machine, engine: str) -> Outcome:
+def doctor(machine: Machine, engine: str, **changes: Any) -> Outcome:
     """The driver, the compiler and the GPU, and that a swap leaves nothing of the old weights."""
     command = [sys.executable, "-P", "-m", "rollout_client", "doctor", "--json", "--create"]
     command += [f"--spool={machine.scratch / 'doctor'}", f"--model={machine.checkpoints[0]}"]
-    command += write_flags(parse_settings(machine.settings(engine)))
+    command += write_flags(parse_settings(machine.settings(engine) | changes))
     command += ["--min-free=100MB"] if machine.small else []
     answer = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
     if "findings" not in answer:
@@ -32,7 +35,22 @@ def doctor(machine: Machine, engine: str) -> Outcome:
     details += "".join(f"\n\n```\n{f['log_tail']}\n```" for f in findings if f["log_tail"])
     if failed:
         return Outcome("failed", ", ".join(failed), details)
-    return Outcome("passed", f"{len(findings)} checks, with an exact swap", details)
+    swaps = [f["detail"] for f in findings if f["check"] in ("model", "swap in place")]
+    return Outcome("passed", f"{len(findings)} checks; {swaps[-1]}", details)
+
+
+def fp8(machine: Machine, engine: str) -> Outcome:
+    """The doctor again, with weights that are quantized as they load."""
+    if engine != "vllm":
+        return Outcome("not run", "only vLLM quantizes")
+    return doctor(machine, engine, dtype="bfloat16", quantization="fp8_per_channel")
+
+
+def two_cards(machine: Machine, engine: str) -> Outcome:
+    """The doctor again, with `tp=2`."""
+    if engine != "vllm" or torch.cuda.device_count() < 2:
+        return Outcome("not run", "it needs vLLM and two GPUs")
+    return doctor(machine, engine, tp=2)
 
 
 def contract(machine: Machine, engine: str, keyword: str | None = None) -> Outcome:

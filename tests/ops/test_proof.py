@@ -12,8 +12,10 @@ from rollout_client.cli.doctor.proof import check_model
 from rollout_client.cli.doctor.stack import Stack
 from rollout_spool.launch.settings import WorkerSettings
 from tests import small_models as small
+from tests.families.catalog import FAMILIES
+from tests.models import CPU_CACHE, VLLM_ENV
 from tests.ops.support import run_json
-from tests.support import REPO
+from tests.support import REPO, VLLM_PYTHON
 
 pytestmark = pytest.mark.model
 
@@ -56,3 +58,20 @@ def test_the_decoy_differs_in_every_tensor_and_the_prompt_is_long(tmp_path):
     assert "lm_head.weight" in real and real.keys() == decoy.keys()
     assert [name for name in real if torch.equal(real[name], decoy[name])] == []
     assert len(prepared["prompts"][0]) == 300
+
+
+@pytest.mark.vllm
+@pytest.mark.wide
+@pytest.mark.parametrize(("kind", "verdict"), [("mistral", "warn"), ("gpt_oss", "ok")])
+def test_a_swap_that_is_not_proved_is_tried_and_allowed_only_if_exact(
+    tmp_path, monkeypatch, kind, verdict
+):
+    for name, value in VLLM_ENV.items():
+        monkeypatch.setenv(name, value)
+    model = FAMILIES["gpt-oss"].build(1) if kind == "gpt_oss" else small.tiny(1, kind)
+    settings = {"python": str(VLLM_PYTHON), "gpu_mem_util": 0.2, "engine_args": CPU_CACHE}
+    stack = Stack(WorkerSettings(engine="vllm", dtype="float32", **settings))
+    *others, trial = check_model(stack, tmp_path, str(small.save(model, tmp_path / "model")))
+    assert [finding.verdict for finding in others] == ["ok"] * 5, others
+    assert (trial.verdict, f"not proved for model:{kind}" in trial.detail) == (verdict, True)
+    assert verdict == "ok" or trial.advice.endswith("--proved-swaps model:mistral")

@@ -35,6 +35,7 @@ _INDENT = " " * 6
 _ENGINE_SETTINGS = {
     *("engine", "python", "gpus", "tp", "gpu_mem_util", "dtype", "max_model_len", "engine_args"),
     *("trust_remote_code", "tmp_dir", "cache_dir", "stall_s", "load_timeout_s"),
+    *("quantization", "proved_swaps"),
 }
 
 

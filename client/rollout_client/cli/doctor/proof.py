@@ -24,11 +24,13 @@ from rollout_spool.checkpoints import weights
 from rollout_spool.checkpoints.manifest import DELTA_FILE, MANIFEST_FILE
 from rollout_spool.errors import RolloutError, SetupError, WeightsError
 from rollout_spool.fs.layout import Spool
+from rollout_spool.launch.settings import UNPROVED_SWAP
 from rollout_spool.queue.heartbeat import read_status
 from rollout_spool.records.result import Result
 
 # The mean and the largest gap that rounding can explain.
 TOLERANCES = {"float32": (0.002, 0.02), "float16": (0.03, 0.3), "bfloat16": (0.15, 1.5)}
+TOLERANCES["quantized"] = (0.4, 4.0)  # to 8 bits, from the weights as they are stored
 
 # The temperature is not 1, so that an engine that reports unscaled logprobs is caught.
 _OPTIONS: Any = {"max_tokens": 16, "n_samples_per_prompt": 4, "temperature": 0.7, "seed": 0}
@@ -83,13 +85,38 @@ def check_model(stack: Stack, scratch: Path, model: str) -> Iterator[Finding]:
         return
     decoy_gaps, swapped_gaps, fresh_gaps, far_gaps = gaps
     yield _contrast(decoy_gaps, dtype, decoy, swapped)
-    yield (sound := _compare("fresh vs transformers", fresh_gaps, dtype, _ENGINE_IS_WRONG))
+    precision = "quantized" if fresh.provenance[0].quantization else dtype
+    yield (sound := _compare("fresh vs transformers", fresh_gaps, precision, _ENGINE_IS_WRONG))
     blame = _SWAP_IS_WRONG if sound.verdict == "ok" else _ENGINE_IS_WRONG
-    yield _compare("swapped vs transformers", swapped_gaps, dtype, blame)
+    yield _compare("swapped vs transformers", swapped_gaps, precision, blame)
     yield _compare("swapped vs fresh", _gaps_between(swapped, fresh), dtype, _SWAP_IS_WRONG)
     blame = _FAR_END_IS_WRONG if sound.verdict == "ok" else _ENGINE_IS_WRONG
-    end = _compare("far end vs transformers", far_gaps, dtype, blame)
+    end = _compare("far end vs transformers", far_gaps, precision, blame)
     yield replace(end, detail=f"at the end of a context of {context}, {end.detail}")
+    if (cause := swapped.provenance[0].restart_cause or "").startswith(UNPROVED_SWAP):
+        yield _try_in_place(stack, scratch, prepared, fresh, cause)
+
+
+def _try_in_place(
+    stack: Stack, scratch: Path, prepared: _Prepared, fresh: Result, cause: str
+) -> Finding:
+    """A restart is always right. This tells whether the time that it takes could be saved."""
+    parts, spool = cause.removeprefix(UNPROVED_SWAP).strip().split(", "), scratch / "spool"
+    try:
+        with stack.worker(spool, proved_swaps=[*stack.settings.proved_swaps, *parts]):
+            _draw(spool, prepared.prompts, scratch / "decoy", _OPTIONS)
+            swapped = _draw(spool, prepared.prompts, prepared.folder, _OPTIONS)
+        source = swapped.provenance[0]
+        trial = _compare("swap in place", _gaps_between(swapped, fresh), source.dtype or "", "")
+        exact = trial.verdict == "ok" and source.restart_cause is None
+        outcome = source.restart_cause or trial.detail
+    except RolloutError as error:
+        exact, outcome = False, error.message
+    detail = f"each new version restarts the engine, since {cause}"
+    if not exact:
+        return Finding("swap in place", "ok", f"{detail}. It must, as a trial showed: {outcome}")
+    advice = f"To allow it, give workers {' '.join(f'--proved-swaps {part}' for part in parts)}"
+    return Finding("swap in place", "warn", f"{detail}. But a trial was exact: {outcome}", advice)
 
 
 def _prepare(stack: Stack, scratch: Path, model: str) -> _Prepared:

@@ -28,8 +28,8 @@ class Stack:
         inherited = worker_environment(os.environ, self._kept)
         self.env = engine_environment(settings, self.python, inherited)
 
-    def worker(self, spool: Path) -> WorkerProcess:
-        settings = msgspec.structs.asdict(self.settings) | _LIFETIME_SETTINGS
+    def worker(self, spool: Path, **changes: Any) -> WorkerProcess:
+        settings = msgspec.structs.asdict(self.settings) | _LIFETIME_SETTINGS | changes
         return spawn_worker(spool, env=self._kept, **settings)
 
     def ask(self, scratch: Path, task: str, answer: type[T], **arguments: Any) -> T:
