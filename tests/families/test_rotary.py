@@ -18,8 +18,8 @@ from tests.families.catalog import FAMILIES, YARN
 from tests.families.far_end import ROOM
 from tests.families.test_table import BFLOAT16_TOLERANCE, documented, gaps_between, gaps_of
 from tests.families.tiny import CONTEXT, prompt_of, save, tokenizer
-from tests.models import CPU_CACHE, TOLERANCE, VLLM_ENV, real_worker
-from tests.support import REPO, VLLM_PYTHON, missing
+from tests.models import CPU_CACHE, TOLERANCE, VLLM_ENV, VLLM_ON_GPU, real_worker
+from tests.support import OFFICIAL_PYTHON, REPO, VLLM_PYTHON, missing
 
 pytestmark = pytest.mark.model
 
@@ -63,11 +63,21 @@ ENDS = {
     "the context times the factor": 4 * CONTEXT,
     "the original length times the factor": 3 * CONTEXT // 4,
 }
+VLLM = VLLM_PYTHON, "rollout_worker.engines.vllm.engine:VllmEngine"
+INTERPRETED = OFFICIAL_PYTHON, "tests.worker.interpreted_v2:VllmEngine"
+ENGINES = {
+    "transformers": (
+        sys.executable,
+        "rollout_worker.engines.transformers.engine:TransformersEngine",
+    ),
+    "vllm": VLLM,
+    "vllm-official": VLLM if VLLM_ON_GPU else INTERPRETED,
+}
 TABLE = documented("Rotary scaling")
 
 
 def dtype_of(engine, kind):
-    return "bfloat16" if engine == "vllm" and KINDS[kind].title == "Qwen3.5" else "float32"
+    return "bfloat16" if "vllm" in engine and KINDS[kind].title == "Qwen3.5" else "float32"
 
 
 @pytest.fixture(scope="module")
@@ -78,18 +88,17 @@ def drawn(tmp_path_factory):
     def drawn(engine, kind):
         if (engine, kind) in found:
             return found[engine, kind]
-        if engine == "vllm" and not VLLM_PYTHON.exists():
-            missing("the vLLM venv is not built; run make test")
+        python, name = ENGINES[engine]
+        if not os.path.exists(python):
+            missing(f"{python} is not built; run make test")
         scratch, cases = tmp_path_factory.mktemp("rotary"), {}
         for at, other in enumerate(KINDS):
-            if engine != "vllm" or (other in NOT_WIDE) == (kind in NOT_WIDE):
+            if "vllm" not in engine or (other in NOT_WIDE) == (kind in NOT_WIDE):
                 settings = {"dtype": dtype_of(engine, other), "gpu_mem_util": 0.2}
-                settings["engine_args"] = CPU_CACHE if engine == "vllm" else {}
+                settings["engine_args"] = CPU_CACHE if "vllm" in engine else {}
                 cases[other] = settings, str(save(KINDS[other].build(1), scratch / str(at)))
         paths = os.pathsep.join([str(REPO), str(REPO / "spool")])
         env = os.environ | VLLM_ENV | {"PYTHONPATH": paths, SCRATCH_VARIABLE: str(scratch)}
-        python = VLLM_PYTHON if engine == "vllm" else sys.executable
-        name = f"rollout_worker.engines.{engine}.engine:{engine.title()}Engine"
         command = [python, "-m", "tests.families.far_end", name, json.dumps(cases)]
         output = subprocess.check_output(command, env=env, text=True, timeout=580)
         found.update({(engine, k): v for k, v in json.loads(output.splitlines()[-1]).items()})
@@ -111,11 +120,15 @@ def cells():
         yield "transformers", kind
         marks = [pytest.mark.vllm, *([] if kind in NOT_WIDE else [pytest.mark.wide])]
         yield pytest.param("vllm", kind, marks=marks)
+        yield pytest.param("vllm-official", kind, marks=[pytest.mark.vllm, pytest.mark.wide])
 
 
 @pytest.mark.parametrize(("engine", "kind"), list(cells()))
 def test_cell(drawn, engine, kind):
-    cell, outcome, model = TABLE[kind][f"`{engine}`"], drawn(engine, kind), KINDS[kind].build(1)
+    cell = TABLE[kind][f"`{engine.removesuffix('-official')}`"]
+    outcome, model = drawn(engine, kind), KINDS[kind].build(1)
+    if cell == "refused by 0.32" and (engine == "vllm-official" or VLLM_ON_GPU):
+        cell = TABLE[kind]["`transformers`"]
     if cell.startswith("refused"):
         [rope] = rotary_settings(model.config)
         assert f"'{rope['rope_type']}'" in outcome["refusal"]
