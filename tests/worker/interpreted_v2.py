@@ -12,7 +12,9 @@ import os
 
 os.environ |= {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
 
+import numpy as np
 import triton.backends
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 # vLLM's CPU build turns Triton off unless it has a CPU backend. The interpreter uses no backend.
@@ -69,7 +71,14 @@ def interpret_faster():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
+def interpret_log1p():
+    """The interpreter lacks CUDA's library, from which rejecting a sampled draft needs this."""
+    apply = interpreter.interpreter_builder.unary_op
+    libdevice.log1p = lambda x: triton.language.tensor(apply(x.handle, np.log1p), x.type)
+
+
 interpret_faster()
+interpret_log1p()
 keep_async_scheduling()
 filter_in_pytorch()
 if RELEASE >= (0, 36):

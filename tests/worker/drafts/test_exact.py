@@ -272,7 +272,7 @@ def test_each_span_across_a_swap_is_exact_with_and_without_keep_kv(rig, client, 
         return client.publish(model, small.tokenizer(), run="flight", dtype="bfloat16", delta=True)
 
     first = publish(old)
-    generate(weights_dir=first, max_tokens=1)
+    [before] = generate(weights_dir=first, max_tokens=1).provenance
     options = {"weights_dir": first, "max_tokens": rig.length, "ignore_eos": True, "follow": True}
     with engine_frozen(status):
         ids = [client.submit([PROMPT], keep_kv=keep, **options) for keep in (True, False)]
@@ -281,6 +281,7 @@ def test_each_span_across_a_swap_is_exact_with_and_without_keep_kv(rig, client, 
         second = publish(new)
     kept, exact = map(client.collect, ids)
     versions = {first.version: old, second.version: new}
+    assert kept.provenance[0].engine_pid == before.engine_pid
     assert versions_of(kept) == versions_of(exact) == {tuple(versions)}
     assert span_gap(kept, versions, carried_over) < TOLERANCE < span_gap(kept, versions, read_again)
     assert span_gap(exact, versions, read_again) < TOLERANCE
