@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import BitsAndBytesConfig, TrainerCallback
 
 from rollout_client import RolloutClient, SetupError
 from rollout_spool.checkpoints import manifest
@@ -45,6 +45,13 @@ def assert_in_step(logs):
 )
 def test_the_sampler_keeps_in_step_with_the_trainer(spool, model, tmp_path, options):
     assert_in_step(train(spool, model, tmp_path, **options)[0])
+
+
+@pytest.mark.wide
+def test_qlora_keeps_in_step_too(spool, model, tmp_path):
+    loading = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}
+    lora = LoraConfig(target_modules="all-linear")
+    assert_in_step(train(spool, model, tmp_path, lora, model_init_kwargs=loading)[0])
 
 
 def test_steps_are_published_through_evaluation_resuming_and_a_second_train(spool, model, tmp_path):

@@ -36,7 +36,7 @@ from rollout_spool.launch.settings import UNPROVED_SWAP, WorkerSettings
 from rollout_spool.records.request import Sampling
 from rollout_worker.engines import routing
 from rollout_worker.engines.base import Engine, PromptImage, Sample, Sequence
-from rollout_worker.engines.vllm import kept_ids, quantization, releases, routed_experts
+from rollout_worker.engines.vllm import kept_ids, quantization, releases, rotary, routed_experts
 from rollout_worker.engines.vllm.adapters import Adapters
 from rollout_worker.engines.vllm.arguments import engine_args, with_lora_args
 from rollout_worker.engines.vllm.checkpoint_fixes import fit_to_vllm
@@ -173,6 +173,7 @@ class VllmEngine(Engine):
             config, UsageContext.LLM_CLASS, disable_log_stats=arguments["disable_log_stats"]
         )
         self._llm.collective_rpc("unwrap_head")
+        rotary.check_tables(self._llm, model)
         self._adapters, self._scheduling = Adapters(self._llm), Scheduling(self._llm)
         self._outputs = CoreOutputs(self._llm)
         self.max_adapters = self.settings.max_adapters if config.lora_config else 0
@@ -189,6 +190,9 @@ class VllmEngine(Engine):
         self.max_model_len = config.model_config.max_model_len
         self.max_sequences = config.scheduler_config.max_num_seqs
         print(describe_config(config), file=sys.stderr)
+
+    def occupancy(self) -> tuple[int, int, float] | None:
+        return self._scheduling.occupancy() if self._llm else None
 
     def progress(self) -> dict[int, int]:
         return {key: len(running.sample.token_ids) for key, running in self._running.items()}

@@ -31,13 +31,13 @@ ESSENTIAL = {
     "sampling_params:SamplingParams": "flat_logprobs output_kind skip_clone extra_args",
     "sampling_params:StructuredOutputsParams": "_backend",
     "v1.core.block_pool:BlockPool": "get_num_free_blocks",
-    "v1.core.kv_cache_manager:KVCacheManager": "block_pool",
+    "v1.core.kv_cache_manager:KVCacheManager": "block_pool usage",
     "v1.core.sched.interface:PauseState": "PAUSED_ALL UNPAUSED",
     "v1.core.sched.request_queue:RequestQueue": "remove_request prepend_request",
     "v1.core.sched.scheduler:Scheduler": (
         "requests running waiting kv_cache_manager max_num_running_reqs set_pause_state "
         "_preempt_request(timestamp) make_spec_decoding_stats(num_draft_tokens) "
-        "make_spec_decoding_stats(num_accepted_tokens)"
+        "make_spec_decoding_stats(num_accepted_tokens) cache_config"
     ),
     "v1.engine": "new_logprobs|packed_logprobs",
     "v1.engine:EngineCoreOutput": (
