@@ -15,6 +15,7 @@ from tests import models
 from tests import small_models as small
 from tests import small_vision as vision
 from tests.agents import parrot
+from tests.agents.templates import tokenizer_for
 from tests.batch.conftest import Job
 
 pytestmark = pytest.mark.model
@@ -80,12 +81,34 @@ def test_a_model_without_a_chat_template_stops_a_file_of_chats(job, tmp_path):
 def test_a_row_that_needs_the_tokenizer_is_served_on_a_delta(job, client):
     for _ in range(2):
         job.weights = client.publish(parrot.model(1), parrot.tokenizer(), run="delta", delta=True)
-    begun = [*QUESTION, {"role": "assistant", "content": "X1"}]
+    begun = [*QUESTION, {"role": "assistant", "content": "1"}]
     job.write(call(CHAT, messages=begun, continue_final_message=True, logprobs=True))
     job.run()
     [choice] = job.rows()[0]["response"]["body"]["choices"]
     assert job.weights.kind == "delta"
     assert [entry["token"] for entry in choice["logprobs"]["content"]] == ["!", "<|im_end|>"]
+
+
+def test_a_logged_history_makes_one_prompt_by_every_route(job, client):
+    def history(arguments):
+        calls = [{"id": "a", "function": {"name": "weather", "arguments": arguments}}]
+        reply = {"role": "tool", "tool_call_id": "a", "content": "21"}
+        return [*QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, reply]
+
+    tokenizer, logged = tokenizer_for("qwen2_5"), history('{"city":"Oslo"}')
+    right = tokenizer.apply_chat_template(
+        history({"city": "Oslo"}), add_generation_prompt=True, return_dict=False
+    )
+    job.weights = client.publish(parrot.model(1), tokenizer, run="logged")
+    job.write({"messages": logged})
+    assert job.run()[0]["prompt_token_ids"] == right
+    result = client.generate([logged], weights_dir=job.weights, max_tokens=1)
+    assert result.prompt_token_ids == [right]
+    with Gateway(client, weights_dir=job.weights) as gateway:
+        openai = OpenAI(base_url=gateway.base_url, api_key=gateway.api_key)
+        options = {"max_tokens": 1, "extra_body": {"return_token_ids": True}}
+        reply = openai.chat.completions.create(model="policy", messages=logged, **options)
+    assert reply.prompt_token_ids == right
 
 
 def test_openais_form_gets_the_replies_that_the_gateway_gives(job, client, weights):

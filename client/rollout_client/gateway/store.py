@@ -162,8 +162,12 @@ def _record(saved: SavedCall) -> _CallRecord:
     places = {prompt: i for i, prompt in enumerate(dict.fromkeys(n.prompt for n in saved.nodes))}
     prompts = [
         _PromptRecord(
-            *(p.parent.id if p.parent else None, p.added.tobytes()),
-            *(p.messages, p.template, p.text, p.images),
+            p.parent.id if p.parent else None,
+            p.added.tobytes(),
+            p.messages,
+            p.template,
+            p.text,
+            p.images,
         )
         for p in places
     ]
