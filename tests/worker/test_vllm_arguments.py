@@ -5,7 +5,7 @@ import re
 import pytest
 from transformers import TopKLogitsWarper
 
-from rollout_client import RolloutClient, SetupError, WorkerError
+from rollout_client import RolloutClient, SetupError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue.heartbeat import read_status
 from rollout_worker.engines.vllm import refused
@@ -41,6 +41,7 @@ CRAMPED = {
     "use_fp64_gumbel": True,
     "return_sampling_mask": True,
 }
+SINCE_0_36 = {"cache_aware_admission_window": 4, "cache_aware_admission_threshold": 0.0}
 FOR_ADAPTERS = {
     "enable_lora": True,
     "max_loras": 2,
@@ -56,7 +57,7 @@ FOR_ADAPTERS = {
 
 
 def test_every_argument_that_is_called_proved_is_run_here():
-    assert set(REVIEWED["arguments"]["proved"]) == set(CRAMPED | FOR_ADAPTERS)
+    assert set(REVIEWED["arguments"]["proved"]) == set(CRAMPED | SINCE_0_36 | FOR_ADAPTERS)
 
 
 def test_every_refusal_is_in_the_manual():
@@ -70,7 +71,7 @@ def test_every_refusal_is_in_the_manual():
     ("arguments", "named"),
     [
         ({"watermark_config": {"key": 1}}, "'watermark_config': tokens would not be drawn"),
-        ({"speculative_config": {"method": "ngram"}}, "'speculative_config': .* wrong logprobs"),
+        ({"spec_method": "ngram"}, "'spec_method': write it in speculative_config"),
         ({"data_parallel_rank": 0}, "'data_parallel_rank': .* start more workers"),
         ({"distributed_executor_backend": "ray"}, "'distributed_executor_backend'"),
         ({"attention_config": {"use_non_causal": True}}, "'attention_config.use_non_causal'"),
@@ -82,22 +83,18 @@ def test_a_refusal_names_the_argument_and_the_reason(arguments, named):
 
 
 @pytest.mark.vllm
-@pytest.mark.wide
-def test_speculative_decoding_is_a_start_up_error(tmp_path):
-    args = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
-    with pytest.raises(WorkerError, match=r"'speculative_config': .* wrong logprobs"):
-        models.real_worker(tmp_path, "vllm", engine_args=args)
-
-
-@pytest.mark.vllm
 @pytest.mark.model
-def test_a_cramped_engine_takes_the_context_that_fits_and_stays_exact(tmp_path):
+@pytest.mark.parametrize(
+    "engine", ["vllm-v2", pytest.param("vllm-official", marks=pytest.mark.wide)]
+)
+def test_a_cramped_engine_takes_the_context_that_fits_and_stays_exact(engine, tmp_path):
+    args = CRAMPED | (SINCE_0_36 if engine == "vllm-official" else {})
     client, trainers = RolloutClient(tmp_path), [small.tiny(1), small.tiny(2)]
 
     def publish(model):
         return client.publish(model, small.tokenizer())
 
-    with models.real_worker(tmp_path, "vllm-v2", engine_args=CRAMPED, max_model_len=-1) as worker:
+    with models.real_worker(tmp_path, engine, engine_args=args, max_model_len=-1) as worker:
         weights = publish(trainers[0])
         options = {"weights_dir": weights, "ignore_eos": True}
         # Two of these start in 5 blocks each and grow to 6, of the 11 that there are.
@@ -115,7 +112,7 @@ def test_a_cramped_engine_takes_the_context_that_fits_and_stays_exact(tmp_path):
         def status():
             return read_status(Spool(tmp_path), worker.worker_id)
 
-        assert_spans_match_their_versions("vllm-v2", client, status, trainers, publish)
+        assert_spans_match_their_versions(engine, client, status, trainers, publish)
 
 
 @pytest.mark.vllm

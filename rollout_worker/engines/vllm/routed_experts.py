@@ -4,7 +4,7 @@ vLLM's `enable_return_routed_experts` records every token of every request, need
 the prefix cache, and asserts that no step is in flight at a swap. So it stays off. Instead, a table
 on the host has a row of experts for each slot of the KV cache, which makes a hit in the prefix
 cache a hit in the table. Sequences that ask share cached prefixes only with each other, since the
-others fill no rows. The scheduler is private to vLLM, hence the bound on its version.
+others fill no rows. The scheduler is private to vLLM, so `surface.py` lists what is used.
 """
 
 import itertools
@@ -13,18 +13,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import vllm
 
 from rollout_spool.errors import RequestError
 from rollout_worker.engines import routing
 from rollout_worker.engines.base import Sample, Sequence
-from rollout_worker.engines.vllm.expert_capture import RELEASE
-
-
-def why_unavailable() -> str | None:
-    if vllm.__version__.startswith(RELEASE):
-        return None
-    return f"`return_routed_experts` needs vLLM 0.32, and this worker has {vllm.__version__}"
+from rollout_worker.engines.vllm import releases
 
 
 @dataclass(slots=True)
@@ -44,7 +37,7 @@ class _Scheduled:
     route: _Route
     request: Any
     first: int  # the position whose slot is `slots[0]`
-    start: int  # the first position that this step reads
+    start: int  # the first position that this step reads, if no draft before it is rejected
     slots: list[int]
 
 
@@ -65,7 +58,8 @@ class RoutedExperts:
         prompt["cache_salt"] = f"routed experts {prompt.get('cache_salt', '')}"
 
     def _start(self) -> None:
-        if reason := why_unavailable() or self._llm.collective_rpc("why_no_routed_experts")[0]:
+        reason = releases.why_no("return_routed_experts")
+        if reason := reason or self._llm.collective_rpc("why_no_routed_experts")[0]:
             raise RequestError(reason, "unsupported")
         from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
@@ -99,9 +93,8 @@ class RoutedExperts:
                 tokens = len(route.sequence.prompt)
                 if route.sequence.score_from is None:
                     tokens += len(sample.token_ids)
-                else:  # vLLM also drew a token
-                    rows = rows[:-1]
-                sample.routed_experts = routing.checked(rows, tokens)
+                # vLLM draws a token after scoring, and may accept drafts past a stop string.
+                sample.routed_experts = routing.checked(rows[: tokens - 1], tokens)
 
     def forget(self, ids: list[int]) -> None:
         for key in ids if self._routes else ():
@@ -118,9 +111,13 @@ class RoutedExperts:
             return step
 
         def update_and_record(step: Any, output: Any) -> Any:
+            if not (self._in_flight and self._in_flight[0][0] is step):
+                return update_from_output(step, output)
+            _, scheduled = self._in_flight.popleft()
+            for each in scheduled:  # by now it is known which of the earlier drafts were accepted
+                each.start = min(each.start, each.request.num_tokens - 1)
             updates = update_from_output(step, output)
-            if self._in_flight and self._in_flight[0][0] is step:
-                self._record(*self._in_flight.popleft(), output)
+            self._record(step, scheduled, output)
             return updates
 
         scheduler.schedule, scheduler.update_from_output = schedule_and_note, update_and_record
@@ -135,6 +132,7 @@ class RoutedExperts:
                 start = first = end - count
                 if end >= request.num_tokens:  # it draws a token, and takes the rows that it lacks
                     first = min(start, route.rows)
+                end = min(end, len(blocks) * size)  # drafts may be counted past the context's end
                 slots = [blocks[at // size].block_id * size + at % size for at in range(first, end)]
                 scheduled.append(_Scheduled(route, request, first, start, slots))
         return scheduled
@@ -153,8 +151,10 @@ class RoutedExperts:
         counts = [step.num_scheduled_tokens[request_id] for request_id in output.req_ids]
         ends = dict(zip(output.req_ids, itertools.accumulate(counts), strict=True))
         for each in scheduled:
-            slots, end = each.slots[each.start - each.first :], ends[each.route.request_id]
-            self._table[slots] = rows[end - len(slots) : end]
+            request_id, skipped = each.route.request_id, each.start - each.first
+            count, end = step.num_scheduled_tokens[request_id], ends[request_id]
+            slots = each.slots[skipped : skipped + count]
+            self._table[slots] = rows[end - count :][: len(slots)]
         for each in scheduled:  # only now, since one may have hit a prefix that another just read
             route, due = each.route, each.request.num_tokens - 1
             if each.request.num_output_tokens and due > route.rows:

@@ -24,6 +24,7 @@ _EVIDENCE = {
     "model:gemma4 model:mistral3 model:deepseek_v3 model:glm4_moe model:phi3 model:granite": _TABLE,
     "model:qwen2_vl model:qwen3_vl_moe": _IMAGES,
     "model:idefics3": "tests/worker/contract/test_with_images.py",
+    "drafts:ngram drafts:draft_model drafts:eagle3 drafts:mtp": "tests/worker/drafts/test_exact.py",
     "quantized:cpu:fp8_per_channel quantized:cpu:compressed-tensors/float8 "
     "quantized:cpu:compressed-tensors/int8 quantized:cpu:compressed-tensors/int4": _QUANTIZED,
 }

@@ -4,7 +4,12 @@ import multiprocessing
 from typing import Any
 
 import torch
-from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA, LogitsProcessorWithLoRA
+from vllm.lora.layers import (
+    FusedMoE3DWithLoRA,
+    FusedMoEWithLoRA,
+    LogitsProcessorWithLoRA,
+    VocabParallelEmbeddingWithLoRA,
+)
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
@@ -13,7 +18,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from rollout_worker.engines.vllm import expert_capture, expert_layout, kept_ids, quantization
+from rollout_worker.engines.vllm import (
+    expert_capture,
+    expert_layout,
+    kept_ids,
+    quantization,
+    releases,
+    rotary,
+)
 from rollout_worker.engines.vllm.checkpoint_fixes import without_rival_files
 from rollout_worker.signals import ignore_stop_signals
 
@@ -38,8 +50,13 @@ def _keep_lora_off_the_experts() -> None:
 # Each worker imports this module before it builds the model.
 expert_capture.attach_after_loading()
 expert_layout.accept_both()
+rotary.correct_yarn_with_mrope()
 if current_platform.is_cpu():
     _keep_lora_off_the_experts()
+if releases.V1_MISDRAWS:
+    from rollout_worker.engines.vllm import v1_sampling
+
+    v1_sampling.correct()
 if multiprocessing.parent_process():  # vLLM has just made these end the process
     ignore_stop_signals()
 
@@ -84,6 +101,9 @@ class Extension:
                 raise RuntimeError(f"vLLM did not reload {name}, so this model needs a restart")
         _repack_heads(model)
 
+    def rotary_tables(self: Any, positions: list[int]) -> list[list[list[float]]]:
+        return rotary.read_tables(self.get_model(), positions)
+
     def unapplied_lora(self: Any, lora_id: int) -> list[str]:
         """The layers of a loaded adapter that vLLM has no place for, and would silently skip."""
         manager = self.model_runner.lora_manager._adapter_manager  # no public call has this
@@ -93,11 +113,18 @@ class Extension:
         """Take LoRA off the output head, which no adapter that we accept touches.
 
         With it on, scoring a prompt crashes the CPU backend whenever another sequence is running.
+        The same goes for embeddings that a draft borrows, since it reads batches of other sizes.
         """
-        for module in list(self.get_model().modules()):
-            for name, child in module.named_children():
-                if isinstance(child, LogitsProcessorWithLoRA):
-                    setattr(module, name, child.base_layer)
+        _unwrap(self.get_model(), LogitsProcessorWithLoRA)
+        if self.speculative_config and (draft := self.model_runner.get_draft_model()) is not None:
+            _unwrap(draft, VocabParallelEmbeddingWithLoRA)
+
+
+def _unwrap(model: Any, wrapper: Any) -> None:
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, wrapper):
+                setattr(module, name, child.base_layer)
 
 
 def _first_values(model: Any) -> dict[str, torch.Tensor]:

@@ -68,6 +68,7 @@ def test_each_sample_says_why_it_stopped(generate, pets):
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_a_stop_string_two_tokens_long_keeps_its_tokens_and_their_logprobs(generate, pets):
     options = {"weights_dir": pets, "max_tokens": 200, "n_samples_per_prompt": 6, "seed": 0}
     result = generate(stop=["never", "dog d"], ignore_eos=True, **options)
@@ -84,10 +85,12 @@ def test_a_stop_string_counts_on_the_last_token_and_not_within_min_tokens(genera
     options = {"weights_dir": pets, "temperature": 0, "stop": [" cat cat"]}
     last = generate(max_tokens=2, **options)
     assert (last.completions, last.finish_reasons) == ([[[A, A]]], [["stop"]])
-    assert generate(min_tokens=3, **options).completions == [[[A] * 4]]
+    for least in 2, 3:
+        assert generate(min_tokens=least, **options).completions == [[[A] * (least + 1)]]
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_top_logprobs_are_the_likeliest_of_what_was_kept(generate, a):
     result = generate(top_logprobs=4, temperature=0.5, seed=0)
     logits = models.logits_of(models.load(a), result.prompt_token_ids[0], result.completions[0][0])
@@ -121,7 +124,7 @@ def test_output_follows_a_grammar_or_is_refused(engine, generate):
 def test_a_grammar_that_does_not_compile_fails_its_request_alone(client, generate, a):
     before = generate(max_tokens=1)
     other = client.submit(["fine"], weights_dir=a, max_tokens=12, ignore_eos=True)
-    with pytest.raises(RequestError, match="`json_schema`"):
+    with pytest.raises(RequestError, match=r"`json_schema`|xgrammar lacks"):  # 0.36 sees it sooner
         generate(json_schema={"$ref": "#"}, n_samples_per_prompt=2)
     result = client.collect(other)
     assert gap(result, a) < TOLERANCE
@@ -170,6 +173,7 @@ def test_long_prompts_can_be_skipped_text_left_out_and_metadata_echoed(generate,
 
 
 @pytest.mark.v2
+@pytest.mark.core
 def test_scoring_gives_another_models_logprobs_in_the_shape_of_a_rollout(client, generate, b):
     drawn = generate(LONG_PROMPT, "short", n_samples_per_prompt=2)
     for _ in range(2):  # the second time, with the prompts in the prefix cache
