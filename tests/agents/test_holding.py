@@ -1,6 +1,7 @@
 """The gateway under crowds, huge calls and `kill -9`, with 1,024 descriptors and 3 GiB."""
 
 import asyncio
+import io
 import json
 import resource
 import threading
@@ -10,12 +11,14 @@ from urllib.parse import urlsplit
 
 import httpx2
 import msgspec
+import PIL.Image
 import pytest
 
 from rollout_client import Episode, SetupError
 from rollout_client.gateway import Gateway, chat, memory
+from rollout_spool.prompts import images
 from rollout_spool.upkeep import cleanup
-from tests import scripted
+from tests import scripted, small_vision
 from tests.agents.command import serving
 from tests.agents.templates import tokenizer_for
 from tests.agents.test_guards import CHAT, COMPLETE, HELLO, failure, gated, send
@@ -124,6 +127,22 @@ def test_calls_wait_for_memory_and_the_trainers_routes_do_not(site):
         assert send(gateway, gateway.api_key, "/weights", method="GET").is_success
         gate.touch()
         assert [call.result().status_code for call in calls] == [200] * 5
+
+
+def test_images_are_held_to_the_same_bound_by_their_pixels(site, tmp_path):
+    def asking(side):
+        PIL.Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")
+        part = {"type": "image_url", "image_url": {"url": images.to_data_url(file.getvalue())}}
+        return HELLO | {"messages": [{"role": "user", "content": [part] * 2}]}
+
+    small_vision.processor().save_pretrained(folder := scripted.save(tmp_path))
+    with Gateway(site.client, weights_dir=folder, max_memory_bytes=2**28) as gateway:
+        reply = send(gateway, gateway.api_key, CHAT, asking(2000))
+        assert failure(reply) == (413, "out_of_memory")
+        assert len(reply.request.content) < 10_000
+        reply = send(gateway, gateway.api_key, CHAT, asking(1000))
+        assert failure(reply) == (400, "unsupported")
+        assert "this engine serves text only" in reply.text
 
 
 def test_a_body_in_chunks_holds_no_more_memory_than_it_turned_out_to_need(site):

@@ -101,9 +101,9 @@ def runs(client):
 
 
 @contextmanager
-def standing_in(client, tmp_path, model):
+def standing_in(client, tmp_path, model, **settings):
     base = small.save(model, tmp_path / "base")
-    with Gateway(client, weights_dir=base, vllm_admin=tmp_path / "out") as gateway:
+    with Gateway(client, weights_dir=base, vllm_admin=tmp_path / "out", **settings) as gateway:
         shutil.rmtree(base)  # so workers have only the spool
         yield gateway, Trainer(gateway.url, base)
     assert not runs(client)
@@ -146,8 +146,9 @@ def test_prime_rls_calls_with_whole_checkpoints(client, tmp_path):
         assert kinds == ["full", "delta", "delta"]
 
 
-def test_a_call_in_flight_goes_on_with_the_new_weights(client, tmp_path):
-    update_under_a_call(client, tmp_path)
+@pytest.mark.parametrize("defaults", [None, {"follow": True, "keep_kv": True}])
+def test_a_call_in_flight_goes_on_with_the_new_weights(client, tmp_path, defaults):
+    update_under_a_call(client, tmp_path, defaults=defaults)
 
 
 @pytest.mark.wide
@@ -166,9 +167,9 @@ def test_vllm_does_so_too_and_tells_of_its_cache(tmp_path):
     assert figure(r"num_requests_running\{.*\} (\S+)") == 1
 
 
-def update_under_a_call(client, tmp_path):
+def update_under_a_call(client, tmp_path, **settings):
     """Returns the metrics from while the call ran."""
-    with standing_in(client, tmp_path, endless({5: 0.5, 6: 0.5})) as (_, trainer):
+    with standing_in(client, tmp_path, endless({5: 0.5, 6: 0.5}), **settings) as (_, trainer):
         with in_flight(client, trainer) as call:
             metrics = trainer.http.get("/metrics").text
             trainer.broadcast(endless({3: 0.75, 7: 0.25}), tmp_path / "out/step_1")

@@ -19,16 +19,16 @@ _SAME_NAME = (
     *("temperature", "top_p", "min_p", "min_tokens", "max_tokens", "repetition_penalty"),
     *("presence_penalty", "frequency_penalty", "logit_bias", "stop_token_ids", "ignore_eos"),
 )
-# These label a call, or speak of price and caching. None changes a sample.
-_LABELS = {
-    *("user", "metadata", "safety_identifier", "request_id", "service_tier"),
-    *("prompt_cache_key", "prompt_cache_retention", "cache_salt"),
-}
 
 
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     # Parameters that are served only at this value, which is what happens without them.
     neutral: ClassVar[dict[str, Any]] = {}
+    # These label a call, or speak of price and caching. None changes a sample.
+    labels: ClassVar[set[str]] = {
+        *("user", "metadata", "safety_identifier", "request_id", "service_tier"),
+        *("prompt_cache_key", "prompt_cache_retention", "cache_salt"),
+    }
 
 
 class _Schema(Struct):
@@ -204,7 +204,7 @@ def read(data: bytes, kind: type[B]) -> B:
     try:
         fields = {}
         for name, value in msgspec.json.decode(data, type=dict[str, Any]).items():
-            if value is None or name in _LABELS:
+            if value is None or name in kind.labels:
                 continue
             if name in kind.__struct_fields__:
                 fields[name] = value

@@ -132,7 +132,8 @@ def add_routes(gateway):
     call("PUT", "/weights", {"run": "policy", "version": 1})
     for name in "ChatBody", "CompletionBody", "GenerateBody", "TokenSampling", "WeightsBody":
         offers.update(f"{name} takes {field}" for field in find(name).__struct_fields__)
-        offers.update(f"{name} takes {field}" for field in find(name).neutral)
+        unused = *find(name).neutral, *getattr(find(name), "labels", ())
+        offers.update(f"{name} takes {field}" for field in unused)
 
 
 def add_gateway(folder):
