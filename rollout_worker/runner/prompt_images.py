@@ -16,7 +16,7 @@ from rollout_worker.runner.pixel_budget import PixelBudget
 
 _budget = PixelBudget()
 # malloc keeps smaller blocks for the thread that freed them, so each thread would hold a budget.
-PIL.Image.core.set_block_size(64 * 2**20)
+PIL.Image.core.set_block_size(64 * 2**20)  # type: ignore[attr-defined]
 
 
 class PromptImages:

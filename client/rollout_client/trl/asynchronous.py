@@ -77,7 +77,8 @@ class AsyncGRPOTrainer(theirs.AsyncGRPOTrainer):
 
     def _context_length(self) -> int:
         """That of the longest sample which a worker may return."""
-        config = self.model.config.get_text_config()  # type: ignore[union-attr]
+        model: Any = self.model
+        config = model.config.get_text_config()
         context = getattr(config, "max_position_embeddings", None)
         settings = [worker.provenance.get("settings", {}) for worker in self._link.workers()]
         lengths = [each.get("max_model_len") or context for each in settings] or [context]

@@ -71,13 +71,14 @@ def _with_record(spool: Spool, part: Explanation) -> Explanation:
     try:
         result = validate_result.check(record, part.request_id, None, f"results/{name}")
     except RolloutError as error:
-        why = f"{one_line(error.code, 40)}: {one_line(error.message)}"
-        return EndedPart(**fields | {"why": why}, error_code=error.code)
+        fields["why"] = f"{one_line(error.code, 40)}: {one_line(error.message)}"
+        return EndedPart(**fields, error_code=error.code)
     if not result.provenance:
         return part
     source = result.provenance[0]
     why = f"{one_line(source.worker_id, 60)} answered it {_times(source, result.generate_seconds)}"
-    return EndedPart(**fields | {"why": why, "worker_id": source.worker_id}, provenance=source)
+    fields.update(why=why, worker_id=source.worker_id)
+    return EndedPart(**fields, provenance=source)
 
 
 def _times(source: Provenance, generate_s: float) -> str:
