@@ -92,8 +92,9 @@ class AsyncGRPOTrainer(theirs.AsyncGRPOTrainer):
         for callback in self.callback_handler.callbacks:
             if isinstance(callback, theirs._TrainBeginCallback):
                 callback._fired = False
+        train: Any = super()._inner_training_loop
         if not self.rollout_worker:
-            return super()._inner_training_loop(*positional, **keywords)
+            return train(*positional, **keywords)
         client, options = self._link.client, _sampling_options(self.args)
         options["stop_token_ids"] = list(self.eos_token_ids)
         turns = map(self.rollout_worker._loop_kwargs.get, ("tools", "environment_factory"))
@@ -107,7 +108,7 @@ class AsyncGRPOTrainer(theirs.AsyncGRPOTrainer):
         self.rollout_queue = self.rollout_worker.rollout_buffer
         plan.remove_requests(plan.run_prefix)  # those of a trainer that was killed
         try:
-            return super()._inner_training_loop(*positional, **keywords)
+            return train(*positional, **keywords)
         finally:
             plan.remove_requests(plan.prefix)  # in case the loop's process did not live to do it
 
