@@ -80,11 +80,6 @@ def dtype_of(engine, kind):
     return "bfloat16" if "vllm" in engine and KINDS[kind].title == "Qwen3.5" else "float32"
 
 
-def runs_here(engine, kind):
-    """The CPU build's kernel for linear attention does not fit the official wheel's Python."""
-    return engine != "vllm-official" or VLLM_ON_GPU or KINDS[kind].title != "Qwen3.5"
-
-
 @pytest.fixture(scope="module")
 def drawn(tmp_path_factory):
     """What an engine drew for a kind. All those of its tier are asked for at once."""
@@ -99,7 +94,7 @@ def drawn(tmp_path_factory):
         scratch, cases = tmp_path_factory.mktemp("rotary"), {}
         for at, other in enumerate(KINDS):
             same_tier = "vllm" not in engine or (other in NOT_WIDE) == (kind in NOT_WIDE)
-            if same_tier and runs_here(engine, other):
+            if same_tier:
                 settings = {"dtype": dtype_of(engine, other), "gpu_mem_util": 0.2}
                 settings["engine_args"] = CPU_CACHE if "vllm" in engine else {}
                 cases[other] = settings, str(save(KINDS[other].build(1), scratch / str(at)))
@@ -126,8 +121,7 @@ def cells():
         yield "transformers", kind
         marks = [pytest.mark.vllm, *([] if kind in NOT_WIDE else [pytest.mark.wide])]
         yield pytest.param("vllm", kind, marks=marks)
-        if runs_here("vllm-official", kind):
-            yield pytest.param("vllm-official", kind, marks=[pytest.mark.vllm, pytest.mark.wide])
+        yield pytest.param("vllm-official", kind, marks=[pytest.mark.vllm, pytest.mark.wide])
 
 
 @pytest.mark.parametrize(("engine", "kind"), list(cells()))

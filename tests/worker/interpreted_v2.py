@@ -56,6 +56,19 @@ def reload_as_a_gpu_does():
     os.environ.setdefault("VLLM_RELOAD_MODE", "auto")
 
 
+def fit_linear_attention():
+    """0.36's kernel can also save states in mid-prompt. 0.32's lacks the two arguments for that."""
+    import torch
+
+    def call(*arguments):
+        *known, offsets, _ = arguments
+        assert offsets is None or not offsets.any()
+        return kernel(*known)
+
+    kernel = torch.ops._C.chunk_gated_delta_rule_cpu
+    torch.ops._C.chunk_gated_delta_rule_cpu = call
+
+
 def interpret_faster():
     """Triton rebinds its whole language at each call, and checks each integer sum twice over."""
     rebind, done = interpreter._patch_lang, set()
@@ -83,3 +96,4 @@ keep_async_scheduling()
 filter_in_pytorch()
 if RELEASE >= (0, 36):
     reload_as_a_gpu_does()
+    fit_linear_attention()
