@@ -1,6 +1,7 @@
 """vLLM swaps in place only in a set-up that the table proves."""
 
 import dataclasses
+import re
 
 import pytest
 
@@ -49,7 +50,7 @@ def test_the_rows_of_models_are_the_families_that_their_test_swaps_in_place():
 def test_each_row_has_its_test_and_is_in_the_manual():
     manual = (REPO / "docs/engines.md").read_text()
     for part, test in swaps.PROVED.items():
-        assert "engine_pid" in (REPO / test).read_text() or part.startswith(("vllm:", "device:"))
+        assert re.search("engine_pid|attempt == 1|a_b_a_is_exact", (REPO / test).read_text())
         assert part.startswith("model:") or f"`{part}`" in manual
     assert set(REVIEWED["arguments"]["kernels"]) >= swaps.ARGUMENTS
 

@@ -14,7 +14,7 @@ _QUANTIZED = "tests/worker/test_quantized.py"
 
 # The parts, and the test that swaps with them and counts the engine's starts.
 _EVIDENCE = {
-    "vllm:0.26 vllm:0.32 vllm:0.36 device:cpu": _CONTRACT,
+    "vllm:0.32 vllm:0.36 device:cpu": _CONTRACT,
     # Not run. A GPU reloads by the same code, and each swap checks that every parameter was written
     # where CUDA graphs read it. `make gpu-check` runs the test there.
     "device:cuda tp:cuda": _CONTRACT,
@@ -23,6 +23,7 @@ _EVIDENCE = {
     "model:qwen3_5_text model:qwen3_5_moe model:qwen2_5_vl model:qwen3_vl model:gemma3 "
     "model:gemma4 model:mistral3 model:deepseek_v3 model:glm4_moe model:phi3 model:granite": _TABLE,
     "model:qwen2_vl model:qwen3_vl_moe": _IMAGES,
+    "model:mixtral": "tests/worker/contract/test_starting_anew.py",
     "model:idefics3": "tests/worker/contract/test_with_images.py",
     "drafts:ngram drafts:draft_model drafts:eagle3 drafts:mtp": "tests/worker/drafts/test_exact.py",
     "quantized:cpu:fp8_per_channel quantized:cpu:compressed-tensors/float8 "
