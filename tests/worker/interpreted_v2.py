@@ -59,14 +59,13 @@ def reload_as_a_gpu_does():
 def fit_linear_attention():
     """0.36's kernel can also save states in mid-prompt. 0.32's lacks the two arguments for that."""
     import torch
+    from vllm import _cpu_ops
 
-    def call(*arguments):
-        *known, offsets, _ = arguments
-        assert offsets is None or not offsets.any()
-        return kernel(*known)
+    def call(checkpoint_offsets, checkpoint_slots, **known):
+        assert checkpoint_offsets is None or not checkpoint_offsets.any()
+        return torch.ops._C.chunk_gated_delta_rule_cpu(*known.values(), 1e-5)
 
-    kernel = torch.ops._C.chunk_gated_delta_rule_cpu
-    torch.ops._C.chunk_gated_delta_rule_cpu = call
+    _cpu_ops.chunk_gated_delta_rule_cpu = call
 
 
 def interpret_faster():
