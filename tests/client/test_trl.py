@@ -59,6 +59,7 @@ def test_steps_are_published_through_evaluation_resuming_and_a_second_train(spoo
         return manifest.head_of(f"{spool}/checkpoints/steps").history.points
 
     options = {"publish": {"run": "steps"}, "per_device_eval_batch_size": 4}
+    options["learning_rate"] = 1e-3  # or so many steps leave the policy one answer, and no gradient
     trainer, _ = build(spool, model, tmp_path, save_strategy="steps", save_steps=1, **options)
     trainer.train()
     trainer.evaluate()
