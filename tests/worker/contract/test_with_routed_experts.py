@@ -1,6 +1,7 @@
 """Routed experts are transformers' own top-k. They run last, as they restart the engine."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests import small_models as small
 from tests.models import INTERPRETED, TOLERANCE, VLLM_ON_GPU, gap
 from tests.routing import assert_routed_as, disagreement, samples_of, tiny_moe
 from tests.small_models import LONG_PROMPT, tokenizer
+from tests.support import until
 from tests.worker.contract.in_flight import engine_frozen, wait_for_tokens
 from tests.worker.contract.test_resume import broken, length  # noqa: F401
 
@@ -140,8 +142,13 @@ def test_a_follower_that_loses_its_worker_is_drawn_again_by_the_new_weights(
 ):
     with engine_frozen(status):
         newest = client.publish(next_model, tokenizer(), run="routed")
-        for claim in claims.held_by(Spool(spool), worker.worker_id):
-            claims.hand_back(Spool(spool), claim)
+        # They come back once it has dropped them, or they would join themselves on the old weights.
+        held, opened = claims.held_by(Spool(spool), worker.worker_id), Spool(spool)
+        for claim in held:
+            claim.folder.move(claim.name, opened.tmp, claim.name)
+        until(lambda: status().requests_held == 0)
+        for claim in held:
+            claims.hand_back(opened, dataclasses.replace(claim, folder=opened.tmp))
     *asking, plain = map(client.collect, followers)
     assert (plain.provenance[0].attempt, len(plain.weight_spans[0][0])) == (2, 2)
     for result in asking:
