@@ -9,11 +9,12 @@ import venv
 import pytest
 
 from rollout_client.cli.doctor.host import check_host
+from rollout_client.cli.engine_setup import TESTED_VLLM
 from tests.ops.support import run_json
 from tests.support import BIN
 
 INSTALLED = {
-    "vllm": "0.32.0",
+    "vllm": TESTED_VLLM.partition("==")[2],
     "torch": "2.13.0",
     "triton": "3.7.1",
     "transformers": "5.0",
@@ -148,4 +149,4 @@ def test_setup_succeeds_with_warnings_on_a_host_that_has_no_gpu(machine):
     machine.env["CC"] = "false"
     done = machine.setup()
     assert (done.returncode, done.stderr.count("warning: ")) == (0, 2)
-    assert "vLLM 0.32.0 is in" in done.stdout
+    assert f"vLLM {INSTALLED['vllm']} is in" in done.stdout

@@ -95,11 +95,11 @@ def test_a_users_own_images_stay(site):
 def test_a_submitter_that_stalls_for_longer_than_gc_waits_stores_its_images_again(site):
     put = site.client._spool.put
 
-    def stalling(folder, *rest):
+    def stalling(folder, *rest, **options):
         if folder == site.spool.requests:
             age(site.root / "images", DAY)
             assert swept(site)
-        put(folder, *rest)
+        put(folder, *rest, **options)
 
     with (
         mock.patch.object(site.client._spool, "put", stalling),
