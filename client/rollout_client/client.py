@@ -59,9 +59,10 @@ class RolloutClient:
     def publish(
         self, model: Any, tokenizer: Any = None, **options: Unpack[PublishOptions]
     ) -> Published:
-        """Write a model, a PEFT adapter or a saved folder into the spool, as a run's next version.
+        """Write weights into the spool, as a run's next version.
 
-        Under FSDP2 every rank must call this. Otherwise call it on one.
+        `model` is a model, a PEFT adapter, a saved folder, or (name, tensor) pairs with `like`.
+        Under FSDP2 and ZeRO-3 every rank must call this. Otherwise call it on one.
         """
         return self._publisher.publish(model, tokenizer, **options, background=False).result()
 

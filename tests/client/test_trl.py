@@ -12,6 +12,7 @@ from rollout_client import RolloutClient, SetupError
 from rollout_spool.checkpoints import manifest
 from tests import models
 from tests import small_models as small
+from tests.client.test_sharded import with_deepspeed
 from tests.client.trl_run import build, train
 from tests.support import BIN, REPO
 
@@ -29,6 +30,16 @@ def model(tmp_path_factory):
 def spool(tmp_path_factory):
     with models.real_worker(folder := tmp_path_factory.mktemp("spool"), "transformers"):
         yield folder
+
+
+def train_on_two_ranks(spool, model, output, port, env, **config):
+    launch = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    script = ["-m", "tests.client.trl_run", spool, model, output, json.dumps(config)]
+    command, env = [*launch, f"--master-port={port}", *script], env | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(command, cwd=REPO, env=env, check=True, timeout=400)
+    (logs, first), (_, second) = (json.loads((output / f"rank-{n}.json").read_text()) for n in "01")
+    assert_in_step(logs)
+    assert len({tuple(ids) for ids in first + second}) == 12
 
 
 def assert_in_step(logs):
@@ -152,22 +163,18 @@ def test_filtered_sampling_trains_on_the_v2_runner(model, tmp_path):
 
 @pytest.mark.vllm
 def test_two_ranks_train_through_vllm(model, tmp_path):
-    launch = [
-        BIN / "torchrun",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        "--master-port=29641",
-    ]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     with models.real_worker(tmp_path / "spool", "vllm", {"VLLM_USE_V2_MODEL_RUNNER": "0"}):
         # While it is up: the V1 runner gives no kept ids, and the trainer says so before loading.
         with pytest.raises(SetupError, match=r"vllm_importance_sampling_correction=False.* V1"):
             build(tmp_path / "spool", tmp_path / "no model", tmp_path, top_p=0.95, top_k=20)
-        command = [*launch, "-m", "tests.client.trl_run", tmp_path / "spool", model, tmp_path]
-        subprocess.run(command, cwd=REPO, env=env, check=True, timeout=400)
-    (logs, first), (_, second) = (
-        json.loads((tmp_path / f"rank-{n}.json").read_text()) for n in "01"
-    )
-    assert_in_step(logs)
-    assert len({tuple(ids) for ids in first + second}) == 12
+        train_on_two_ranks(tmp_path / "spool", model, tmp_path, 29641, os.environ)
     assert max(int(p.name) for p in (tmp_path / "spool/checkpoints/policy").iterdir()) == 3
+
+
+@pytest.mark.wide
+def test_two_ranks_train_under_zero3(spool, model, tmp_path):
+    zero = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": "auto"}
+    publish = {"run": "zero3", "delta": True}
+    train_on_two_ranks(
+        spool, model, tmp_path, 29643, with_deepspeed(), deepspeed=zero, publish=publish
+    )

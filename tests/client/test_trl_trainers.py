@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import trl
-from accelerate.utils import DeepSpeedPlugin
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
@@ -163,7 +162,7 @@ def test_the_others_train_on_images(client, tmp_path, kind, repeats):
 
 
 @pytest.mark.parametrize("trainer", [*TRAINERS.values(), AsyncGRPOTrainer])
-def test_zero3_and_fsdp1_are_refused_before_the_model_loads(trainer, tmp_path, monkeypatch):
+def test_fsdp1_is_refused_before_the_model_loads(trainer, tmp_path, monkeypatch):
     def config(**options):
         kind = getattr(trl, trainer.__name__.replace("Trainer", "Config"))
         return kind(str(tmp_path), use_cpu=True, bf16=False, report_to="none", **options)
@@ -177,15 +176,8 @@ def test_zero3_and_fsdp1_are_refused_before_the_model_loads(trainer, tmp_path, m
         return str(caught.value) if caught.type is SetupError else ""
 
     monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "false")  # which a config would leave set
-    zero = {stage: config() for stage in (2, 3)}
-    for stage, args in zero.items():  # `deepspeed=` would make this, but it needs the package
-        args.deepspeed_plugin = DeepSpeedPlugin({"zero_optimization": {"stage": stage}})
     fsdp = {"ACCELERATE_USE_FSDP": "true"}
-    deepspeed = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"}
-    for said in refusal(zero[3]), refusal(None, **deepspeed):
-        assert "ZeRO stage 2" in said and 'fsdp_config={"version": 2}' in said
     for said in refusal(config(fsdp=True, fsdp_config={"version": 1})), refusal(None, **fsdp):
         assert "FSDP1" in said and "`fsdp_version: 2`" in said
-    assert refusal(zero[2]) == ""
     assert refusal(config(fsdp=True, fsdp_config={"version": 2})) == ""
     assert refusal(config(), **fsdp, FSDP_VERSION="2") == ""

@@ -50,6 +50,7 @@ def train(*positional, **config):
 
 if __name__ == "__main__":
     assert not importlib.util.find_spec("vllm")
-    logs, seen = train(*sys.argv[1:], per_device_train_batch_size=2)  # a group straddles the ranks
+    more = json.loads(sys.argv[4]) | {"per_device_train_batch_size": 2}  # a group straddles ranks
+    logs, seen = train(*sys.argv[1:4], **more)
     with open(f"{sys.argv[3]}/rank-{os.environ['RANK']}.json", "w") as file:
         json.dump([logs, seen], file)

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 from rollout_client import RolloutClient, WeightsError
-from rollout_client.publishing.tensors import compute_device
+from rollout_client.publishing.sharding import compute_device
 from tests.models import tiny, tokenizer
 
 root, store, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])

@@ -17,8 +17,10 @@ from transformers import AutoTokenizer
 from rollout_client.publishing import base_files, live
 from rollout_client.publishing.checksums import checksum
 from rollout_client.publishing.comparison import Comparison, compare
-from rollout_client.publishing.ranks import OneRank, Ranks
+from rollout_client.publishing.ranks import Ranks
+from rollout_client.publishing.sharding import AllRanks
 from rollout_client.publishing.source import Source
+from rollout_client.publishing.tensors import State
 from rollout_spool.checkpoints.configs import quantization_of, settings_of
 from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import RolloutError, WeightsError, describe
@@ -57,7 +59,7 @@ class BaseCheck:
     ) -> Checked:
         """With a sharded model, every rank calls this, and they all get the same answer."""
         model, state = live.under_adapter(peft_model)
-        ranks = Ranks("base") if live.is_sharded(model) else OneRank()
+        ranks = AllRanks("base") if live.is_sharded(model) else Ranks()
         base = ranks.share(find_base)
         with_tensors = "weights" not in allowed
         checksums = ranks.gather(checksum(state))
@@ -72,7 +74,7 @@ class BaseCheck:
         method = quantization_of(model.config)
         unmatched = None if method == found.quantization else method
         if unmatched and "quantization" not in allowed:
-            if may_replace_base and method == live.BITSANDBYTES and isinstance(ranks, OneRank):
+            if may_replace_base and method == live.BITSANDBYTES and not live.is_sharded(model):
                 return Checked(self._own(model, state, tokenizer, base, checksums))
             raise WeightsError(
                 f"the model under the adapter is quantized with {method}, and its base "
@@ -91,7 +93,7 @@ class BaseCheck:
         return Checked(None, unmatched, config)
 
     def _own(
-        self, model: Any, state: live.State, tokenizer: Any, named: Weights, checksums: object
+        self, model: Any, state: State, tokenizer: Any, named: Weights, checksums: object
     ) -> str:
         """The trainer's quantized model as a base, which is published again only if it changes."""
         wanted = checksums, settings_of(model.config)
@@ -129,7 +131,7 @@ class BaseCheck:
         return changed
 
 
-def _compare(model: Any, blocks: Iterator[live.State] | None, base: Weights) -> Comparison | None:
+def _compare(model: Any, blocks: Iterator[State] | None, base: Weights) -> Comparison | None:
     try:
         with base_files.folder_of(base, with_tensors=blocks is not None) as folder:
             return compare(model, blocks, folder)

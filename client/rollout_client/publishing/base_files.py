@@ -1,15 +1,14 @@
 """The files of an adapter's base as a local folder, wherever and however the base is stored."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
-from rollout_spool.checkpoints import delta, hashing
-from rollout_spool.checkpoints.manifest import DELTA_FILE, Manifest, read_manifest, sibling
+from rollout_spool.checkpoints import chain
+from rollout_spool.checkpoints.manifest import Manifest, read_manifest
 from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import WeightsError, describe
 
@@ -25,7 +24,7 @@ def folder_of(base: Weights, *, with_tensors: bool) -> Iterator[str]:
     elif (manifest := read_manifest(base.location)) and manifest.delta:
         names = [n for n in manifest.files if with_tensors or not n.endswith(".safetensors")]
         with tempfile.TemporaryDirectory(prefix="rollout-base-") as folder:
-            _rebuild(base.location, manifest, [name for name in names if "/" not in name], folder)
+            _rebuild(base.location, manifest, names, folder)
             yield folder
     else:
         yield base.location
@@ -44,19 +43,10 @@ def _from_hub(hub_id: str, with_tensors: bool) -> str:
 
 
 def _rebuild(location: str, manifest: Manifest, names: list[str], folder: str) -> None:
-    deltas = []
-    while step := manifest.delta:
-        deltas.append(os.path.join(location, DELTA_FILE))
-        location = sibling(location, step.base_version)
-        earlier = read_manifest(location) if step.base_version < manifest.version else None
-        if earlier is None or earlier.weights_id != step.base_id:
-            raise WeightsError(f"{location} is missing, and {deltas[-1]} is a delta from it")
-        manifest = earlier
+    files = {}
     for name in names:
-        shutil.copyfile(os.path.join(location, name), os.path.join(folder, name))
-    for path in deltas:
-        with open(path, "rb") as file:
-            for patch in (patch for patch in delta.read_patches(file) if patch.name in names):
-                content = np.memmap(os.path.join(folder, patch.name), np.uint8, "r+")
-                for block, change in patch.by_block(hashing.BLOCK_BYTES):
-                    change.apply(content[block * hashing.BLOCK_BYTES :][: hashing.BLOCK_BYTES])
+        os.makedirs(os.path.dirname(path := os.path.join(folder, name)), exist_ok=True)
+        with open(path, "w+b") as file:
+            if size := manifest.files[name].size:  # an empty file cannot be mapped
+                files[name] = np.memmap(file, np.uint8, "w+", shape=size)
+    chain.rebuild(chain.Link(location, manifest), files)

@@ -7,7 +7,8 @@ import functools
 
 import torch
 import xxhash
-from torch.distributed.tensor import DTensor
+
+from rollout_client.publishing import sharding
 
 _WORDS = 2**21  # in one pass, which takes 8 bytes for each
 
@@ -16,7 +17,7 @@ def checksum(tensors: dict[str, torch.Tensor]) -> str:
     """Of a sharded tensor, this rank's part counts."""
     state = xxhash.xxh3_128()
     for name, tensor in tensors.items():
-        local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).data
+        local = sharding.local(tensor)
         state.update(repr((name, tuple(tensor.shape), tensor.dtype)).encode())
         if local.numel() and not local.is_meta:
             data = local.reshape(-1).view(torch.uint8)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rollout_client.publishing import live, tensors
-from rollout_client.publishing.live import State
+from rollout_client.publishing.tensors import State
 from rollout_spool.checkpoints import weights
 from rollout_spool.checkpoints.architecture import Architecture
 from rollout_spool.checkpoints.configs import quantization_of, settings_of

@@ -6,24 +6,24 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from transformers import PreTrainedModel
 
-from rollout_client.publishing import tensors
+from rollout_client.publishing import sharding, tensors
 from rollout_client.publishing.source import Source, Stream
+from rollout_client.publishing.spans import find_shards
+from rollout_client.publishing.tensors import FileLayout, State
 from rollout_client.publishing.witness import record_witness
 from rollout_spool.checkpoints import lora, weights
 from rollout_spool.checkpoints.configs import quantization_of
 from rollout_spool.checkpoints.manifest import FILE_NAME
 from rollout_spool.errors import WeightsError
 from rollout_spool.prompts.vision_models import BACKEND_FILE
-
-State = dict[str, torch.Tensor]
 
 BITSANDBYTES = "bitsandbytes"
 
@@ -33,22 +33,28 @@ _OF_AN_ADAPTER = re.compile(r"\.lora_\w+\.")
 
 
 def unwrap(model: Any) -> Any:
-    while hasattr(model, "_orig_mod") or isinstance(model, DistributedDataParallel | DataParallel):
+    while hasattr(model, "_orig_mod") or _wraps_a_module(model):
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
     if not isinstance(model, PreTrainedModel) and not hasattr(model, "peft_config"):
         raise WeightsError(
-            f"cannot publish a {type(model).__name__}: give a transformers model or a folder"
+            f"cannot publish a {type(model).__name__}: give a transformers model, a folder, or "
+            "(name, tensor) pairs with `like`"
         )
-    if any("_fsdp_wrapped_module" in n or hasattr(p, "ds_id") for n, p in model.named_parameters()):
+    if any("_fsdp_wrapped_module" in name for name, _ in model.named_parameters()):
         raise WeightsError(
-            "a model under FSDP1 or ZeRO-3 cannot be published: use FSDP2 or ZeRO-2, or save the "
-            "model and publish the folder"
+            "a model under FSDP1 cannot be published: use FSDP2, or gather its tensors and "
+            "publish those with `like`"
         )
     return model
 
 
+def _wraps_a_module(model: Any) -> bool:
+    is_deepspeed = any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__)
+    return is_deepspeed or isinstance(model, DistributedDataParallel | DataParallel)
+
+
 def is_sharded(model: Any) -> bool:
-    return any(isinstance(tensor, DTensor) for tensor in model.state_dict().values())
+    return any(map(sharding.is_sharded, _state(model).values()))
 
 
 def class_of(model: Any) -> Any:
@@ -72,9 +78,9 @@ def from_base(model: Any, state: State, tokenizer: Any) -> Source:
     """A checkpoint of what `under_adapter` gives, under the names that it has in memory."""
     with tempfile.TemporaryDirectory() as folder:
         _save_config(model, folder, tensors.main_dtype(state.items()))
-        files = _with_tokenizer(folder, tokenizer)
-    files[weights.SINGLE_FILE] = _stream(state, lambda s: s, lambda _, tensor: tensor.dtype)
-    return Source(files)
+        source = Source(_with_tokenizer(folder, tokenizer))
+    _add_tensors(source, weights.SINGLE_FILE, state, dict, lambda _, tensor: tensor.dtype)
+    return source
 
 
 def from_model(model: Any, tokenizer: Any, dtype: torch.dtype | None, *, witness: bool) -> Source:
@@ -89,27 +95,28 @@ def from_model(model: Any, tokenizer: Any, dtype: torch.dtype | None, *, witness
         raise WeightsError("a quantized model must be saved first; publish the folder")
     source = Source(witness=record_witness(model, tokenizer, dtype) if witness else None)
     state = _adapter_state(model) if is_adapter else _to_save(model, _state(model))
-    cast = tensors.cast_rule(dtype, state.items(), None if is_adapter else model)
+    outline = _outline(state).items()
+    cast = tensors.cast_rule(dtype, outline, None if is_adapter else model)
     with tempfile.TemporaryDirectory() as folder:
         if is_adapter:
             source.base = _save_adapter_config(model, folder)
         else:
-            _save_config(model, folder, dtype or tensors.main_dtype(state.items()))
+            _save_config(model, folder, dtype or tensors.main_dtype(outline))
         source.files = _with_tokenizer(folder, tokenizer)
     if is_adapter:
-        source.files[weights.ADAPTER_FILE] = _stream(state, lambda s: s, cast)
+        _add_tensors(source, weights.ADAPTER_FILE, state, dict, cast)
     else:
         # Not public, but it is how save_pretrained splits fused experts and renames tensors.
         from transformers.core_model_loading import revert_weight_conversion
 
-        as_saved = lambda state: revert_weight_conversion(model, state)  # noqa: E731
-        source.files[weights.SINGLE_FILE] = _stream(state, as_saved, cast)
+        as_saved = partial(revert_weight_conversion, model)
+        _add_tensors(source, weights.SINGLE_FILE, state, as_saved, cast)
     return source
 
 
 def whole_blocks(state: State) -> Iterator[State]:
     """One block at a time is gathered. With a sharded model, every rank must read to the end."""
-    return ({name: _gathered(t.detach()) for name, t in block.items()} for block in _blocks(state))
+    return map(sharding.gathered, _blocks(state))
 
 
 def _with_tokenizer(folder: str, tokenizer: Any) -> dict[str, Stream]:
@@ -127,12 +134,20 @@ def _with_tokenizer(folder: str, tokenizer: Any) -> dict[str, Stream]:
     return files
 
 
-def _stream(state: State, as_saved: Callable[[State], State], cast: tensors.Cast) -> Stream:
+def _add_tensors(
+    source: Source, file: str, state: State, as_saved: Callable[[State], State], cast: tensors.Cast
+) -> None:
     def named(blocks: Iterable[State]) -> tensors.Named:
         return (item for block in blocks for item in as_saved(block).items())
 
-    empty = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in state.items()}
-    return tensors.stream(named(_blocks(empty)), named(whole_blocks(state)), cast)
+    layout = FileLayout(named(_blocks(_outline(state))), cast)
+    source.files[file] = layout.stream(named(whole_blocks(state)))
+    if any(map(sharding.is_sharded, state.values())):
+        source.shards = partial(find_shards, file, layout, _blocks(state), as_saved)
+
+
+def _outline(state: State) -> State:
+    return {name: sharding.outline(tensor) for name, tensor in state.items()}
 
 
 def _blocks(state: State) -> Iterable[State]:
@@ -140,14 +155,6 @@ def _blocks(state: State) -> Iterable[State]:
     for name, tensor in state.items():
         blocks[match[0] if (match := _BLOCK.match(name)) else name][name] = tensor
     return blocks.values()
-
-
-def _gathered(tensor: torch.Tensor) -> torch.Tensor:
-    if not isinstance(tensor, DTensor):
-        return tensor
-    on_device: Any = tensor.to(tensors.compute_device(tensor))  # NCCL gathers no CPU tensors
-    whole: torch.Tensor = on_device.full_tensor()
-    return whole
 
 
 def _state(model: Any) -> State:

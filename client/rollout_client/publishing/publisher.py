@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import msgspec
 
 from rollout_client.publishing.ownership import check_still_ours
+from rollout_client.publishing.ranks import Ranks
+from rollout_client.publishing.source import Source, from_folder
+from rollout_client.publishing.writer import NewVersion, write_version
 from rollout_spool.checkpoints import weights
 from rollout_spool.checkpoints.manifest import Base, Manifest, read_manifest, version_name
 from rollout_spool.errors import SetupError, WeightsError
@@ -23,15 +26,11 @@ from rollout_spool.upkeep import retention
 
 if TYPE_CHECKING:  # these need numpy or torch, so they are imported on first use
     from rollout_client.publishing.base_check import BaseCheck
-    from rollout_client.publishing.ranks import Ranks
-    from rollout_client.publishing.source import Source
-    from rollout_client.publishing.weights_copy import WeightsCopy
-    from rollout_client.publishing.writer import NewVersion
+    from rollout_client.publishing.differ import Differ, Report
 
 log = logging.getLogger(__name__)
 
 _DELETE_WAIT_S = 2.0
-_DENSE_BEFORE_A_WARNING = 2
 _MISMATCHES = "quantization", "weights", "config"
 
 
@@ -43,6 +42,7 @@ class PublishOptions(TypedDict, total=False):
     full_every: int
     keep: int | None
     witness: bool
+    like: str | os.PathLike[str] | None
     base: str | os.PathLike[str] | None
     allow_mismatch: str | Collection[str]
 
@@ -58,8 +58,8 @@ class Published(os.PathLike[str]):
         self.step = manifest.step
         self.weights_id = manifest.weights_id
         self.kind = manifest.kind
-        stored = [manifest.delta.file] if manifest.delta else manifest.files.values()
-        self.bytes_written = sum(entry.size for entry in stored)
+        change_bytes = manifest.change.file.size if manifest.change else 0
+        self.bytes_written = change_bytes + (0 if manifest.delta else manifest.size)
 
     def __fspath__(self) -> str:
         return self.path
@@ -76,10 +76,7 @@ class _Run:
     """What this client remembers of a run. The lock is held until a version is on disk."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    snapshot: "WeightsCopy | None" = None
-    last: Manifest | None = None  # of the version that the snapshot holds
-    deltas: int = 0  # since the last full checkpoint
-    too_dense: int = 0  # how many deltas in a row have come out as full checkpoints
+    differ: "Differ | None" = None
     newest: Manifest | None = None  # that this client wrote
     latest: "tuple[int | None, Future[Published]] | None" = None  # its last call's step and outcome
     base_check: "BaseCheck | None" = None
@@ -110,6 +107,7 @@ class Publisher:
         full_every: int = 50,
         keep: int | None = 3,
         witness: bool = True,
+        like: str | os.PathLike[str] | None = None,
         base: str | os.PathLike[str] | None = None,
         allow_mismatch: str | Collection[str] = (),
     ) -> "Future[Published]":
@@ -122,35 +120,42 @@ class Publisher:
         if not isinstance(allowed, Collection) or not all(name in _MISMATCHES for name in allowed):
             raise SetupError(f"`allow_mismatch` takes {_MISMATCHES}, not {allow_mismatch!r}")
         state, outcome = self._runs[check_id(run)], Future[Published]()
-        source, ranks = self._source(model, tokenizer, dtype, witness)
-        if source.base is not None and not isinstance(model, str | os.PathLike):
+        source, ranks = self._source(run, model, tokenizer, like, dtype, witness)
+        if source.base is None and base is not None:
+            raise WeightsError("`base` is for adapters, and this is a whole model")
+        if source.base is not None and not (like or isinstance(model, str | os.PathLike)):
             base = self._check_base(run, model, tokenizer, source, base, allowed)
+        delta = delta and source.base is None  # an adapter is small, and changes densely
         new: Future[NewVersion] = Future()
         state.lock.acquire()
         try:
-            if ranks is None or ranks.writes:
-                try:
-                    drafted = self._new_version(source, state, base, delta, full_every, background)
-                    new.set_result(replace(drafted, step=step))
-                except Exception as error:  # every rank gets it, as the outcome
-                    new.set_exception(error)
-            if ranks and (background or not ranks.writes):
+            try:
+                drafted = self._new_version(run, source, ranks, base, delta, background)
+                new.set_result(replace(drafted, step=step))
+            except Exception as error:
+                if like or not ranks.writes or (delta and ranks.count > 1):
+                    raise
+                new.set_exception(error)  # every rank gets it, as the outcome
+            if ranks.count > 1 and (background or delta or not ranks.writes):
                 source.exhaust()
         except BaseException:
             state.lock.release()
             raise
 
-        def write() -> Manifest:
+        def write(reports: "list[Report]") -> Manifest:
             try:
-                return self._write(run, state, new.result(), source, keep)
+                drafted = new.result()
+                change = state.differ.change(reports, full_every) if state.differ else None
+                return self._write(run, state, replace(drafted, change=change), source, keep)
             finally:
-                if ranks:
+                if ranks.count > 1:
                     source.exhaust()
 
         def finish() -> None:
             try:
+                reports = ranks.collect(state.differ.report()) if state.differ else []
                 with spool_errors(self._spool):
-                    manifest = ranks.share(write) if ranks else write()
+                    manifest = ranks.share(partial(write, reports))
                 folder = self._spool.checkpoints / run / version_name(manifest.version)
                 outcome.set_result(Published(folder.path, manifest))
             except BaseException as error:
@@ -172,17 +177,23 @@ class Publisher:
         return self._runs[run].latest
 
     def _source(
-        self, model: Any, tokenizer: Any, dtype: Any, witness: bool
-    ) -> "tuple[Source, Ranks | None]":
+        self, run: str, model: Any, tokenizer: Any, like: Any, dtype: Any, witness: bool
+    ) -> tuple[Source, Ranks]:
+        if like is not None:
+            from rollout_client.publishing import named, tensors
+
+            if tokenizer is not None:
+                raise WeightsError("with `like`, the tokenizer is that folder's")
+            cast_to = None if dtype is None else tensors.parse_dtype(dtype)
+            folder = os.path.abspath(os.path.expanduser(like))
+            return named.from_named(model, folder, self._spool.root, cast_to), Ranks()
         if not isinstance(model, str | os.PathLike):
-            from rollout_client.publishing import live, ranks, tensors
+            from rollout_client.publishing import live, sharding, tensors
 
             model = live.unwrap(model)
-            sharing = ranks.Ranks("write") if live.is_sharded(model) else None
+            ranks = sharding.AllRanks(f"run {run}") if live.is_sharded(model) else Ranks()
             cast_to = None if dtype is None else tensors.parse_dtype(dtype)
-            return live.from_model(model, tokenizer, cast_to, witness=witness), sharing
-        from rollout_client.publishing.source import from_folder
-
+            return live.from_model(model, tokenizer, cast_to, witness=witness), ranks
         if tokenizer is not None:
             raise WeightsError("a folder is published as it is: save the tokenizer into it")
         source = from_folder(os.path.abspath(model), self._spool.root)
@@ -190,14 +201,14 @@ class Publisher:
             from rollout_client.publishing import tensors
 
             tensors.cast_folder(source, os.path.abspath(model), tensors.parse_dtype(dtype))
-        return source, None
+        return source, Ranks()
 
     def _check_base(
         self,
         run: str,
         model: Any,
         tokenizer: Any,
-        source: "Source",
+        source: Source,
         given: str | os.PathLike[str] | None,
         allowed: Collection[str],
     ) -> str | os.PathLike[str] | None:
@@ -218,9 +229,7 @@ class Publisher:
             source.witness = msgspec.structs.replace(witness, dtypes=dtypes, config=checked.config)
         return checked.base or given
 
-    def _publish_base(self, run: str, source: "Source") -> str:
-        from rollout_client.publishing.writer import NewVersion
-
+    def _publish_base(self, run: str, source: Source) -> str:
         state = self._runs[run := check_id(f"{run}.quantized-base")]
         new = NewVersion(source.files, base=None, witness=None, deltas_follow=False)
         with state.lock, spool_errors(self._spool):
@@ -229,50 +238,39 @@ class Publisher:
 
     def _new_version(
         self,
-        source: "Source",
-        state: _Run,
+        run: str,
+        source: Source,
+        ranks: Ranks,
         base: str | os.PathLike[str] | None,
         delta: bool,
-        full_every: int,
         background: bool,
-    ) -> "NewVersion":
+    ) -> NewVersion:
         """In the background or with deltas, this is the part that reads the weights."""
-        from rollout_client.publishing.writer import NewVersion
+        state, files = self._runs[run], source.files
+        state.differ = state.differ if delta else None
+        trained_on = self._base(source, base) if ranks.writes else None
+        if delta:
+            from rollout_client.publishing.differ import Differ
 
-        trained_on = self._base(source, base)
-        delta = delta and trained_on is None  # an adapter is small, and changes densely
-        new = NewVersion(source.files, trained_on, source.witness, deltas_follow=delta)
-        last, state.last = state.last, None  # a failure from here on leaves no base to build on
-        if not (delta or background):
-            state.snapshot = None
-            return new
-        from rollout_client.publishing.weights_copy import WeightsCopy
+            state.differ = state.differ or Differ(self._spool.checkpoints / run)
+            files = state.differ.read(source, ranks)
+        elif background and ranks.writes:
+            from rollout_client.publishing.weights_copy import WeightsCopy, whole
 
-        snapshot = (delta and state.snapshot) or WeightsCopy()
-        state.snapshot = snapshot if delta else None
-        compare = delta and last is not None and state.deltas + 1 < full_every
-        patches = snapshot.take(source.files, compare=compare)
-        source.check_unchanged()
-        source.check_unchanged = lambda: None
-        if compare:
-            state.too_dense = state.too_dense + 1 if patches is None else 0
-            if state.too_dense == _DENSE_BEFORE_A_WARNING:
-                log.warning(
-                    "deltas keep coming out as full checkpoints, since too many bytes change. In "
-                    "float32 nearly all do; publish with dtype='bfloat16', or drop `delta`"
-                )
-        change = (last, patches) if last and patches is not None else None
-        return replace(new, files=snapshot.streams(), change=change)
+            (copy := WeightsCopy()).take(whole(files), compare=False)
+            files = copy.streams()
+        if delta or background:
+            source.check_unchanged()
+            source.check_unchanged = lambda: None
+        return NewVersion(files, trained_on, source.witness, deltas_follow=delta)
 
-    def _base(self, source: "Source", given: str | os.PathLike[str] | None) -> Base | None:
+    def _base(self, source: Source, given: str | os.PathLike[str] | None) -> Base | None:
         if source.base is None:
-            if given is not None:
-                raise WeightsError("`base` is for adapters, and this is a whole model")
             return None
         found = self._find_base(source, given)
         return Base(weights.portable(found.location, self._spool), found.weights_id)
 
-    def _find_base(self, source: "Source", given: str | os.PathLike[str] | None) -> weights.Weights:
+    def _find_base(self, source: Source, given: str | os.PathLike[str] | None) -> weights.Weights:
         location = weights.locate(os.fspath(given), os.getcwd()) if given else source.base
         if not location:
             raise WeightsError(
@@ -281,20 +279,18 @@ class Publisher:
         return weights.identify(location, self._spool.root, as_base=True)
 
     def _write(
-        self, run: str, state: _Run, new: "NewVersion", source: "Source", keep: int | None
+        self, run: str, state: _Run, new: NewVersion, source: Source, keep: int | None
     ) -> Manifest:
-        from rollout_client.publishing.writer import write_version
-
         def before_commit(head: Manifest | None) -> None:
             source.check_unchanged()
             check_still_ours(run, state.newest, head, strict=new.step is not None)
 
         folder = self._spool.checkpoints / run
-        if new.change and not self._still_there(run, new.change[0]):
+        if self._has_lost_its_base(run, new):
             new = replace(new, change=None)
         manifest = state.newest = write_version(folder, new, before_commit)
         # A pruner may have looked just before this version came to need its base.
-        if new.change and not self._still_there(run, new.change[0]):
+        if self._has_lost_its_base(run, new):
             manifest = state.newest = write_version(
                 folder, replace(new, change=None), before_commit
             )
@@ -303,7 +299,8 @@ class Publisher:
             version = retention.version_at(self._spool, location)
             if version and not retention.cancel_prune(self._spool, version):
                 raise WeightsError(f"the base {location} has been pruned", "weights_not_found")
-        state.last, state.deltas = manifest, state.deltas + 1 if manifest.delta else 0
+        if state.differ:
+            state.differ.written(manifest)
         if keep is not None:
             try:
                 retention.prune(self._spool, keep, run=run, delete=_delete_in_background)
@@ -311,7 +308,9 @@ class Publisher:
                 log.warning("old checkpoints stay, as it is unclear which are needed: %s", error)
         return manifest
 
-    def _still_there(self, run: str, manifest: Manifest) -> bool:
-        version = retention.Version(run, manifest.version)
+    def _has_lost_its_base(self, run: str, new: NewVersion) -> bool:
+        if not (new.change and new.change.alone):
+            return False
+        version = retention.Version(run, new.change.base.version)
         rescued = retention.cancel_prune(self._spool, version)
-        return rescued and read_manifest(version.folder(self._spool).path) == manifest
+        return not rescued or read_manifest(version.folder(self._spool).path) != new.change.base

@@ -4,21 +4,40 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rollout_spool.checkpoints import hashing, weights
 from rollout_spool.checkpoints.manifest import Witness
 
+Piece = tuple[int, memoryview]  # an offset, and the bytes there
+
 
 @dataclass(frozen=True)
 class Stream:
-    """A file of known size, to be read once. A piece is valid until the next is asked for."""
+    """Bytes of known size, to be read once. The pieces may come in any order."""
 
     size: int
-    pieces: Iterable[memoryview]
+    pieces: Iterable[Piece]
 
     @classmethod
-    def of_bytes(cls, data: bytes) -> "Stream":
-        return cls(len(data), [memoryview(data)])
+    def of_bytes(cls, data: bytes | memoryview) -> "Stream":
+        return cls(len(data), [(0, memoryview(data))])
+
+
+class Region(NamedTuple):
+    """Where a run of bytes starts in a checkpoint."""
+
+    file: str
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Another way to read a sharded model, in which ranks keep to their own values."""
+
+    own: dict[Region, Stream]
+    bytes_on_all_ranks: int
+    rest: dict[str, Stream]  # the files that hold those, less those bytes
 
 
 @dataclass
@@ -27,6 +46,7 @@ class Source:
     base: str | None = None  # where the base model is, if this is an adapter
     witness: Witness | None = None
     check_unchanged: Callable[[], None] = lambda: None
+    shards: Callable[[], Shards] | None = None
 
     def exhaust(self) -> None:
         """Other ranks block in each gather until this one joins it, even with no use for it."""
@@ -41,8 +61,9 @@ def from_folder(folder: str, root: str) -> Source:
         if (found := weights.identify(folder, root)) != before:
             raise weights.changed_error(folder, before.weights_id, found.weights_id)
 
-    def pieces(name: str) -> Iterator[memoryview]:
-        return hashing.pieces_of(os.path.join(folder, name))
+    def pieces(name: str) -> Iterator[Piece]:
+        for number, piece in enumerate(hashing.pieces_of(os.path.join(folder, name))):
+            yield number * hashing.PIECE_BYTES, piece
 
     files = {
         name: Stream(os.path.getsize(os.path.join(folder, name)), pieces(name))

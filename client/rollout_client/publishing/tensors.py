@@ -1,20 +1,22 @@
 """A safetensors file as a stream. The library's own writer needs every tensor in memory at once."""
 
+import difflib
 import json
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from itertools import chain
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from safetensors import safe_open
-from torch.distributed.tensor import DTensor
 
-from rollout_client.publishing.source import Source, Stream
+from rollout_client.publishing.source import Piece, Source, Stream
 from rollout_spool.checkpoints.hashing import PIECE_BYTES
+from rollout_spool.checkpoints.tensor_names import some_tensors
 from rollout_spool.errors import WeightsError
 
 _DTYPES = {
@@ -22,6 +24,8 @@ _DTYPES = {
     torch.float32: "F32",
     torch.float16: "F16",
     torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
     torch.int64: "I64",
     torch.int32: "I32",
     torch.int16: "I16",
@@ -30,6 +34,7 @@ _DTYPES = {
     torch.bool: "BOOL",
 }
 
+State = dict[str, torch.Tensor]
 Named = Iterable[tuple[str, torch.Tensor]]
 Cast = Callable[[str, torch.Tensor], torch.dtype]  # the dtype that a tensor is published in
 
@@ -43,13 +48,6 @@ def parse_dtype(dtype: object) -> torch.dtype:
 
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def compute_device(tensor: torch.Tensor) -> torch.device:
-    """Where it is used. Under FSDP2 with CPU offload, that is not where its shard lies."""
-    if isinstance(tensor, DTensor) and tensor.device_mesh.device_type != tensor.device.type:
-        return torch.device(tensor.device_mesh.device_type)
-    return tensor.device
 
 
 def main_dtype(tensors: Named) -> torch.dtype:
@@ -78,28 +76,73 @@ def cast_rule(dtype: torch.dtype | None, tensors: Named, model: Any) -> Cast:
     return cast
 
 
-def stream(outline: Named, tensors: Named, cast: Cast) -> Stream:
-    """`outline` has the names, shapes and dtypes that `tensors` will bring, in the same order."""
-    entries, end = {}, 0
-    for name, tensor in outline:
-        if tensor.dtype not in _DTYPES:
-            raise WeightsError(f"{name} is {tensor.dtype}; save the model and publish the folder")
-        start, end = end, end + tensor.numel() * cast(name, tensor).itemsize
-        kind = _DTYPES[cast(name, tensor)]
-        entries[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [start, end]}
-    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
-    header += b" " * (-len(header) % 8)
+class Entry(NamedTuple):
+    offset: int  # in the file
+    size: int
+    shape: list[int]
+    dtype: torch.dtype
 
-    def pieces() -> Iterator[memoryview]:
-        yield memoryview(struct.pack("<Q", len(header)) + header)
-        for planned, (name, tensor) in zip(entries.items(), tensors, strict=True):
-            if (name, list(tensor.shape)) != (planned[0], planned[1]["shape"]):
-                raise WeightsError(f"{name} is not the tensor that was planned, {planned[0]}")
-            flat, dtype = tensor.detach().reshape(-1), cast(name, tensor)
-            for part in flat.split(PIECE_BYTES // dtype.itemsize) if len(flat) else ():
-                yield part.to(dtype).cpu().contiguous().view(torch.uint8).numpy().data
 
-    return Stream(8 + len(header) + end, pieces())
+class FileLayout:
+    """Where each tensor lies in a file. `outline` has their names, shapes and dtypes."""
+
+    def __init__(self, outline: Named, cast: Cast) -> None:
+        entries, described, end = {}, {}, 0
+        for name, tensor in outline:
+            if tensor.dtype not in _DTYPES:
+                message = f"{name} is {tensor.dtype}; save the model and publish the folder"
+                raise WeightsError(message)
+            dtype, shape = cast(name, tensor), list(tensor.shape)
+            start, end = end, end + tensor.numel() * dtype.itemsize
+            entries[name] = Entry(start, end - start, shape, dtype)
+            described[name] = {
+                "dtype": _DTYPES[dtype],
+                "shape": shape,
+                "data_offsets": [start, end],
+            }
+        header = json.dumps({"__metadata__": {"format": "pt"}, **described}).encode()
+        header += b" " * (-len(header) % 8)
+        self._header = struct.pack("<Q", len(header)) + header
+        start = len(self._header)
+        self.entries = {name: e._replace(offset=start + e.offset) for name, e in entries.items()}
+        self.size = start + end
+
+    def stream(
+        self,
+        tensors: Named,
+        *,
+        without: Collection[str] = (),
+        copy: bool = False,
+        of: str = "the model",
+    ) -> Stream:
+        """Each tensor must come once. With `copy`, its memory may be reused for the next."""
+
+        def pieces() -> Iterator[Piece]:
+            yield 0, memoryview(self._header)
+            due = self.entries.keys() - without
+            for name, tensor in tensors:
+                if name not in self.entries:
+                    close = difflib.get_close_matches(name, due, 1, cutoff=0.5)
+                    hint = f"; did you mean {close[0]}?" if close else ""
+                    raise WeightsError(f"{of} has no tensor {name}{hint}")
+                if name not in due:
+                    raise WeightsError(f"{name} was given twice")
+                if (shape := list(tensor.shape)) != (entry := self.entries[name]).shape:
+                    raise WeightsError(f"{name} has the shape {shape}, and in {of}, {entry.shape}")
+                due.remove(name)
+                for offset, piece in pieces_of(tensor, entry.dtype, copy=copy):
+                    yield entry.offset + offset, piece
+            if due:
+                raise WeightsError(f"{of} also has {some_tensors(due)}, which did not come")
+
+        return Stream(self.size, pieces())
+
+
+def pieces_of(tensor: torch.Tensor, dtype: torch.dtype, *, copy: bool = False) -> Iterator[Piece]:
+    flat, count = tensor.detach().reshape(-1), PIECE_BYTES // dtype.itemsize
+    for start in range(0, len(flat), count):
+        part = flat[start : start + count].to(dtype).to("cpu", copy=copy).contiguous()
+        yield start * dtype.itemsize, part.view(torch.uint8).numpy().data
 
 
 def read_file(path: str) -> Iterator[tuple[str, torch.Tensor]]:
@@ -115,17 +158,22 @@ def cast_folder(source: Source, folder: str, dtype: torch.dtype) -> None:
     def read(name: str) -> Iterator[tuple[str, torch.Tensor]]:
         return read_file(f"{folder}/{name}")
 
-    model_class = None
-    if "config.json" in source.files:
-        with open(f"{folder}/config.json", "rb") as file:
-            config = json.load(file)
-        if config.get("quantization_config"):
-            raise WeightsError(f"{folder} is quantized, so it cannot be cast")
-        config.pop("torch_dtype", None)
-        text = json.dumps(config | {"dtype": dtype_name(dtype)}, indent=2)
-        source.files["config.json"] = Stream.of_bytes(text.encode())
-        model_class = getattr(transformers, (config.get("architectures") or [""])[0], None)
+    config = Path(folder, "config.json").read_bytes() if "config.json" in source.files else None
+    model_class = cast_config(source, config, dtype, folder)
     shards = [name for name in source.files if name.endswith(".safetensors")]
     cast = cast_rule(dtype, chain.from_iterable(map(read, shards)), model_class)
     for name in shards:
-        source.files[name] = stream(read(name), read(name), cast)
+        source.files[name] = FileLayout(read(name), cast).stream(read(name))
+
+
+def cast_config(source: Source, saved: bytes | None, dtype: torch.dtype, folder: str) -> Any:
+    """Give the source a config that names `dtype`. Returns the model's class, if it is known."""
+    if saved is None:  # as for an adapter
+        return None
+    config = json.loads(saved)
+    if config.get("quantization_config"):
+        raise WeightsError(f"{folder} is quantized, so it cannot be cast")
+    config.pop("torch_dtype", None)
+    text = json.dumps(config | {"dtype": dtype_name(dtype)}, indent=2)
+    source.files["config.json"] = Stream.of_bytes(text.encode())
+    return getattr(transformers, (config.get("architectures") or [""])[0], None)

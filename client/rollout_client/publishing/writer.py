@@ -2,19 +2,21 @@
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from rollout_client.publishing.ownership import this_process
-from rollout_client.publishing.source import Stream
+from rollout_client.publishing.source import Piece, Stream
 from rollout_spool.checkpoints import hashing
 from rollout_spool.checkpoints.history import Point, extended
 from rollout_spool.checkpoints.manifest import (
     DELTA_FILE,
     MANIFEST_FILE,
+    SHORTCUT_FILE,
     Base,
     Delta,
     FileEntry,
@@ -28,6 +30,17 @@ from rollout_spool.checkpoints.manifest import (
 from rollout_spool.errors import WeightsError
 from rollout_spool.fs.files import Folder, nonce
 
+if TYPE_CHECKING:  # it needs numpy, which a plain folder does not
+    from rollout_spool.checkpoints.delta import Patch
+
+
+@dataclass(frozen=True)
+class Change:
+    base: Manifest
+    patches: "list[Patch]"
+    blocks: dict[str, str]  # see `Delta.blocks`
+    alone: bool  # else the files are stored too
+
 
 @dataclass(frozen=True)
 class NewVersion:
@@ -36,7 +49,7 @@ class NewVersion:
     witness: Witness | None
     deltas_follow: bool
     step: int | None = None
-    change: tuple[Manifest, list[bytes]] | None = None  # store these patches to that version alone
+    change: Change | None = None
 
 
 def write_version(
@@ -47,16 +60,16 @@ def write_version(
     partial = run / f"partial.{nonce()}"
     partial.make()
     try:
-        delta = None
-        if new.change:
-            previous, patches = new.change
-            files, blocks = {}, {}
-            for name, stream in new.files.items():
-                files[name], blocks[name] = _hashes(stream)
-            stored = _write(partial, DELTA_FILE, Stream(0, map(memoryview, patches)))
-            delta = Delta(previous.version, previous.weights_id, stored, blocks)
+        delta, change = None, new.change
+        alone = bool(change and change.alone)
+        if alone:
+            files = {n: hashing.digest(p for _, p in s.pieces) for n, s in new.files.items()}
         else:
-            files = {name: _write(partial, name, stream) for name, stream in new.files.items()}
+            files = {name: _write(partial, name, s.pieces) for name, s in new.files.items()}
+        if change:
+            records = _end_to_end(patch.encode() for patch in change.patches)
+            stored = _write(partial, DELTA_FILE if alone else SHORTCUT_FILE, records)
+            delta = Delta(change.base.version, change.base.weights_id, stored, change.blocks)
         weights_id = content_id(files, new.base)
         while True:
             # The number is chosen first. If another trainer gets in between, the commit fails.
@@ -69,7 +82,8 @@ def write_version(
                 history=extended(head.history if head else None, point) if point else None,
                 publisher=this_process(),
                 files=files,
-                delta=delta,
+                delta=delta if alone else None,
+                shortcut=None if alone else delta,
                 deltas_follow=new.deltas_follow,
                 base=new.base,
                 witness=new.witness,
@@ -91,24 +105,34 @@ def _head(run: Folder, *, needed: bool) -> Manifest | None:
         return None
 
 
-def _hashes(stream: Stream) -> tuple[FileEntry, str]:
-    block_hashes: list[bytes] = []
-    entry = hashing.digest(hashing.noting_blocks(stream.pieces, block_hashes))
-    return entry, hashing.of_blocks(block_hashes)
+def _end_to_end(records: Iterable[bytes]) -> Iterator[Piece]:
+    offset = 0
+    for record in records:
+        yield offset, memoryview(record)
+        offset += len(record)
 
 
-def _write(folder: Folder, name: str, stream: Stream) -> FileEntry:
+def _write(folder: Folder, name: str, pieces: Iterable[Piece]) -> FileEntry:
     subfolder, _, name = name.rpartition("/")
     if subfolder:
         folder /= subfolder
         folder.make()
+    digest, end, in_order = hashing.Digest(), 0, True
     with folder.writer(name) as file:
-        entry = hashing.digest(stream.pieces, file)
+        for offset, piece in pieces:
+            if offset != end:
+                in_order = False
+                file.seek(offset)
+            end = offset + file.write(piece)
+            if in_order:
+                digest.add(piece)
         file.flush()
         os.fsync(file.fileno())
     if subfolder:
         folder.sync()
-    return entry
+    if in_order:
+        return digest.entry
+    return hashing.digest(hashing.pieces_of(os.path.join(folder.path, name)))
 
 
 def _commit(run: Folder, partial: Folder, manifest: Manifest) -> bool:

@@ -9,6 +9,7 @@ from accelerate.utils import broadcast_object_list
 from rollout_client.client import Path, RolloutClient
 from rollout_client.publishing import live
 from rollout_client.publishing.publisher import PublishOptions
+from rollout_client.trl.sharding import forget_the_probe
 from rollout_spool.errors import SetupError
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue.heartbeat import WorkerStatus
@@ -41,6 +42,7 @@ class SpoolLink:
         if trainer.accelerator.is_main_process or live.is_sharded(model):
             weights = self.client.publish(model, trainer.processing_class, **options)
             published = [weights.path.removeprefix(self.client.spool)]
+            forget_the_probe(trainer)
         # Ranks on other hosts may have the spool at another path.
         path: str = self.client.spool + broadcast_object_list(published)[0]
         log_times(trainer, {"spool/publish_s": time.monotonic() - began})

@@ -1,9 +1,9 @@
-"""Refuses the kinds of sharding whose weights cannot be published, before a model is loaded."""
+"""What a sharded model asks of a TRL trainer that publishes it."""
 
 import os
 from typing import Any
 
-from accelerate.utils import DeepSpeedPlugin, parse_flag_from_env
+from accelerate.utils import parse_flag_from_env
 
 from rollout_spool.errors import SetupError
 
@@ -15,16 +15,18 @@ _USE_FSDP2 = (
 
 def check_sharding(args: Any) -> None:
     """Either the trainer's config chooses, or `accelerate launch` does, through the environment."""
-    deepspeed = getattr(args, "deepspeed_plugin", None)
-    if deepspeed is None and parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
-        deepspeed = DeepSpeedPlugin()
-    if deepspeed is not None and deepspeed.hf_ds_config.is_zero3():
-        raise SetupError(
-            "weights that ZeRO-3 has sharded cannot be published. Use ZeRO stage 2, or to shard "
-            f"the weights too, use FSDP2 in place of DeepSpeed: {_USE_FSDP2}"
-        )
     version = (getattr(args, "fsdp_plugin_args", None) or {}).get("fsdp_version")
     if version is None and parse_flag_from_env("ACCELERATE_USE_FSDP"):
         version = int(os.environ.get("FSDP_VERSION", "1"))
     if version == 1:
         raise SetupError(f"weights that FSDP1 has sharded cannot be published: {_USE_FSDP2}")
+
+
+def forget_the_probe(trainer: Any) -> None:
+    """ZeRO-3 prefetches for each forward pass what the last one used, as the witness used the head.
+
+    TRL's fused loss gathers the head itself, and its backward pass then fails. DeepSpeed 0.20 has
+    no public call for this. TRL's test under ZeRO-3 fails without it.
+    """
+    if offload := getattr(getattr(trainer.deepspeed, "optimizer", None), "parameter_offload", None):
+        offload.get_param_coordinator()._invalidate_trace()

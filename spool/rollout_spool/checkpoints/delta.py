@@ -7,8 +7,9 @@ first bytes, second bytes and so on, which compress far better. A delta is its o
 several may be applied in any order.
 """
 
+import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import BinaryIO, NamedTuple
 
 import msgspec
@@ -16,19 +17,22 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
+from rollout_spool.checkpoints.parallel import on_all_cores
+
 Bytes = NDArray[np.uint8]
 
 _LENGTH = struct.Struct("<I")
 
 
 class Change(NamedTuple):
-    """The part of a patch that falls in one block of a file."""
+    """A patch, or the part of it that falls in one block of a file."""
 
-    places: NDArray[np.int64]  # in words, from the block's start
+    places: NDArray[np.int64]  # in words, from the patch's offset or the block's start
     xors: NDArray[np.unsignedinteger]
 
     def apply(self, block: Bytes) -> None:
-        block.view(self.xors.dtype)[self.places] ^= self.xors
+        words = block[: len(block) - len(block) % self.xors.itemsize].view(self.xors.dtype)
+        words[self.places] ^= self.xors
 
 
 class Patch(msgspec.Struct, array_like=True):
@@ -42,11 +46,14 @@ class Patch(msgspec.Struct, array_like=True):
         data = msgspec.msgpack.encode(self)
         return _LENGTH.pack(len(data)) + data
 
-    def by_block(self, block_bytes: int) -> Iterator[tuple[int, Change]]:
-        """The number of each block that it changes, and the change. Blocks have an even size."""
+    def unpack(self) -> Change:
         planes = np.frombuffer(zstandard.decompress(self.frame), np.uint8)
         places = np.cumsum(_from_planes(planes[: 4 * self.count], "<u4"), dtype=np.int64)
-        xors = _from_planes(planes[4 * self.count :], f"<u{self.word_size}")
+        return Change(places, _from_planes(planes[4 * self.count :], f"<u{self.word_size}"))
+
+    def by_block(self, block_bytes: int) -> Iterator[tuple[int, Change]]:
+        """The number of each block that it changes, and the change. Blocks have an even size."""
+        places, xors = self.unpack()
         if self.offset % self.word_size:  # a word could lie across two blocks, so go by bytes
             places = (places[:, None] * self.word_size + np.arange(self.word_size)).ravel()
             xors = xors.view(np.uint8)
@@ -59,16 +66,38 @@ class Patch(msgspec.Struct, array_like=True):
             start = end
 
 
-def difference(name: str, offset: int, old: Bytes, new: Bytes) -> Patch | None:
-    """The patch between two versions of the piece of a file that starts at `offset`."""
-    word_size = 1 if len(new) % 2 else 2
-    before, after = old.view(f"<u{word_size}"), new.view(f"<u{word_size}")
+class Difference(NamedTuple):
+    """A patch as it is found: not yet compressed, and in the widest words, which are the fewest."""
+
+    name: str
+    offset: int
+    places: NDArray[np.uint32]
+    xors: NDArray[np.unsignedinteger]
+
+    def compress(self) -> Patch:
+        xors = self.xors.view(f"<u{min(self.xors.itemsize, 2)}")
+        in_a_word = self.xors.itemsize // xors.itemsize
+        word, part = np.divmod(changed := np.flatnonzero(xors != 0), in_a_word)
+        gaps = np.diff(self.places[word] * in_a_word + part, prepend=0).astype("<u4")
+        frame = zstandard.compress(_to_planes(gaps) + _to_planes(xors[changed]), 1)
+        return Patch(self.name, self.offset, xors.itemsize, len(changed), frame)
+
+
+def catch_up(name: str, offset: int, old: Bytes, new: Bytes) -> Difference | None:
+    """Make `old` equal to `new`. They are the piece of a file that starts at `offset`."""
+    word = f"<u{math.gcd(len(new), 8)}"
+    before, after = old.view(word), new.view(word)
     places = np.flatnonzero(before != after)
     if not len(places):
         return None
-    gaps = np.diff(places, prepend=0).astype("<u4")
-    planes = _to_planes(gaps) + _to_planes(before[places] ^ after[places])
-    return Patch(name, offset, word_size, len(places), zstandard.compress(planes, 1))
+    xors = before.take(places) ^ (values := after.take(places))
+    before[places] = values
+    return Difference(name, offset, places.astype(np.uint32), xors)
+
+
+def apply(patches: list[Patch], files: Mapping[str, Bytes]) -> None:
+    """The patches of one delta, no two of which change the same byte."""
+    on_all_cores(lambda patch: patch.unpack().apply(files[patch.name][patch.offset :]), patches)
 
 
 def read_patches(file: BinaryIO) -> Iterator[Patch]:

@@ -14,6 +14,7 @@ from rollout_spool.fs.files import is_gone, list_names, open_for_reading, refres
 
 MANIFEST_FILE = "rollout-manifest.json"
 DELTA_FILE = "delta.bin"
+SHORTCUT_FILE = "shortcut.bin"
 FORMAT_VERSION = 1
 
 _VERSION_NAME = re.compile(r"[0-9]{8,18}")
@@ -70,6 +71,8 @@ class Manifest(msgspec.Struct, kw_only=True, frozen=True):
     weights_id: str
     files: dict[FileName, FileEntry]  # of the whole checkpoint, even if only a delta is stored
     delta: Delta | None = None
+    # A delta that a full version has beside its files, for workers that hold the one before.
+    shortcut: Delta | None = None
     deltas_follow: bool = False  # a worker should keep a copy that it can patch
     base: Base | None = None
     witness: Witness | None = None
@@ -79,6 +82,18 @@ class Manifest(msgspec.Struct, kw_only=True, frozen=True):
     @property
     def step(self) -> int | None:
         return self.history.step if self.history else None
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.files.values())
+
+    @property
+    def change(self) -> Delta | None:
+        return self.delta or self.shortcut
+
+    @property
+    def change_file(self) -> str:
+        return DELTA_FILE if self.delta else SHORTCUT_FILE
 
     @property
     def witness_id(self) -> str | None:
