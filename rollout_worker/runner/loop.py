@@ -94,6 +94,12 @@ class EngineRunner:
         except WeightsError as error:
             self._send(ipc.LoadRefused(ipc.Failure.of(error, "weights_invalid")))
             return
+        try:
+            self._load_prepared(new, slot, began_at)
+        finally:
+            new.release()
+
+    def _load_prepared(self, new: Prepared, slot: int | None, began_at: float) -> None:
         if obstacle := self._cannot_replace(new) if slot is None else self._cannot_share(new):
             self._send(obstacle)
             return

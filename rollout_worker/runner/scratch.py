@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from rollout_spool.errors import WorkerError
 from rollout_spool.launch.environment import SCRATCH_VARIABLE
+from rollout_spool.launch.host_folders import KINDS
 from rollout_worker.faults import Fault, fault_of
 from rollout_worker.ipc import PACKAGES
 
@@ -22,8 +23,9 @@ def own_folder() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        scratch = os.environ[SCRATCH_VARIABLE]
+        folder = os.path.dirname(os.environ[SCRATCH_VARIABLE])
         paths = f"{error.filename} {error.filename2}"
-        if scratch in paths or fault_of(error) is Fault.WORKER:
-            raise WorkerError(f"cannot write to the temporary folder {scratch}: {error}") from error
+        is_ours = any(f"{folder}/rollout-{kind}-" in paths for kind in KINDS)
+        if is_ours or fault_of(error) is Fault.WORKER:
+            raise WorkerError(f"cannot write to the temporary folder {folder}: {error}") from error
         raise

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests import small_vision as vision
 from tests.batch.conftest import Job
 from tests.compat.conftest import SECOND_ENGINE
 from tests.models import TOLERANCE, gap
+from tests.publishing import publish
 from tests.support import until
 
 
@@ -108,3 +110,11 @@ def test_a_batch_that_the_second_release_left_half_done_is_finished(releases, si
     ]
     assert {entry["prompt"] for entry in site.journal("add")} <= set(prompts[64:128])
     assert site.files() == []
+
+
+def test_its_worker_serves_full_versions_that_have_a_shortcut(earlier, site):
+    with earlier.worker(site.root, site.folder / "earlier"):
+        for value in range(1, 6):
+            version = publish(site, value, delta=True, full_every=2)
+            assert site.generate(weights_dir=version).logprobs[0][0][0] == -value
+    assert Path(version, "shortcut.bin").exists()

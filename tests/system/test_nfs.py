@@ -300,3 +300,36 @@ def test_a_host_that_crashes_after_a_load_does_not_stall_the_next_publishes(clus
     assert max(seconds) < 20  # the default lease; a blocked deletion lasts 103 s
     assert rig.server.sh(f"cd {run}; ls -d 0*").split() == ["00000004"]
     assert rig.server.sh(f"find {run} -inum {inode}")  # its deletion is indeed blocked
+
+
+@only_v4
+def test_a_host_of_two_workers_that_keep_up_reads_only_the_deltas(cluster, rig):
+    def bytes_read():
+        """By host b, from the server, through the page cache or around it."""
+        stats = rig.b.sh("cat /proc/self/mountstats").partition("/v4.2 ")[2]
+        return int(stats.partition("\tbytes:")[2].split()[4])
+
+    for _ in range(2):
+        cluster.worker(rig.b, "--max-sequences", "1")
+    kinds, read = {}, {}
+    for value, event in enumerate(["first", "delta", "full_every", "restart", "rollback"], 1):
+        before, step = bytes_read(), {"restart": 2, "rollback": 1}.get(event, value)
+        kinds[event], path = cluster.as_trainer(
+            trainer.publish_a_step, value, step, restarted=event == "restart"
+        )
+        ids = [cluster.submit("slow 0.5", weights_dir=path) for _ in range(2)]
+        assert [cluster.collect(each).logprobs[0][0][0] for each in ids] == [-value] * 2
+        read[event] = bytes_read() - before
+    print(read)
+    assert list(kinds.values()) == ["full", "delta", "full", "full", "delta"]
+    assert 1 <= read.pop("first") / trainer.CHECKPOINT_BYTES < 1.1
+    assert max(read.values()) < 0.02 * trainer.CHECKPOINT_BYTES
+
+
+@wide_on_v3
+def test_doctors_on_two_hosts_pass_nfs(cluster, rig):
+    command = [sys.executable, "-m", "rollout_client", "doctor", "--meet=nfs", "--min-free=0"]
+    doctors = [guest.spawn([*command, "--spool", cluster.root(guest)]) for guest in (rig.a, rig.b)]
+    cluster.processes += doctors
+    assert [doctor.wait(300) for doctor in doctors] == [0, 0]
+    assert "met the doctor of b" in doctors[0].output()

@@ -37,7 +37,7 @@ def test_a_worker_that_holds_the_last_step_reads_the_delta_alone_and_ahead_of_ne
     for spent in Path(first, "model.safetensors"), Path(second, "delta.bin"):
         spent.unlink()
     [third] = chain(site, 3)
-    [mirror] = (tmp_path / "t").glob("*/mirror-*/model.safetensors")
+    [mirror] = (tmp_path / "t").glob("*mirror*/*/*/model.safetensors")
     until(lambda: int(mirror.read_bytes()[:8]) == 3)  # while the engine is still generating
     site.gate.touch()
     assert value_served(site, third) == 3

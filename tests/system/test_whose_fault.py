@@ -58,9 +58,9 @@ def test_a_lone_worker_with_a_full_temp_folder_says_so_and_mends_itself(site):
     "clean",
     [
         shutil.rmtree,
-        lambda tmp: shutil.rmtree(next(tmp.glob("*/mirror-*"))),
-        lambda tmp: next(tmp.glob("*/mirror-*/model.safetensors")).unlink(),
-        lambda tmp: flip_a_byte(next(tmp.glob("*/mirror-*/model.safetensors"))),
+        lambda tmp: shutil.rmtree(next(tmp.glob("*mirror*"))),
+        lambda tmp: next(tmp.glob("*mirror*/*/*/model.safetensors")).unlink(),
+        lambda tmp: flip_a_byte(next(tmp.glob("*mirror*/*/*/model.safetensors"))),
     ],
     ids=["all", "the mirror", "one file", "one bit"],
 )

@@ -6,11 +6,15 @@ import os
 import shutil
 import time
 
+import numpy as np
+
 from rollout_client import CollectTimeoutError, RolloutClient
 from rollout_client.core.partial import partial
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue.heartbeat import read_status
 from tests import scripted
+
+CHECKPOINT_BYTES = 32 * 10**6
 
 
 @functools.cache
@@ -73,6 +77,17 @@ def seconds_to_publish(root, value, **options):
     began = time.monotonic()
     path = client(root).publish(folder, **options).path
     return time.monotonic() - began, path
+
+
+def publish_a_step(root, value, step, restarted):
+    """Each value has 0.5% of the weights changed, in places of its own."""
+    if restarted:
+        client.cache_clear()
+    words = np.random.default_rng(0).integers(2**16, size=CHECKPOINT_BYTES // 2, dtype=np.uint16)
+    words[np.random.default_rng(value).integers(len(words), size=len(words) // 200)] += 1
+    words.tofile(scripted.save("/run/tmp/steps", value) / "model.safetensors")
+    version = client(root).publish("/run/tmp/steps", delta=True, full_every=2, step=step)
+    return version.kind, version.path
 
 
 def seconds_until_timeout(root, request_id, timeout):

@@ -1,175 +1,127 @@
-"""Turns a published checkpoint into files whose every byte is checked against its manifest."""
+"""A run's mirror: up to two local copies of its checkpoint, which the workers of a host share.
 
-import io
+A worker locks a copy as a reader while its engine loads from it, and for itself while it changes
+it. So no engine reads a copy that is changing. Workers change copies in turn, and so the first to
+want a version does the work for all.
+"""
+
+import math
 import os
 import shutil
-from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import BinaryIO
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
 
-from rollout_spool.checkpoints import delta, hashing, weights
-from rollout_spool.checkpoints import manifest as manifests
-from rollout_spool.checkpoints.manifest import DELTA_FILE, FileEntry, Manifest, read_manifest
-from rollout_spool.errors import WeightsError
-from rollout_spool.fs.files import is_gone
-from rollout_spool.launch.environment import scratch_folder
-from rollout_worker.runner.checkpoints.mirrored_file import MirroredFile
+from rollout_spool.checkpoints import chain
+from rollout_spool.checkpoints.chain import Link
+from rollout_spool.checkpoints.manifest import Manifest, run_of
+from rollout_spool.launch import host_folders
+from rollout_spool.launch.host_folders import FolderLock
+from rollout_worker.runner.checkpoints.mirror_copy import Copy
 
-_DELTA_BYTES_IN_A_PASS = 256 * 2**20  # they are held in memory; a larger delta has a pass to itself
+_POLL_S = 0.01
+_FROZEN_S = 30.0  # a peer that has the turn and writes nothing for this long is not waited for
 
 
-@dataclass(frozen=True)
-class _Link:
+class Reading(NamedTuple):
+    """A folder that holds a version, and that nobody changes until the lock is closed."""
+
     folder: str
-    manifest: Manifest
-
-
-def verify_in_place(folder: str, manifest: Manifest) -> None:
-    for name, entry in manifest.files.items():
-        _check(os.path.join(folder, name), entry)
-    if extra := set(weights.model_files(folder)) - manifest.files.keys():
-        raise WeightsError(f"{folder}/{min(extra)} is not in the checkpoint's manifest")
+    lock: FolderLock
 
 
 class Mirrors:
-    """A mirror for each of the runs that were used last."""
+    """Holds the mirrors of the runs that this engine used last."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._by_run: dict[str, _Mirror] = {}  # the longest unused comes first
+    def __init__(self, parent: str, most: int) -> None:
+        self._parent, self._most = parent, most
+        self._by_run: dict[str, FolderLock] = {}  # the longest unused comes first
 
-    def bring_to(self, location: str, manifest: Manifest) -> str:
-        """A folder that holds this version, until the next call."""
-        mirror = self._by_run.pop(run := manifests.run_of(location), None) or _Mirror()
-        needed = sum(entry.size for entry in manifest.files.values()) - mirror.bytes_held
-        while self._by_run and (len(self._by_run) >= self._most or mirror.lacks_room(needed)):
-            self._by_run.pop(next(iter(self._by_run))).remove()
-        try:
-            mirror.bring_to(location, manifest)
-        except BaseException:
-            mirror.remove()  # it may hold a mixture, or have filled the disk
-            raise
-        self._by_run[run] = mirror
-        return mirror.folder
+    def open(self, location: str, manifest: Manifest) -> Reading:
+        held = self._by_run.pop(run := run_of(location), None)
+        if held and not held.is_in_place():
+            held.close()
+            held = None
+        if not held:
+            held = host_folders.hold(host_folders.path_of(self._parent, "mirror", run))
+            self._make_room(0 if _Mirror(held.path).has_a_copy() else manifest.size)
+        self._by_run[run] = held
+        return _Mirror(held.path).open(Link(os.path.realpath(location), manifest))
+
+    def _make_room(self, size: int) -> None:
+        host_folders.clear_unheld(self._parent, "mirror")
+        while self._by_run and (len(self._by_run) >= self._most or not _fits(self._parent, size)):
+            self._by_run.pop(next(iter(self._by_run))).close()
+            host_folders.clear_unheld(self._parent, "mirror")
 
 
 class _Mirror:
-    """One whole checkpoint in the engine's temporary folder, moved along a chain of deltas."""
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._copies = [Copy(os.path.join(folder, name)) for name in "01"]
 
-    def __init__(self) -> None:
-        self.folder = scratch_folder("mirror-")
-        self._chain: list[_Link] = []  # from a full checkpoint to what the folder holds
-        self._files: dict[str, MirroredFile] = {}
+    def has_a_copy(self) -> bool:
+        return any(any(Path(copy.folder).glob("*")) for copy in self._copies)
 
-    @property
-    def bytes_held(self) -> int:
-        return sum(e.size for e in self._chain[-1].manifest.files.values()) if self._chain else 0
+    def open(self, target: Link) -> Reading:
+        progress, moved_at = -1, time.monotonic()
+        while not (reading := self._find(target)):
+            with _lock(os.path.join(self._folder, "turn")) as turn:
+                may_change = turn.take(shared=False) or time.monotonic() - moved_at > _FROZEN_S
+                if may_change and (reading := self._find(target) or self._change_one(target)):
+                    break
+            if progress != (progress := self._last_write()):
+                moved_at = time.monotonic()
+            time.sleep(_POLL_S)
+        return reading
 
-    def lacks_room(self, more_bytes: int) -> bool:
-        return more_bytes > shutil.disk_usage(os.path.dirname(self.folder)).free
+    def _find(self, target: Link) -> Reading | None:
+        """It locks no other copy, or a peer would make a second for nothing."""
+        for copy in self._copies:
+            if copy.claims_to_hold(weights_id := target.manifest.weights_id):
+                lock = _lock(copy.folder)
+                if lock.take(shared=True) and (folder := copy.checkpoint(weights_id)):
+                    return Reading(folder, lock)
+                lock.close()
+        return None
 
-    def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def _change_one(self, target: Link) -> Reading | None:
+        """None if each copy that could be changed is in use."""
+        for copy in sorted(self._copies, key=lambda copy: _preference(copy, target)):
+            [other] = (each for each in self._copies if each is not copy)
+            is_second = other.record() and not copy.record()
+            if is_second and not _fits(self._folder, target.manifest.size):
+                continue
+            with ExitStack() as unless_returned:
+                lock = unless_returned.enter_context(_lock(copy.folder))
+                if lock.take(shared=False):
+                    folder = copy.move_to(target, other)
+                    lock.take(shared=True, wait=True)
+                    unless_returned.pop_all()
+                    return Reading(folder, lock)
+        return None
 
-    def bring_to(self, location: str, manifest: Manifest) -> None:
-        if self._chain:
-            # Our copy may be what is damaged, or a delta to undo may have been pruned.
-            with suppress(WeightsError, OSError):
-                return self._build(location, manifest, self._chain)
-        return self._build(location, manifest, [])
-
-    def _build(self, location: str, manifest: Manifest, held: list[_Link]) -> None:
-        chain = _chain_to(_Link(os.path.realpath(location), manifest), held)
-        shared = sum(a == b for a, b in zip(held, chain, strict=False))
-        if not shared:
-            self._copy(chain[0])
-        undone = held[shared:] if shared else []  # by applying them a second time
-        passes = _in_passes(undone + chain[max(shared, 1) :])
-        blocks = manifest.delta.blocks if manifest.delta else {}
-        for links in passes:
-            patches = self._read_patches(links)
-            for name, file in self._files.items():
-                need_entry = links is passes[-1] and name not in blocks
-                file.patch(patches.pop(name, []), need_entry=need_entry)
-        for name in sorted(manifest.files.keys() | self._files.keys()):
-            if not self._holds(name, manifest.files.get(name), blocks.get(name)):
-                path = f"{location}/{DELTA_FILE}"
-                raise WeightsError(f"{path} does not give the {name} that it names")
-        self._chain = chain
-
-    def _holds(self, name: str, entry: FileEntry | None, blocks_hash: str | None) -> bool:
-        if entry is None or (file := self._files.get(name)) is None:
-            return False
-        return file.entry == entry if file.entry else file.blocks_hash == blocks_hash
-
-    def _copy(self, full: _Link) -> None:
-        self.remove()
-        os.mkdir(self.folder)
-        self._files = {}
-        for name, entry in full.manifest.files.items():
-            os.makedirs(os.path.dirname(path := os.path.join(self.folder, name)), exist_ok=True)
-            block_hashes: list[bytes] = []
-            with open(path, "wb") as copy:
-                _check(os.path.join(full.folder, name), entry, copy, block_hashes)
-            self._files[name] = MirroredFile(path, entry, block_hashes)
-
-    def _read_patches(self, links: list[_Link]) -> dict[str, list[delta.Patch]]:
-        patches = defaultdict(list)
-        for link in links:
-            assert link.manifest.delta
-            path, content = os.path.join(link.folder, DELTA_FILE), io.BytesIO()
-            _check(path, link.manifest.delta.file, content)
-            content.seek(0)
-            for patch in delta.read_patches(content):
-                if patch.name not in self._files:
-                    raise WeightsError(f"{path} changes {patch.name!r}, which its base lacks")
-                patches[patch.name].append(patch)
-        return patches
+    def _last_write(self) -> int:
+        with suppress(FileNotFoundError):
+            files = Path(self._folder).glob("*/*/*")
+            return max((path.stat().st_ctime_ns for path in files), default=0)
+        return time.time_ns()
 
 
-def _in_passes(links: list[_Link]) -> list[list[_Link]]:
-    """Deltas in groups, each for one pass over the mirror. There is at least one group."""
-    passes: list[list[_Link]] = [[]]
-    size = 0
-    for link in links:
-        assert link.manifest.delta
-        size += link.manifest.delta.file.size
-        if passes[-1] and size > _DELTA_BYTES_IN_A_PASS:
-            passes.append([])
-            size = link.manifest.delta.file.size
-        passes[-1].append(link)
-    return passes
+def _preference(copy: Copy, target: Link) -> tuple[int, float]:
+    """A copy that is behind comes first, then an empty one. One that is ahead will be wanted."""
+    if (record := copy.record()) is None:
+        return 1, 0
+    links = chain.between(record.version, record.weights_id, target)
+    cost = math.inf if links is None else sum(link.change_bytes for link in links)
+    return 0 if record.version <= target.manifest.version else 2, cost
 
 
-def _chain_to(target: _Link, held: list[_Link]) -> list[_Link]:
-    """From a full checkpoint to `target`. The part that is `held` is not read again."""
-    tail = [target]
-    while step := tail[0].manifest.delta:
-        folder = manifests.sibling(target.folder, step.base_version)
-        for index, link in enumerate(held):
-            if (link.folder, link.manifest.weights_id) == (folder, step.base_id):
-                return held[: index + 1] + tail
-        base = read_manifest(folder) if step.base_version < tail[0].manifest.version else None
-        if base is None:
-            raise WeightsError(f"{folder} is missing, and {tail[0].folder} is a delta from it")
-        if (base.weights_id, base.version) != (step.base_id, step.base_version):
-            raise WeightsError(f"{folder} is not the base that {tail[0].folder} is a delta from")
-        tail.insert(0, _Link(folder, base))
-    return tail
+def _lock(folder: str) -> FolderLock:
+    Path(folder).mkdir(exist_ok=True)
+    return FolderLock(folder)
 
 
-def _check(
-    path: str, entry: FileEntry, copy_to: BinaryIO | None = None, hashes: list[bytes] | None = None
-) -> None:
-    pieces = hashing.pieces_of(path)
-    if hashes is not None:  # to be filled with the hash of each block
-        pieces = hashing.noting_blocks(pieces, hashes)
-    try:
-        found = hashing.digest(pieces, copy_to)
-    except OSError as error:
-        if not is_gone(error):
-            raise
-        raise WeightsError(f"{path} is missing") from error
-    if found != entry:
-        raise WeightsError(f"{path} is damaged: it does not match the hash in its manifest")
+def _fits(folder: str, size: int) -> bool:
+    return size <= shutil.disk_usage(folder).free

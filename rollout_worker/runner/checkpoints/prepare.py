@@ -2,8 +2,10 @@
 
 import os
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,7 +14,8 @@ from rollout_spool.checkpoints.manifest import Manifest, Witness, read_manifest
 from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.errors import WeightsError, WorkerError, describe
 from rollout_spool.fs.files import refresh_path
-from rollout_spool.launch.environment import scratch_folder
+from rollout_spool.launch import host_folders
+from rollout_spool.launch.environment import scratch_folder, temp_folder
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_worker.faults import Fault, fault_of
 from rollout_worker.model import Model
@@ -32,6 +35,7 @@ class Prepared:
     step: int | None
     witness: Witness | None
     check_unchanged: Callable[[], None]  # call once the engine has read the files
+    release: Callable[[], None]  # and then this, after which a peer may change them
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Preparer:
         self._mirrors: Mirrors | None = None
         self._verified: dict[Weights, _Files] = {}
         self._adapter_copies: list[str] = []
+        self._has_cleared = False
 
     def prepare(self, wanted: Weights) -> Future[Prepared]:
         """Fails with `WeightsError` only. `fault_of` says whether they are really to blame."""
@@ -69,13 +74,29 @@ class Preparer:
     def prefetch(self, wanted: Weights) -> None:
         """Do the reading now. Any error will come up again if they are asked for."""
         if wanted.base:  # or it would be forgotten, and verified again for the next adapter
-            self._thread.submit(self._files, wanted.base)
-        self._thread.submit(self._files, wanted)
+            self._thread.submit(self._prefetch, wanted.base)
+        self._thread.submit(self._prefetch, wanted)
+
+    def _prefetch(self, wanted: Weights) -> None:
+        with ExitStack() as locks:
+            self._files(wanted, locks)
 
     def _prepare(self, wanted: Weights) -> Prepared:
+        locks = ExitStack()
         try:
-            base = self._files(wanted.base or wanted)
-            adapter = self._files(wanted) if wanted.base else None
+            return self._prepare_with(wanted, locks)
+        except BaseException:
+            locks.close()
+            raise
+        finally:
+            if not self._has_cleared:  # only now is it known which mirror this engine reuses
+                self._has_cleared = True
+                self._thread.submit(host_folders.clear_unheld, temp_folder(self._settings))
+
+    def _prepare_with(self, wanted: Weights, locks: ExitStack) -> Prepared:
+        try:
+            base = self._files(wanted.base or wanted, locks)
+            adapter = self._files(wanted, locks) if wanted.base else None
             copy = self._copy_adapter(adapter) if adapter else None
             try:
                 model = self._inspect(base.folder, copy)
@@ -102,9 +123,10 @@ class Preparer:
             wanted.step,
             witness,
             base.check_unchanged,
+            locks.close,
         )
 
-    def _files(self, wanted: Weights) -> _Files:
+    def _files(self, wanted: Weights, locks: ExitStack) -> _Files:
         if wanted.on_hub:
             fetched = fetch.from_hub(wanted.location, self._settings.trust_remote_code)
             return _Files(wanted, *fetched, fingerprint=None)
@@ -113,26 +135,34 @@ class Preparer:
             return _Files(wanted, wanted.location, wanted.weights_id, own)
         known = self._verified.pop(wanted, None)
         if known is None or _fingerprint(known.folder) != known.fingerprint:
-            known = self._verify(wanted)
+            known = self._verify(wanted, locks)
         if known.folder == wanted.location:  # a mirror knows for itself what it holds
             self._verified = dict([*self._verified.items()][-2:]) | {wanted: known}
         return known
 
-    def _verify(self, wanted: Weights) -> _Files:
-        # Imported late, since it needs packages that plain folders do not.
-        from rollout_worker.runner.checkpoints import mirror
+    def _verify(self, wanted: Weights, locks: ExitStack) -> _Files:
+        # Imported late, since they need packages that plain folders do not.
+        from rollout_spool.checkpoints.chain import Link
+        from rollout_worker.runner.checkpoints.mirror import Mirrors
 
         manifest = read_manifest(wanted.location)
         if manifest is None or manifest.weights_id != wanted.weights_id:
             found = manifest.weights_id if manifest else "nothing"
             raise weights.changed_error(wanted.location, wanted.weights_id, found)
         if manifest.delta or manifest.deltas_follow:
+            settings = self._settings
+            self._mirrors = self._mirrors or Mirrors(temp_folder(settings), settings.max_mirrors)
             with own_folder():
-                self._mirrors = self._mirrors or mirror.Mirrors(self._settings.max_mirrors)
-                folder = self._mirrors.bring_to(wanted.location, manifest)
+                folder, lock = self._mirrors.open(wanted.location, manifest)
+            locks.enter_context(lock)
             return _Files(wanted, folder, wanted.weights_id, _fingerprint(folder), manifest)
         before = _fingerprint(wanted.location)
-        mirror.verify_in_place(wanted.location, manifest)
+        for name in manifest.files:
+            deque(Link(wanted.location, manifest).read(name), maxlen=0)
+        if extra := set(weights.model_files(wanted.location)) - manifest.files.keys():
+            raise WeightsError(
+                f"{wanted.location}/{min(extra)} is not in the checkpoint's manifest"
+            )
         return _Files(wanted, wanted.location, wanted.weights_id, before, manifest)
 
     def _copy_adapter(self, adapter: _Files) -> str:

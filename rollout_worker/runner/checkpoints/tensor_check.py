@@ -5,19 +5,18 @@ Given too few, vLLM keeps old or random values for the rest and only logs it.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 
 import torch
 
 from rollout_spool.checkpoints.architecture import Architecture, Shapes
 from rollout_spool.checkpoints.configs import quantization_of
+from rollout_spool.checkpoints.tensor_names import EMBEDDING, HEAD, some_tensors
 from rollout_spool.errors import WeightsError
 from rollout_worker.runner.checkpoints.tensor_table import TensorTable
 
 _WRAPPER = re.compile(
     r"(^module\.|_orig_mod\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.)"
 )
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings)\.weight$")
 _UNQUANTIZED = {"F64", "F32", "F16", "BF16"}
 # Each method of quantization has names of its own for the parts of a weight.
 _SCALE = re.compile(r"scale|absmax|SCB")
@@ -46,10 +45,12 @@ def check_tensors(table: TensorTable, architecture: Architecture) -> None:
         for name in _quantized_weights(table, found, needed):
             del needed[name], known[name]
     if missing := [n for n in needed if n not in found and not architecture.may_be_missing(n)]:
-        raise WeightsError(f"{table.folder} lacks {_some(missing)}")
+        raise WeightsError(f"{table.folder} lacks {some_tensors(missing)}")
     unknown = () if quantized else found.keys() - known.keys()
     if extra := [found[name] for name in unknown if not architecture.may_be_extra(name)]:
-        raise WeightsError(f"{table.folder} holds {_some(extra)}, unknown to its config.json")
+        raise WeightsError(
+            f"{table.folder} holds {some_tensors(extra)}, unknown to its config.json"
+        )
     for name, wanted in known.items():
         shape = table.shapes[found[name]] if name in found else wanted
         if shape != wanted and not (
@@ -63,8 +64,8 @@ def check_tensors(table: TensorTable, architecture: Architecture) -> None:
 
 def check_tied_head(table: TensorTable) -> None:
     """A tied head may be stored too, but engines disagree on what to do if it differs."""
-    heads = [name for name in table.files if name.endswith("lm_head.weight")]
-    embeddings = [name for name in table.files if _EMBEDDING.search(name)]
+    heads = [name for name in table.files if name.endswith(HEAD)]
+    embeddings = [name for name in table.files if EMBEDDING.search(name)]
     if not (heads and embeddings):
         return
     if not any(torch.equal(table.read(heads[0]), table.read(name)) for name in embeddings):
@@ -101,9 +102,3 @@ def _quantized_weights(table: TensorTable, found: dict[str, str], needed: Shapes
             "remove it if the model was dequantized"
         )
     return weights
-
-
-def _some(names: Iterable[str]) -> str:
-    names = sorted(names)
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}"

@@ -5,7 +5,6 @@ import os
 import selectors
 import signal
 import subprocess
-import tempfile
 import threading
 from collections import deque
 from contextlib import suppress
@@ -13,7 +12,9 @@ from subprocess import PIPE
 
 import msgspec
 
-from rollout_spool.launch import environment
+from rollout_spool.fs.files import nonce
+from rollout_spool.launch import environment, host_folders
+from rollout_spool.launch.host_folders import FolderLock
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_worker import ipc
 from rollout_worker.supervisor.engine.pipes import Pipes
@@ -44,10 +45,10 @@ class EngineLauncher:
     def launch(self) -> "EngineHandle":
         return EngineHandle(self)
 
-    def make_scratch(self) -> tuple[str, dict[str, str]]:
+    def make_scratch(self) -> tuple[FolderLock, dict[str, str]]:
         """A private temporary folder, and the environment that uses it."""
-        os.makedirs(parent := environment.temp_folder(self.settings), exist_ok=True)
-        scratch = tempfile.mkdtemp(prefix="rollout-", dir=parent)
+        parent = environment.temp_folder(self.settings)
+        held = host_folders.hold(scratch := host_folders.path_of(parent, "engine", nonce()))
         # The engine imports this very copy of our code, and nothing else from our venv. So its own
         # venv needs no rollout-spool, and cannot hold another version.
         code = os.path.join(scratch, "code")
@@ -57,15 +58,15 @@ class EngineLauncher:
         path = os.pathsep.join(filter(None, [code, self.env.get("PYTHONPATH")]))
         # TMPDIR itself must outlast the engine: torch keeps compiled kernels there for the next.
         places = {"PYTHONPATH": path, "TMPDIR": parent, environment.SCRATCH_VARIABLE: scratch}
-        return scratch, self.env | places
+        return held, self.env | places
 
 
 class EngineHandle:
     def __init__(self, launcher: EngineLauncher) -> None:
         self._output: deque[str] = deque(maxlen=40)
-        scratch, env = launcher.make_scratch()
+        self._scratch, env = launcher.make_scratch()
         self._guard = subprocess.Popen(_GUARD, stdin=PIPE, stdout=PIPE, process_group=0)
-        sweeper = [*_SWEEPER, scratch]
+        sweeper = [*_SWEEPER, self._scratch.path]
         self._sweeper = subprocess.Popen(sweeper, stdin=self._guard.stdout, process_group=0)
         (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
         self._pipes = Pipes(launcher.selector, our_in, our_out)
@@ -133,6 +134,7 @@ class EngineHandle:
                 os.killpg(self._guard.pid, signal.SIGKILL)
             self._guard.communicate()
             self._sweeper.wait()
+            self._scratch.close()
 
     def _log_output(self) -> None:
         output = self._process.stdout

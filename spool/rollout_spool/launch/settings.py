@@ -89,7 +89,7 @@ class WorkerSettings(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tr
         int, Meta(ge=1, le=256, description="How many adapters of one base run at once, beside it.")
     ] = 4
     max_mirrors: Annotated[
-        Count, Meta(description="How many runs of deltas keep a whole checkpoint under `tmp_dir`.")
+        Count, Meta(description="How many runs of deltas it keeps a mirror of, under `tmp_dir`.")
     ] = 2
     poll_s: Annotated[
         float, Meta(gt=0, le=60, description="The longest wait between looks at the queue.")
