@@ -1,6 +1,7 @@
 """The code that runs inside vLLM's workers, one for each tensor parallel rank."""
 
 import multiprocessing
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,6 +58,10 @@ if releases.V1_MISDRAWS:
     from rollout_worker.engines.vllm import v1_sampling
 
     v1_sampling.correct()
+if releases.SEEDS_ONE_BY_ONE and current_platform.is_cpu():
+    from rollout_worker.engines.vllm import v1_seeds
+
+    v1_seeds.draw_ahead()
 if multiprocessing.parent_process():  # vLLM has just made these end the process
     ignore_stop_signals()
 
@@ -99,7 +104,8 @@ class Extension:
         for name, value in _first_values(model).items():
             if name in marked and value == torch.finfo(value.dtype).min:
                 raise RuntimeError(f"vLLM did not reload {name}, so this model needs a restart")
-        _repack_heads(model)
+        if current_platform.is_cpu():
+            _repack_heads(model)
 
     def rotary_tables(self: Any, positions: list[int]) -> list[list[list[float]]]:
         return rotary.read_tables(self.get_model(), positions)
@@ -147,8 +153,15 @@ def _repack_heads(model: Any) -> None:
     """On CPU, an output head computes with a packed copy of its weight.
 
     A tied head has no tensor of its own in the checkpoint, so a reload leaves that copy as it was.
+    Any embedding may serve as a head, so each is packed again when it first does.
     """
+
+    def pack_and_apply(head: Any, *arguments: Any) -> Any:
+        head.cpu_linear = None
+        head.quant_method.process_weights_after_loading(head)
+        return head.cpu_linear(*arguments)
+
     for module in model.modules():
         is_head = isinstance(module, VocabParallelEmbedding)
         if is_head and isinstance(module.quant_method, UnquantizedEmbeddingMethod):
-            module.quant_method.process_weights_after_loading(module)
+            module.cpu_linear = partial(pack_and_apply, module)
