@@ -10,7 +10,7 @@ export TEST_VLLM_RELEASE := $(RELEASE)
 PYTEST := $(BIN)/pytest --numprocesses $(shell nproc)
 AGENT_VENVS := .cache/agent-clients/installed .cache/agent-verifiers/installed
 
-.PHONY: demo test-quick test test-all rigs bench check gpu-check model-table try-vllm nfs-rig cluster-rig clean
+.PHONY: demo test-quick test test-all rigs bench check gpu-check model-table try-vllm nfs-rig cluster-rig filesystem-rig clean
 
 demo: .venv/installed
 	if command -v nvidia-smi >/dev/null; then $(BIN)/rollout-spool setup; fi
@@ -23,10 +23,11 @@ test: check rigs
 	$(PYTEST) $(ARGS)
 
 # The empty expression takes the place of "not wide", which pyproject.toml gives.
-test-all: check rigs .cache/agent-skyrl/installed
+test-all: check rigs filesystem-rig .cache/agent-skyrl/installed
 	$(PYTEST) -m "" $(ARGS)
 
-rigs: $(TEST_VLLM)/warmed $(OFFICIAL_VLLM)/installed $(AGENT_VENVS) nfs-rig cluster-rig
+rigs: $(TEST_VLLM)/warmed $(OFFICIAL_VLLM)/installed $(AGENT_VENVS) .cache/deepspeed/installed \
+	nfs-rig cluster-rig
 
 # With a GPU this uses the official vLLM, and without one the tests' CPU build.
 ifeq ($(shell command -v nvidia-smi),)
@@ -69,6 +70,10 @@ nfs-rig: .venv/installed
 cluster-rig: .venv/installed
 	$(BIN)/python -m tests.cluster_rig || test -z "$$CI"
 
+# CephFS, and the mounts that `doctor` must fail. It also needs micromamba and /dev/fuse.
+filesystem-rig: .venv/installed
+	$(BIN)/python -m tests.cluster_rig filesystems || test -z "$$CI"
+
 clean:
 	rm -rf .venv .cache
 
@@ -91,6 +96,12 @@ $(TEST_VLLM)/warmed: tests/vllm_registry.py $(TEST_VLLM)/installed
 $(OFFICIAL_VLLM)/installed: tests/vllm_rig.py tests/vllm_registry.py $(TEST_VLLM)/installed
 	$(BIN)/python -m tests.vllm_rig $(RELEASE) $(@D)
 	env -u PYTHONDONTWRITEBYTECODE $(@D)/bin/python -P tests/vllm_registry.py
+	touch $@
+
+# Not in .venv, where transformers would import it in every process that saves a model.
+.cache/deepspeed/installed: constraints.txt | .venv/installed
+	$(BIN)/pip install --quiet --constraint $< --upgrade --no-deps --target $(@D) \
+		deepspeed einops hjson ninja py-cpuinfo
 	touch $@
 
 # Others' clients of the gateway. Their pins conflict, so verifiers has a venv of its own.

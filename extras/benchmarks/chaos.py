@@ -1,6 +1,6 @@
 """Kills, freezes and hampers workers while requests flow, then accounts for every request.
 
-    python -m extras.benchmarks.chaos [--nfs 4.2] [--stream]
+    python -m extras.benchmarks.chaos [--nfs 4.2 | --mount A --mount B] [--stream]
 
 The engine is the tests' simulated one, whose output follows from seed and weights, so that each
 result can be checked to the last token. Some samples are long enough to be saved, resumed and
@@ -25,7 +25,7 @@ import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -128,7 +128,7 @@ def fill_temp_folder(pid: int, supervisor: int, tmp_dir: str, seconds: float) ->
     """For a while the engine's process can write no file as large as a checkpoint."""
     with suppress(ProcessLookupError), descendant(pid, supervisor) as pidfd:
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
-        for copy in glob.glob(f"{tmp_dir}/*/mirror-*"):  # so that its next load has to write one
+        for copy in glob.glob(f"{tmp_dir}/*mirror*/*/*/"):  # so that its next load has to write one
             shutil.rmtree(copy, ignore_errors=True)
         if not select.select([pidfd], [], [], seconds)[0]:  # it has not exited meanwhile
             resource.prlimit(pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
@@ -215,7 +215,10 @@ class Slot:
         return seconds
 
 
-def run(requests: int, seconds: float, nfs: str, seed: int, stream: bool) -> dict[str, Any]:
+def run(
+    requests: int, seconds: float, nfs: str, seed: int, stream: bool, mounts: Sequence[str] = ()
+) -> dict[str, Any]:
+    """`mounts` are one empty folder, as several clients of a shared filesystem have it here."""
     faults: dict[str, list[float | None]] = defaultdict(list)
     kinds = ["kill worker", "kill engine", "freeze", "terminate", "fill temp", "clean temp"]
     with ExitStack() as stack:
@@ -227,9 +230,10 @@ def run(requests: int, seconds: float, nfs: str, seed: int, stream: bool) -> dic
             # The last is alone on its host, which can be crashed or cut off.
             slots = [Slot(g, f"{g.mount(nfs)}/spool", *seen) for g in (rig.a, rig.a, rig.b)]
         else:
-            trainer, root = LocalHost(), f"{scratch}/spool"
+            roots = [f"{mount}/spool" for mount in mounts or [scratch]]
+            trainer, root = LocalHost(), Spool(roots[0]).root
             seen = trainer, root, scratch
-            slots = [Slot(trainer, root, *seen) for _ in range(4)]
+            slots = [Slot(trainer, roots[index % len(roots)], *seen) for index in range(4)]
         done, healthy = threading.Event(), threading.Semaphore(len(slots) - 1)
 
         def torment(index: int) -> None:
@@ -275,9 +279,14 @@ def run(requests: int, seconds: float, nfs: str, seed: int, stream: bool) -> dic
 
 
 def main(
-    requests: int = 10_000, seconds: float = 270, nfs: str = "", seed: int = 0, stream: bool = False
+    requests: int = 10_000,
+    seconds: float = 270,
+    nfs: str = "",
+    seed: int = 0,
+    stream: bool = False,
+    mount: list[str] | None = None,
 ) -> None:
-    print(json.dumps(report := run(requests, seconds, nfs, seed, stream), indent=2))
+    print(json.dumps(report := run(requests, seconds, nfs, seed, stream, mount or ()), indent=2))
     if report["correct"] != requests or report["duplicated"]:
         raise typer.Exit(1)
 

@@ -33,7 +33,9 @@ spec:
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
-        fsGroup: 1000 # a group that the trainer is in too
+        # Give the trainer's pod this fsGroup too. Some NFS drivers ignore it; then make the
+        # volume's root this group's yourself, with mode 2775.
+        fsGroup: 1000
         fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: worker

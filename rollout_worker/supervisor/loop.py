@@ -15,6 +15,8 @@ from rollout_spool.checkpoints import weights
 from rollout_spool.errors import SetupError, WorkerError, describe
 from rollout_spool.fs.layout import Spool
 from rollout_spool.fs.watch import Wakeups, poll_delay
+from rollout_spool.launch import host_folders
+from rollout_spool.launch.environment import temp_folder
 from rollout_spool.launch.settings import WorkerSettings
 from rollout_spool.queue import claims
 from rollout_spool.queue.heartbeat import EngineLoad, State, WorkerStatus, pid_space
@@ -140,6 +142,7 @@ class Supervisor:
             self.engine.stop(patience_s=1 if self.engine.phase is Phase.READY else 0)
             status = msgspec.structs.replace(self._status(), exited=True, room=0, **last)
             self._heartbeat.stop(status)
+            host_folders.clear_unheld(temp_folder(self._settings))
 
     def _turn(self) -> bool:
         """Sleep, then do all that can be done. Returns False when it is time to exit.

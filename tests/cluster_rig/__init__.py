@@ -1,1 +1,1 @@
-"""A real Slurm and a real Ray, each in namespaces from which no packet or process gets out."""
+"""A real Slurm, Ray or CephFS, each in namespaces from which no packet or process gets out."""

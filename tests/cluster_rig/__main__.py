@@ -1,39 +1,16 @@
-"""Unpack Debian's packages into a cache. Nothing is installed on the host, so no daemon starts."""
+"""Fill a rig's cache: python -m tests.cluster_rig [filesystems]"""
 
-import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
-from tests.cluster_rig.node import TREE
+from tests.cluster_rig import filesystems, node, packages
 
-PACKAGES = "iproute2 libmunge2 munge slurm-client slurm-wlm-basic-plugins slurmctld slurmd systemd"
-
-
-def unpack(work):
-    work.chmod(0o755)  # apt downloads as an unprivileged user
-    for folder in "lists", "archives":
-        (work / folder / "partial").mkdir(parents=True)
-    apt = ["apt-get", "-qq", f"-oDir::State::lists={work / 'lists'}", f"-oDir::Cache={work}"]
-    subprocess.run([*apt, "update"], check=True)
-    fetch = ["install", "--download-only", "--reinstall", "--no-install-recommends"]
-    subprocess.run([*apt, *fetch, *PACKAGES.split()], check=True)  # and what the host lacks
-    for folder in "bin", "lib", "sbin":  # as on the host, everything lies under /usr
-        (work / "tree/usr" / folder).mkdir(parents=True)
-        (work / "tree" / folder).symlink_to(f"usr/{folder}")
-    for archive in work.glob("archives/*.deb"):
-        files = subprocess.check_output(["dpkg-deb", "--fsys-tarfile", archive])
-        extract = ["tar", "--extract", "--keep-directory-symlink"]
-        subprocess.run(extract, input=files, cwd=work / "tree", check=True)
-    for program in list(work.glob("tree/usr/sbin/*-wlm")):  # as the install scripts would
-        program.with_name(program.name.removesuffix("-wlm")).symlink_to(program.name)
-    (work / "tree").rename(TREE)
-
-
-if not TREE.exists():
-    if not shutil.which("apt-get"):
-        sys.exit("setting up the cluster rig needs Debian 12's apt-get")
-    TREE.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=TREE.parent) as folder:
-        unpack(Path(folder))
+if sys.argv[1:] == ["filesystems"]:
+    packages.unpack(filesystems.PACKAGES, filesystems.TREE)
+    if not filesystems.WEED.exists():  # Debian has no SeaweedFS
+        create = ["micromamba", "create", "--quiet", "--yes", "--channel=conda-forge"]
+        subprocess.run(
+            [*create, f"--prefix={filesystems.WEED.parents[1]}", "seaweedfs"], check=True
+        )
+else:
+    packages.unpack(node.PACKAGES, node.TREE)

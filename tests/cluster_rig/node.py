@@ -13,6 +13,7 @@ import psutil
 from tests.support import BIN, REPO, missing
 
 TREE = REPO / ".cache/cluster-rig"
+PACKAGES = "iproute2 libmunge2 munge slurm-client slurm-wlm-basic-plugins slurmctld slurmd systemd"
 
 _KINDS = ["--net", "--mount", "--uts"]
 # Slurm cannot resolve an address unless an interface other than loopback has one.
@@ -33,12 +34,12 @@ assert "ray" not in sys.modules
 
 
 class Node(ExitStack):
-    def __init__(self):
+    def __init__(self, tree=TREE):
         super().__init__()
         if sys.platform != "linux" or os.geteuid() != 0:
             missing("the cluster rig needs root on Linux")
-        if not TREE.exists():
-            missing("the cluster rig is not set up: run `make cluster-rig`")
+        if not tree.exists():
+            missing(f"this rig is not set up: run `make {tree.name}`")
         # Not under pytest's folder, whose path is too long for a socket.
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rig")))
         self.folder.chmod(0o755)
@@ -62,7 +63,7 @@ class Node(ExitStack):
         self._started = []
         self.callback(self._power_off)
         # Slurm's paths are compiled in, so the packages are laid over this node's /usr.
-        self.run("mount", "-t", "overlay", "overlay", "-o", f"ro,lowerdir={TREE}/usr:/usr", "/usr")
+        self.run("mount", "-t", "overlay", "overlay", "-o", f"ro,lowerdir={tree}/usr:/usr", "/usr")
         self.run("sh", "-ec", _NETWORK)
 
     def start(self, *command, env=None, **options):
@@ -74,9 +75,9 @@ class Node(ExitStack):
         self._started.append(process)
         return process
 
-    def run(self, *command, check=True, env=None):
+    def run(self, *command, check=True, env=None, timeout=150):
         process = self.start(*command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-        output, errors = process.communicate(timeout=150)
+        output, errors = process.communicate(timeout=timeout)
         assert not (check and process.returncode), f"{command}: {output}{errors}"
         return subprocess.CompletedProcess(command, process.returncode, output, errors)
 

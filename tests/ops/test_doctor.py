@@ -1,6 +1,8 @@
 import errno
 import os
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -34,7 +36,7 @@ def test_a_sound_site_passes_and_is_left_as_it_was(site):
     request_id = site.submit()
     findings, failed = examine(site, "--require-root", site.folder)
     assert failed == {}
-    assert {"rename", "link", "latency", "temp folder", "engine", "GPU"} <= findings.keys()
+    assert {"rename", "link race", "latency", "temp folder", "engine", "GPU"} <= findings.keys()
     assert site.files("tmp", "requests", "refused", "workers") == [f"requests/{request_id}.json"]
     assert os.listdir(site.folder / "tmp") == []
 
@@ -54,6 +56,15 @@ def overwrite(source, target, *, src_dir_fd, dst_dir_fd, follow_symlinks):
     shutil.copy(f"/proc/self/fd/{src_dir_fd}/{source}", f"/proc/self/fd/{dst_dir_fd}/{target}")
 
 
+def link_after_a_look(source, target, *, src_dir_fd, dst_dir_fd, follow_symlinks):
+    """It refuses a name that is taken, but not in one step. Only a race can tell."""
+    taken = os.path.exists(f"/proc/self/fd/{dst_dir_fd}/{target}")
+    time.sleep(0.02)
+    if taken:
+        raise FileExistsError
+    overwrite(source, target, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd, follow_symlinks=False)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "fault", "check"),
@@ -61,6 +72,7 @@ def overwrite(source, target, *, src_dir_fd, dst_dir_fd, follow_symlinks):
         ("rename", copy_and_unlink, "rename"),
         ("link", OSError(errno.EPERM, "Operation not permitted"), "link"),
         ("link", overwrite, "link"),
+        ("link", link_after_a_look, "link race"),
         ("utime", lambda _: None, "timestamps"),
     ],
 )
@@ -68,6 +80,24 @@ def test_a_filesystem_that_lacks_what_the_protocol_needs_fails(site, call, fault
     with mock.patch.object(os, call, side_effect=fault):
         assert failures_of(site.spool) == {check}
     assert site.files("tmp", "refused") == []
+
+
+@pytest.mark.slow
+def test_two_doctors_meet_despite_what_a_killed_one_left(site):
+    (site.root / "tmp/doctor.today.0123456789abcdef").mkdir()
+    with ThreadPoolExecutor() as pool:
+        both = [pool.submit(examine, site, "--meet=today") for _ in range(2)]
+    for findings, failed in (each.result() for each in both):
+        assert (failed, findings["hosts"]["verdict"]) == ({}, "warn")
+        assert {"caching", "clocks", "folder race"} <= findings.keys()
+    assert len(site.spool.tmp.names()) == 1
+
+
+def test_a_doctor_that_nobody_meets_gives_up(site, monkeypatch):
+    monkeypatch.setattr(filesystem, "_WAIT_FOR_A_DOCTOR_S", 0.1)
+    [finding] = filesystem.check_with_peer(site.spool, "alone")
+    assert (finding.verdict, site.spool.tmp.names()) == ("fail", [])
+    assert "no other doctor came" in finding.detail
 
 
 def test_a_slow_or_open_spool_gets_a_warning(site):

@@ -64,7 +64,7 @@ class World:
         claimed = (claims.claim(self.spool, request_id, worker_id) for request_id in waiting)
         given = claims.held_by(self.spool, worker_id) if worker_id == "peer" else []
         for file in itertools.chain(given, filter(None, claimed)):
-            if job := intake.open_job(file, 0):
+            if job := intake.open_job(file, None):
                 self._draw(job, finish=move_to is None)
                 if move_to:
                     results.save(job)

@@ -1,15 +1,22 @@
 """The files in extras/deploy, as far as they can be checked with no systemd or cluster running."""
 
+import multiprocessing
+import os
 import re
 import subprocess
+import tempfile
+from pathlib import Path
 
 import kubernetes_validate
 import pytest
 import yaml
 
+from rollout_client import RolloutClient
+from rollout_spool.fs.layout import Spool
+from rollout_spool.queue import claims
 from tests import scripted
 from tests.cluster_rig.node import Node
-from tests.support import BIN, REPO
+from tests.support import BIN, REPO, missing
 
 UNIT = REPO / "extras/deploy/rollout-worker@.service"
 MANIFEST = list(yaml.safe_load_all((REPO / "extras/deploy/kubernetes.yaml").read_text()))
@@ -51,3 +58,47 @@ def test_a_worker_with_the_deployed_flags_serves_and_exits_cleanly_on_sigterm(si
         finally:
             worker.terminate()
     assert worker.returncode == 0
+
+
+def as_a_pod(uid, group, action):
+    """In a fork, since another user may not be able to read this interpreter's files."""
+
+    def run():
+        os.umask(0o022)
+        os.setgroups([group])
+        os.setgid(uid)
+        os.setuid(uid)
+        action()
+
+    (pod := multiprocessing.get_context("fork").Process(target=run)).start()
+    pod.join()
+    assert pod.exitcode == 0
+
+
+@pytest.mark.cluster
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_trainer_of_another_uid_can_use_the_spool_that_a_workers_pod_made(site):
+    if os.geteuid():
+        missing("changing users needs root")
+    pod = MANIFEST[1]["spec"]["template"]["spec"]["securityContext"]
+    worker, group = pod["runAsUser"], pod["fsGroup"]
+
+    def submit(root):
+        client = RolloutClient(root)
+        weights = client.publish(scripted.save(Path(root).parent / "trainer"))
+        client.submit(["hello"], weights_dir=weights, max_tokens=1, request_id="x")
+
+    def claim(root):
+        (Spool(root).claimed / "w").make()
+        assert claims.claim(Spool(root), "x", "w")
+
+    submit(site.root)  # which imports all that it needs
+    with tempfile.TemporaryDirectory() as volume:
+        os.chown(volume, 0, group)
+        os.chmod(volume, 0o2775)  # as the kubelet leaves it for an `fsGroup`
+        root = f"{volume}/runs/spool"
+        as_a_pod(worker, group, lambda: Spool(root))
+        as_a_pod(worker + 1, group, lambda: submit(root))
+        as_a_pod(worker, group, lambda: claim(root))
+        as_a_pod(worker + 1, group, lambda: RolloutClient(root).cancel("x"))
+        assert os.listdir(f"{root}/results") == ["x.json"]

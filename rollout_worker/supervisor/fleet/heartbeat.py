@@ -83,7 +83,7 @@ class Heartbeat:
 
     def _publish(self) -> None:
         status = self.status
-        if status != self._written:
+        if status != self._written or self._spool.clock_error_s:  # then the stamp may show late
             # A reader adds the file's age to these, so their growth needs no write.
             since = self._state_at, self._stepped_at
             state_s, still_s = (round(time.monotonic() - at, 2) for at in since)

@@ -68,7 +68,7 @@ class ClaimRecovery:
         seen = self._roster.search(self._ring, lambda peer: peer.beating, _WATCHERS, also=also)
         for worker_id, peer in seen.items():
             try:
-                if not (peer and peer.alive):
+                if not (peer and (peer.alive or peer.doubtful)):
                     self._requeue(worker_id)
             except OSError as error:  # the other dead may have no other watcher
                 log.warning("cannot requeue the claims of %s: %s", worker_id, error)

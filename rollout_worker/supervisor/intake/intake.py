@@ -24,7 +24,7 @@ from rollout_worker.supervisor.fleet.peers import Fleet
 from rollout_worker.supervisor.intake import policy, request_file, sessions
 from rollout_worker.supervisor.intake.backlog import Backlog, Place, Session, Waiting
 from rollout_worker.supervisor.intake.policy import Situation, Workload
-from rollout_worker.supervisor.intake.request_file import Parsed
+from rollout_worker.supervisor.intake.request_file import Parsed, Watched
 from rollout_worker.supervisor.jobs.dispatcher import Dispatcher
 from rollout_worker.supervisor.jobs.job import Job
 from rollout_worker.supervisor.jobs.result_writer import ResultWriter
@@ -129,7 +129,7 @@ class Intake:
         for file in claims.listed_in(self._claims, sorted(on_disk - known)):
             if not taking:
                 self._results.hand_back(file, None)
-            elif given := self.open_job(file, self._clock()):
+            elif given := self.open_job(file, None):
                 log.info("was given request %r", file.request_id, extra=given.tag)
                 self._work.add(given)
 
@@ -148,7 +148,9 @@ class Intake:
             if not request_id.isprintable() or len(request_id.encode()) > 200:
                 claims.refuse(self._spool, file, "its name is too long, or is not text")
                 return
-            parsed = request_file.read(self._spool, file, whole=row.whole)
+            parsed = request_file.read(
+                self._spool, file, whole=row.whole, watched=self._watched(row.place)
+            )
         except OSError as error:
             if is_gone(error):
                 return
@@ -178,7 +180,7 @@ class Intake:
         self.backlog.pop(place.request_id)
         if not (file := claims.claim(self._spool, place.request_id, self._worker_id)):
             self._claims.make()  # gone, if we were taken for dead
-        elif job := self.open_job(file, place.seen_at, place.session):
+        elif job := self.open_job(file, place):
             log.info("claimed request %r", file.request_id, extra=job.tag)
             self._work.add(job)
             us, background = self._us, job.is_background
@@ -188,11 +190,11 @@ class Intake:
             us.foreground_at = us.foreground_at if background else us.now
             self.claimed_at = us.now
 
-    def open_job(self, file: RequestFile, seen_at: float, session: Session = "none") -> Job | None:
+    def open_job(self, file: RequestFile, place: Place | None) -> Job | None:
         """The job for a claim of ours, with whatever earlier workers saved of it."""
-        spool = self._spool
+        spool, watched = self._spool, self._watched(place)
         try:
-            parsed = request_file.read(spool, file, whole=True)
+            parsed = request_file.read(spool, file, whole=True, watched=watched)
         except OSError as error:
             log.warning("cannot read request %r: %s", file.request_id, error)
             parsed = Parsed()
@@ -208,11 +210,13 @@ class Intake:
             return None
         if (asked := parsed.content).session:
             self._session_at = self._clock()
-            if session != "ours":
+            if not (place and place.session == "ours"):
                 sessions.take(spool, asked.session, self._worker_id)
         key = progress.request_key(parsed.digest, parsed.stat.st_mtime_ns)
         saved = progress.read(spool, file.request_id, key)
-        age_s = max(self._server_clock.age(parsed.stat.st_mtime), self._clock() - seen_at)
+        age_s = max(
+            self._server_clock.age(parsed.stat.st_mtime), watched.seconds if watched else 0.0
+        )
         now = time.monotonic()
         return Job(
             file,
@@ -227,6 +231,9 @@ class Intake:
             written_at=parsed.stat.st_mtime,
             expires_at=now + parsed.time_left,
         )
+
+    def _watched(self, place: Place | None) -> Watched | None:
+        return Watched(place.written_at, self._clock() - place.seen_at) if place else None
 
     def _is_unfinished(self, parsed: Parsed) -> bool:
         """By the file's age, which keeps counting while it goes from worker to worker."""

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rollout_spool.errors import CancelledError, RequestError, RolloutError
 from rollout_spool.fs.layout import Spool
@@ -26,6 +27,13 @@ class Parsed:
     time_left: float = math.inf
 
 
+class Watched(NamedTuple):
+    """For how long this worker has seen a file with this stamp. It may be older, but no younger."""
+
+    stamp: float
+    seconds: float
+
+
 def deadline_error(request_id: str, asked: Request | Head) -> CancelledError:
     message = f"request {request_id} was not finished within its deadline_s of {asked.deadline_s}"
     return CancelledError(message, "deadline_exceeded")
@@ -35,7 +43,7 @@ def deadline_error(request_id: str, asked: Request | Head) -> CancelledError:
 _parse_small = functools.lru_cache(maxsize=512)(request.parse)
 
 
-def read(spool: Spool, file: RequestFile, *, whole: bool) -> Parsed:
+def read(spool: Spool, file: RequestFile, *, whole: bool, watched: Watched | None) -> Parsed:
     """Unless `whole`, only the head of a large file."""
     parsed = Parsed()
     try:
@@ -49,7 +57,9 @@ def read(spool: Spool, file: RequestFile, *, whole: bool) -> Parsed:
                 parsed.content = _parse_small(data) if small else request.parse(data)
             head = Head.of(parsed.content) if parsed.content else request_head.read(stream)
         if head.deadline_s is not None:
-            parsed.time_left = parsed.stat.st_mtime + head.deadline_s - spool.now()
+            stamp = parsed.stat.st_mtime
+            watched_s = watched.seconds if watched and watched.stamp == stamp else 0.0
+            parsed.time_left = head.deadline_s - max(spool.now() - stamp, watched_s)
             if parsed.time_left <= 0:
                 raise deadline_error(file.request_id, head)
         parsed.head = head

@@ -160,4 +160,5 @@ class WeightWatcher:
         if job.in_engine:
             return NFS_LAG_S
         # From the request's age, so that a mistyped path does not wait that long on every worker.
-        return max(_LEAST_PATIENCE_S, NFS_LAG_S - (self._spool.now() - job.written_at))
+        age_s = max(0.0, self._spool.now() - job.written_at)
+        return max(_LEAST_PATIENCE_S, NFS_LAG_S - age_s)

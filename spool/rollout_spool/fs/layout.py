@@ -1,12 +1,17 @@
 """Where everything lives in a spool, and which format it is in."""
 
 import os
+import stat
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
 
 import msgspec
 
 from rollout_spool.errors import DiskError, RolloutError, SetupError
+from rollout_spool.fs import mounts
 from rollout_spool.fs.files import Folder, nonce, refresh_path
 
 FORMAT_VERSION = 1
@@ -28,7 +33,7 @@ class Spool:
         try:
             refresh_path(self.root)
             if create:
-                os.makedirs(self.root, 0o775, exist_ok=True)
+                _make_root(Path(self.root))
             self.real_root = os.path.realpath(self.root)
             self.top = Folder(self.root, os.stat(self.root).st_mode & 0o2775)
             self.tmp = self.top / "tmp"
@@ -54,7 +59,8 @@ class Spool:
             if create:
                 self._create(marked=marker is not None)
         except OSError as error:
-            raise SetupError(f"cannot use {self.root} as a spool: {error}", "bad_spool") from error
+            cause = mounts.why_unfit(mounts.type_at(self.root)) or error
+            raise SetupError(f"cannot use {self.root} as a spool: {cause}", "bad_spool") from error
 
     @property
     def images(self) -> Folder:
@@ -116,10 +122,18 @@ class Spool:
         folder.sync()
         return created
 
+    @cached_property
+    def clock_error_s(self) -> float:
+        """By how much the stamps that two hosts give at one moment may differ."""
+        return mounts.clock_error_s(mounts.type_at(self.root))
+
     def now(self) -> float:
-        """The time by the file server's clock: the only one that file times can be set against."""
+        """The time that file times can be set against, so that no file seems older than it is.
+
+        On NFS that is the server's. Where each host stamps with its own clock, it runs behind.
+        """
         self.tmp.touch()
-        return self.tmp.stamp()
+        return self.tmp.stamp() - self.clock_error_s
 
     @staticmethod
     def file_name(request_id: str) -> str:
@@ -140,6 +154,16 @@ class Spool:
                 log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
                 tail += log.read()
         return "\n".join(tail.decode(errors="replace").splitlines()[-lines:])
+
+
+def _make_root(root: Path) -> None:
+    """In a folder that a group shares, as under Kubernetes' `fsGroup`, the group shares it too."""
+    above = next(folder for folder in (root, *root.parents) if folder.exists())
+    shared = stat.S_ISGID | stat.S_IWGRP
+    if above != root and above.stat().st_mode & shared == shared:
+        # A peer could copy the mode before a chmod, and our own umask is also other threads'.
+        subprocess.run(["mkdir", "-p", root], umask=0o002, capture_output=True)
+    root.mkdir(0o775, parents=True, exist_ok=True)
 
 
 def check_spool(spool: Spool) -> None:

@@ -155,16 +155,17 @@ def read(spool: Spool, request_id: str, key: str) -> Saved:
     if last := max(timed, key=lambda pair: pair[0].wall, default=None):
         saved.times, header = last
         if header.claim in lost:
-            _add_loss(saved.times, folder, header)
+            _add_loss(saved.times, folder, header, spool.clock_error_s)
     return saved
 
 
-def _add_loss(times: Times, folder: Folder, header: _Header) -> None:
+def _add_loss(times: Times, folder: Folder, header: _Header, clock_error_s: float) -> None:
     """From a lost worker's last save until it was taken for dead, by the file server's clock."""
     with suppress(OSError, ValueError):
         if mark := folder.stat(f"lost.{header.claim}"):
             written_ns = int(header.request.rpartition(":")[2])
-            times.restart += max(0.0, (mark.st_mtime_ns - written_ns) / 1e9 - times.wall)
+            age_s = (mark.st_mtime_ns - written_ns) / 1e9 - clock_error_s
+            times.restart += max(0.0, age_s - times.wall)
             times.restart_cause = f"its worker, {header.worker_id}, was lost"
 
 

@@ -22,14 +22,18 @@ _BEATING_S = 1.5  # three beats
 class Silence:
     """For how long a heartbeat has been watched and has not changed."""
 
-    stamp: float
+    beat: object
     looked_at: float
     seconds: float = 0.0
+    unseen_s: float = 0.0  # of those, the time before the first look, as told by a stamp's age
 
-    def observe(self, stamp: float, now: float) -> None:
+    def observe(self, beat: object, now: float) -> None:
         gap = min(now - self.looked_at, LONGEST_GAP_S)
-        self.seconds = self.seconds + gap if stamp == self.stamp else 0.0
-        self.stamp, self.looked_at = stamp, now
+        if beat == self.beat:
+            self.seconds += gap
+        else:
+            self.seconds = self.unseen_s = 0.0
+        self.beat, self.looked_at = beat, now
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,9 @@ class Worker:
     silent_s: float
     alive: bool
     stamp: float  # of its last beat, by the file server's clock
+    beat: object  # differs from one beat to the next
+    # It is dead only by the age of its stamp, and has not been watched for long enough to be sure.
+    doubtful: bool
 
     @property
     def serving(self) -> bool:
@@ -115,21 +122,26 @@ class Roster:
         if (stamp := self._stamp(worker_id)) is None:
             return None
         silence = self._silences.get(worker_id)
-        unchanged = silence is not None and silence.stamp == stamp
-        if silence is None:  # both times are the file server's
-            age = max(0.0, server_time() - stamp)
-            now = self._now()
-            silence = self._silences[worker_id] = Silence(stamp, now, self._awake_for(age, now))
-        else:
-            silence.observe(stamp, self._now())
-        if known and self._status_stands(known, unchanged):
+        unchanged, stamps_tell = bool(known and known.stamp == stamp), not self._spool.clock_error_s
+        if known and stamps_tell and self._status_stands(known, unchanged):
             status = known.status
         else:
             status = read_status(self._spool, worker_id)
-        alive = silence.seconds <= (status or WorkerSettings()).lease_s
-        if status and (status.exited or self._process_is_gone(status)):
-            alive = False
-        return Worker(worker_id, status, silence.seconds, alive, stamp)
+        # Where a stamp may show late, a worker also writes its status anew with each beat.
+        beat = stamp if stamps_tell else (stamp, status and status.state_s)
+        if silence is None:  # both times are the file server's
+            age = max(0.0, server_time() - stamp)
+            unseen_s = self._awake_for(age, now := self._now())
+            silence = self._silences[worker_id] = Silence(beat, now, unseen_s, unseen_s)
+        else:
+            silence.observe(beat, self._now())
+        ended = status is not None and (status.exited or self._process_is_gone(status))
+        lease_s = (status or WorkerSettings()).lease_s
+        alive = not ended and silence.seconds <= lease_s
+        doubtful = not (alive or ended) and silence.seconds - silence.unseen_s < min(
+            _BEATING_S, lease_s
+        )
+        return Worker(worker_id, status, silence.seconds, alive, stamp, beat, doubtful)
 
     def _stamp(self, worker_id: str) -> float | None:
         for refresh in False, True:

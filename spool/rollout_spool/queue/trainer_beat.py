@@ -9,8 +9,11 @@ import sys
 import time
 from contextlib import suppress
 
+MARK = "beat."
 
-def beat(folder: str, mode: int, trainer_pid: int, every_s: float) -> None:
+
+def beat(folder: str, mode: int, trainer_pid: int, every_s: float, marks: bool) -> None:
+    """With `marks` it also renames a folder inside, for where a stamp may show late."""
     # Schedulers signal every process of a job, and the trainer may go on to save its state.
     for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(signum, signal.SIG_IGN)
@@ -20,8 +23,19 @@ def beat(folder: str, mode: int, trainer_pid: int, every_s: float) -> None:
             os.mkdir(folder, mode)  # gc removes it if this host was cut off for long
         with suppress(OSError):
             os.utime(folder, follow_symlinks=False)
+        with suppress(OSError):
+            if marks:
+                _mark(folder, mode)
         time.sleep(every_s)
 
 
+def _mark(folder: str, mode: int) -> None:
+    new = f"{folder}/{MARK}{os.urandom(8).hex()}"
+    if old := [name for name in os.listdir(folder) if name.startswith(MARK)]:
+        os.rename(f"{folder}/{old[0]}", new)
+    else:
+        os.mkdir(new, mode)
+
+
 if __name__ == "__main__":
-    beat(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
+    beat(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]), sys.argv[5] == "True")

@@ -15,6 +15,7 @@ from rollout_spool.fs.files import Folder
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import progress
 from rollout_spool.queue.heartbeat import STATE_FILE, read_status
+from rollout_spool.queue.trainer_beat import MARK
 from rollout_spool.records import array_record
 
 _NONCE = "[0-9a-f]{16}"
@@ -82,7 +83,8 @@ def is_progress(spool: Spool, name: str) -> bool:
 
 
 def is_trainer(spool: Spool, name: str) -> bool:
-    return _contents(spool.trainers / name) == set()
+    names = _contents(spool.trainers / name)
+    return names is not None and all(name.startswith(MARK) for name in names)
 
 
 def is_worker(spool: Spool, worker_id: str) -> bool:

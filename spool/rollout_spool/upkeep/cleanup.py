@@ -17,7 +17,7 @@ from functools import partial
 from rollout_spool.errors import RolloutError, SetupError
 from rollout_spool.fs.files import Folder, ignoring_gone
 from rollout_spool.fs.layout import Spool
-from rollout_spool.queue import claims, gateways, progress, streams, tickets
+from rollout_spool.queue import claims, gateways, progress, streams, tickets, trainers
 from rollout_spool.queue.roster import Roster
 from rollout_spool.upkeep import authorship, image_store, retention
 
@@ -334,7 +334,15 @@ def _trainers(spool: Spool) -> Iterator[_Item]:
         if stat.S_ISDIR(info.st_mode) and authorship.is_trainer(spool, name):
             with ignoring_gone():
                 stamp = (folder := spool.trainers / name).stamp()
-                yield _Item("trainer", name, 0, stamp, partial(_remove_folder, folder, stamp, {}))
+                yield _Item("trainer", name, 0, stamp, partial(_remove_trainer, folder, stamp))
+
+
+def _remove_trainer(folder: Folder, stamp: float) -> bool:
+    with ignoring_gone():
+        if folder.stamp() == stamp:
+            trainers.remove(folder)
+            return True
+    return False
 
 
 def _remove_folder(folder: Folder, stamp: float, files: _Stats) -> bool:

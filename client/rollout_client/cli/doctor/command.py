@@ -5,6 +5,7 @@ import signal
 import tempfile
 import textwrap
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +16,7 @@ from rich.text import Text
 from rollout_client.cli import units
 from rollout_client.cli.display import show
 from rollout_client.cli.doctor.engine import check_engine
-from rollout_client.cli.doctor.filesystem import check_spool
+from rollout_client.cli.doctor.filesystem import check_spool, check_type, check_with_peer
 from rollout_client.cli.doctor.finding import Finding
 from rollout_client.cli.doctor.folders import check_folders
 from rollout_client.cli.doctor.host import check_host
@@ -29,6 +30,7 @@ from rollout_spool.fs.layout import Spool
 from rollout_spool.launch.environment import temp_folder
 from rollout_spool.launch.flags import add_flags
 from rollout_spool.launch.settings import WorkerSettings, layered_settings
+from rollout_spool.records.request import check_id
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
 _INDENT = " " * 6
@@ -49,6 +51,12 @@ def doctor(
     require_root: Annotated[
         Path | None, typer.Option(help="Fail if a temp or cache folder is outside this one.")
     ] = None,
+    meet: Annotated[
+        str | None,
+        typer.Option(
+            help="Check only the spool, with a doctor on another host that has this name too."
+        ),
+    ] = None,
     min_free: Annotated[str, typer.Option(help="The free space that each folder needs.")] = "5GB",
     config: Annotated[Path | None, typer.Option(help="The worker's settings, in TOML.")] = None,
     as_json: Json = False,
@@ -59,10 +67,17 @@ def doctor(
     with reporting(as_json):
         settings = layered_settings(flags, config, os.environ)
         min_free_bytes = units.size("--min-free", min_free)
-        opened = Spool(spool, create=create)
+        filesystem, others = check_type(os.path.expanduser(spool)), iter(list[Finding]())
+        if filesystem.verdict != "fail" or meet:
+            opened = Spool(spool, create=create)
+            others = _examine(opened, settings, min_free_bytes, require_root, model)
+            if meet:
+                others = chain(
+                    check_with_peer(opened, check_id(meet)), check_spool(opened, min_free_bytes)
+                )
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the decoy is removed
         with console.status("checking; an engine can take minutes to start"):
-            for finding in _examine(opened, settings, min_free_bytes, require_root, model):
+            for finding in chain([filesystem], others):
                 findings.append(finding)
                 _show(console, finding)
     failures = sum(finding.verdict == "fail" for finding in findings)

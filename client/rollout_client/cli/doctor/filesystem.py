@@ -3,23 +3,40 @@
 import os
 import stat
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from rollout_client.cli.doctor.finding import Finding
+from rollout_client.cli.doctor.finding import MOVE_THE_SPOOL, Finding
 from rollout_client.cli.doctor.folders import check_space
+from rollout_client.cli.doctor.meeting import Meeting
+from rollout_client.cli.doctor.races import across_hosts, races
+from rollout_client.core.deadline import Deadline
+from rollout_spool.fs import mounts
 from rollout_spool.fs.files import nonce
 from rollout_spool.fs.layout import Spool
 
 _SLOW_S = 0.05
 _TIMINGS = 15
 _LONGEST_TICK_S = 2.5
-_MOVE_IT = "Put the spool on a local disk or NFS. Object-store and SMB mounts often lack this."
+_LONGEST_TRIAL_S = 120.0
+_WAIT_FOR_A_DOCTOR_S = 300.0
 
 
 class _Broken(Exception):
     pass
+
+
+def check_type(root: str) -> Finding:
+    kind = mounts.type_at(root)
+    if reason := mounts.why_unfit(kind):
+        return Finding(
+            "filesystem", "fail", f"{kind} cannot hold a spool: {reason}", MOVE_THE_SPOOL
+        )
+    if error_s := mounts.clock_error_s(kind):
+        kind += f"; its timestamps are trusted to within {error_s / 60:.0f} minutes"
+    return Finding("filesystem", "ok", kind)
 
 
 def check_spool(spool: Spool, min_free_bytes: float) -> Iterator[Finding]:
@@ -34,17 +51,47 @@ def check_spool(spool: Spool, min_free_bytes: float) -> Iterator[Finding]:
         "timestamps": _timestamps,
         "latency": _latency,
     }
+    sound = True
     for check, trial in trials.items():
         names = [nonce(), nonce()]
         try:
             yield trial(spool, names)
         except (OSError, _Broken) as error:
-            yield Finding(check, "fail", str(error), _MOVE_IT)
+            sound = False
+            yield Finding(check, "fail", str(error), MOVE_THE_SPOOL)
         finally:
             for folder in (spool.tmp, spool.refused):
                 for name in names:
                     with suppress(OSError):
                         folder.remove(name)
+    if sound:
+        name = nonce()
+        rival = threading.Thread(target=list, args=[_meet(spool, name, races)], daemon=True)
+        rival.start()
+        yield from _meet(spool, name, races)
+        rival.join(_LONGEST_TRIAL_S)
+
+
+def check_with_peer(spool: Spool, name: str) -> Iterator[Finding]:
+    """Together with the doctor that is given the same name on another host."""
+    return _meet(spool, name, across_hosts)
+
+
+def _meet(
+    spool: Spool, name: str, trials: Callable[[Meeting], Iterator[Finding]]
+) -> Iterator[Finding]:
+    meeting = Meeting(spool, name)
+    try:
+        meeting.join(_WAIT_FOR_A_DOCTOR_S)
+        findings = trials(meeting)
+        while finding := Deadline(_LONGEST_TRIAL_S).run(next, findings, None):
+            yield finding
+    except OSError as error:
+        detail = str(error) or f"the filesystem has not answered for {_LONGEST_TRIAL_S:.0f} s"
+        advice = f"With --meet, start both doctors with one name. If you did: {MOVE_THE_SPOOL}"
+        yield Finding("races", "fail", detail, advice)
+    with suppress(TimeoutError):
+        Deadline(_LONGEST_TRIAL_S).run(meeting.leave)
 
 
 def _permissions(spool: Spool) -> Finding:

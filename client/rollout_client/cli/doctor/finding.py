@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+MOVE_THE_SPOOL = "Put the spool on a local disk, NFS or CephFS."
+
 
 class Finding(msgspec.Struct, frozen=True):
     check: str

@@ -57,7 +57,7 @@ def check_space(
     detail = f"{path} has {decimal(free)} free"
     if free < min_free_bytes:
         detail += f", under the {decimal(int(min_free_bytes))} of --min-free"
-    elif counts.f_files and counts.f_favail < 1000:  # some filesystems count no inodes
+    elif counts.f_files and 0 <= counts.f_favail < 1000:  # some count no inodes; CephFS says -1
         detail += f", but room for only {counts.f_favail} more files"
     else:
         return Finding(check, "ok", detail)

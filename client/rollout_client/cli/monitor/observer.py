@@ -64,7 +64,7 @@ class Observer:
 
     def now(self) -> float:
         """The file server's time, or while no worker beats, a time that it has certainly passed."""
-        return self._clock() + self._offset
+        return self._clock() + self._offset - self._spool.clock_error_s
 
     def _listen(self) -> list[WorkerView]:
         began, before = self._clock(), self._workers
@@ -73,7 +73,7 @@ class Observer:
         beats = {
             name: worker.stamp
             for name, worker in self._workers.items()
-            if name in before and worker.stamp != before[name].stamp
+            if name in before and worker.beat != before[name].beat
         }
         self._beat_after = {
             name: since if name in beats else self._beat_after.get(name, -math.inf)
@@ -89,7 +89,8 @@ class Observer:
 
     def _view(self, worker: Worker, now: float) -> WorkerView:
         beating = worker.alive and now - self._beat_after[worker.worker_id] <= self._patience_s
-        return WorkerView.of(worker, self._age(worker.stamp), beating=beating)
+        silent_s = max(self._age(worker.stamp), round(worker.silent_s, 1))
+        return WorkerView.of(worker, silent_s, beating=beating)
 
     def _age(self, stamp: float) -> float:
         return round(max(0.0, self.now() - stamp), 1)

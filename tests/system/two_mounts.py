@@ -1,0 +1,90 @@
+"""Tests that run where one folder is mounted twice. The first argument names the function."""
+
+import itertools
+import sys
+import tempfile
+import threading
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from hypothesis import settings
+
+from rollout_client import CancelledError
+from rollout_spool.fs.layout import Spool
+from tests.cluster_rig.filesystems import env_on
+from tests.ops.support import run_json
+from tests.publishing import publish
+from tests.spool import test_protocol
+from tests.spool.interruptions import interruptible
+from tests.spool.world import World
+from tests.support import Site, until
+
+
+class SplitWorld(World):
+    """The test itself uses the first mount. Actors take turns, beginning with the second."""
+
+    def __init__(self, mounts, folder):
+        self._spools = [Spool(Path(mount, Path(folder).name)) for mount in mounts]
+        self._turns, self._of = itertools.count(1), {threading.main_thread(): 0}
+        super().__init__(self._spools[0].root)
+
+    @property
+    def spool(self):
+        if (thread := threading.current_thread()) not in self._of:
+            self._of[thread] = next(self._turns) % 2
+        return self._spools[self._of[thread]]
+
+    @spool.setter
+    def spool(self, _):
+        pass
+
+
+def interrupt(scene, *mounts):
+    with interruptible(), mock.patch.object(test_protocol, "World", partial(SplitWorld, mounts)):
+        for fate in "killed", "stalled":
+            assert test_protocol.interrupt_at_every_step(Path(), scene, fate) >= 3
+
+
+def interleave(*mounts):
+    settings.register_profile("default", derandomize=True, deadline=None, database=None)
+    with interruptible(), mock.patch.object(test_protocol, "World", partial(SplitWorld, mounts)):
+        test_protocol.run_the_model(examples=15)
+
+
+def skewed(trainers, workers):
+    """The trainer and a worker that comes later share a mount. The first worker has the other."""
+    with (
+        tempfile.TemporaryDirectory() as local,
+        Site(Path(trainers)) as near,
+        Site(Path(workers)) as far,
+    ):
+        near.gate = Path(local, "gate")
+        near.gated, weights = f"until {near.gate}", publish(near, 1, delta=True)
+        first = far.worker(env=env_on(workers), lease_s=5, max_sequences=1)
+        running = near.submit(near.gated, weights_dir=weights, deadline_s=300)
+        until(lambda: near.status(first).requests_held)
+        second = near.worker(env=env_on(trainers), lease_s=5)
+        stamps = [(near.spool.workers / each.worker_id).stamp() for each in (first, second)]
+        assert max(stamps) - min(stamps) > 580
+        for value in 2, 3:
+            assert (
+                near.generate(weights_dir=publish(near, value, delta=True)).logprobs[0][0][0]
+                == -value
+            )
+        with pytest.raises(CancelledError, match="deadline"):
+            near.generate("slow 100", weights_dir=weights, deadline_s=7)  # longer than the lease
+        for site in near, far:
+            code, status = run_json("status", site.root)
+            assert (code, [worker["beating"] for worker in status["workers"]]) == (0, [True] * 2)
+        near.gate.touch()
+        [source] = near.collect(running).provenance
+        assert (source.worker_id, source.attempt) == (first.worker_id, 1)
+        assert "is dead" not in first.log_path.read_text() + second.log_path.read_text()
+        second.stop()
+        assert near.generate(weights_dir=weights).queue_seconds < 300
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
