@@ -26,6 +26,7 @@ from extras.benchmarks import (
     nfs_scale,
     one_layer,
     overhead,
+    publishing,
     releases,
     report,
     sizes,
@@ -34,26 +35,27 @@ from extras.benchmarks import (
 )
 from extras.benchmarks.measure import REPO, Figure, Setup
 
-GROUPS = {
-    group.__name__: group
-    for group in (
-        *(overhead.latency, large_results.large_results, overhead.backlog, overhead.soak),
-        *(releases.small_requests, releases.eight_workers),
-        *(sizes.whole_step, sizes.large_request, sizes.large_queue, sizes.many_workers),
-        *(mirror.mirror, jsonl_batch.jsonl_batch, gateway.gateway),
-        *(fleet.balance, fleet.sessions, fleet.preemption, fleet.progress_cost),
-        *(stream.stream_gain, stream.stream_step, stream.stream_step_nfs),
-        *(nfs_scale.nfs_scale, nfs.nfs_latency, nfs.deltas),
-        *(engines.transformers_engine, engines.transformers_swaps),
-        *(one_layer.one_layer, end_to_end.end_to_end, witness.witness),
-        *(adapters.adapters, keep_kv.keep_kv, engines.in_flight, engines.swaps),
-        *(engines.throughput, engines.http_server, drafts.drafts),
-    )
-}
+_DEFAULT = (
+    *(overhead.latency, releases.small_requests, gateway.gateway),
+    *(publishing.publishing, mirror.mirror, fleet.sessions, stream.stream_step),
+    *(one_layer.one_layer, engines.swaps, engines.throughput),
+)
+_BY_NAME = (
+    *(large_results.large_results, overhead.backlog, overhead.soak, releases.eight_workers),
+    *(sizes.whole_step, sizes.large_request, sizes.large_queue, sizes.many_workers),
+    *(jsonl_batch.jsonl_batch, fleet.balance, fleet.preemption, fleet.progress_cost),
+    *(stream.stream_gain, stream.stream_step_nfs, nfs_scale.nfs_scale, nfs.nfs_latency, nfs.deltas),
+    *(engines.transformers_engine, engines.transformers_swaps, end_to_end.end_to_end),
+    *(witness.witness, adapters.adapters, keep_kv.keep_kv, engines.in_flight),
+    *(engines.http_server, drafts.drafts),
+)
+GROUPS = {group.__name__: group for group in (*_DEFAULT, *_BY_NAME)}
+DEFAULT = [group.__name__ for group in _DEFAULT]
+_HELP = f"By default {', '.join(DEFAULT)}. Also all, {', '.join(g.__name__ for g in _BY_NAME)}."
 
 
 def main(
-    groups: Annotated[list[str] | None, typer.Argument(help=", ".join(GROUPS))] = None,
+    groups: Annotated[list[str] | None, typer.Argument(help=_HELP)] = None,
     python: Annotated[Path, typer.Option(help="It has vLLM.")] = REPO / ".cache/vllm/bin/python",
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     dtype: str = "float32",
@@ -62,13 +64,16 @@ def main(
     out: Annotated[Path, typer.Option(help="Other groups' figures here are kept.")] = REPO
     / "runs/bench",
 ) -> None:
+    names = list(GROUPS) if groups == ["all"] else groups or DEFAULT
+    if unknown := [name for name in names if name not in GROUPS]:
+        raise typer.BadParameter(f"there is no group {unknown[0]!r}. {_HELP}")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # starts and imports use cached bytecode
     out.mkdir(parents=True, exist_ok=True)
     store = out / "figures.json"
     stored = json.loads(store.read_text()) if store.exists() else {}
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(Path(scratch), model, str(python.absolute()), dtype, repeats, scale)
-        for name in groups or GROUPS:
+        for name in names:
             began, figures = time.monotonic(), list(GROUPS[name](setup))
             print(f"\n{name}, in {time.monotonic() - began:.0f} s", file=sys.stderr)
             print(report.table(figures), file=sys.stderr)

@@ -146,7 +146,7 @@ def swaps(setup: Setup) -> Iterator[Figure]:
         contenders = {"spool": swap, "bare": lambda: bare("reload", str(next(theirs)), [5] * 8)}
         interleaved(1, **contenders)
         raw = interleaved(2 * setup.repeats, **contenders)
-        yield ratio("Swap time / bare reload", raw, "spool", "bare", at_most=1.25)
+        yield ratio("Swap time / bare reload", raw, "spool", "bare", at_most=1.2)
         raw = interleaved(2, spool=swap, rebuild=lambda: seconds(rebuild))
         yield ratio("Rebuild time / swap", raw, "rebuild", "spool", at_least=40)
 

@@ -1,10 +1,8 @@
 """What a worker reads and writes locally for a delta on a checkpoint of 2 GB."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -13,7 +11,6 @@ from safetensors.numpy import save_file
 from extras.benchmarks.measure import Figure, Setup, seconds
 from rollout_client import RolloutClient
 from rollout_spool.checkpoints.manifest import read_manifest
-from rollout_spool.launch.environment import SCRATCH_VARIABLE
 from rollout_worker.runner.checkpoints.mirror import Mirrors
 
 _TENSORS = 100
@@ -48,7 +45,7 @@ def _cost(mirrors: Mirrors, version: str) -> tuple[float, float, float]:
     manifest, process = read_manifest(version), psutil.Process()
     assert manifest
     before = process.io_counters()
-    taken = seconds(lambda: mirrors.bring_to(version, manifest))
+    taken = seconds(lambda: mirrors.open(version, manifest).lock.close())
     after = process.io_counters()
     read, written = after.read_chars - before.read_chars, after.write_chars - before.write_chars
     return read / 1e6, written / 1e6, taken
@@ -56,19 +53,15 @@ def _cost(mirrors: Mirrors, version: str) -> tuple[float, float, float]:
 
 def mirror(setup: Setup, size: int = 2 * 10**9) -> Iterator[Figure]:
     costs: dict[str, list[tuple[float, float, float]]] = {}
-    with (
-        tempfile.TemporaryDirectory(dir=setup.scratch) as scratch,
-        patch.dict(os.environ, {SCRATCH_VARIABLE: scratch}),
-    ):
+    with tempfile.TemporaryDirectory(dir=setup.scratch) as scratch:
         root = Path(scratch)
-        client, mirrors = RolloutClient(root / "spool"), Mirrors(2)
-        run, other = _Run(client, root / "run", size), _Run(client, root / "other", size // 100)
+        client, mirrors = RolloutClient(root / "spool"), Mirrors(scratch, 2)
+        run = _Run(client, root / "run", size)
         costs["First copy"] = [_cost(mirrors, run.publish(0))]
         for _ in range(min(setup.repeats, 3)):
             for name, tensors in ("Delta in every tensor", _TENSORS), ("Delta in 3 tensors", 3):
                 costs.setdefault(name, []).append(_cost(mirrors, version := run.publish(tensors)))
-        _cost(mirrors, other.publish(0))
-        costs["Back from another run"] = [_cost(mirrors, version)]
+        costs["A second worker on the host"] = [_cost(Mirrors(scratch, 2), version)]
     for name, rounds in costs.items():
         read, written, taken = map(list, zip(*rounds, strict=True))
         yield Figure(f"{name}: read", "MB", read)
