@@ -1,4 +1,4 @@
-"""Every cell of the tables in docs/models.md, through a real worker.
+"""Every family and test of docs/models.md, through a real worker.
 
 Each family costs an engine's start, so most are wide. The contract suite covers Qwen3 and its MoE.
 """
@@ -43,11 +43,10 @@ def documented(heading):
     return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_the_page_has_a_cell_for_each_that_is_tested(engine):
-    table = documented(f"On the `{engine}` engine")
-    assert list(table) == [family.title for family in FAMILIES.values()]
-    assert all(list(row) == ["run in", *CELLS] for row in table.values())
+def test_the_page_names_each_family_and_cell_that_is_tested():
+    listed = re.search(r"The families are (.*?)\.\n\n", PAGE, re.DOTALL)[1]
+    assert re.split(r";\s(?:and\s)?", listed) == [family.title for family in FAMILIES.values()]
+    assert list(documented("Families")) == CELLS
 
 
 class Row:
@@ -55,10 +54,9 @@ class Row:
 
     def __init__(self, engine, key, folder):
         self.family, self.folder = FAMILIES[key], folder
-        self.cells = documented(f"On the `{engine.removesuffix('-official')}` engine")[
-            self.family.title
-        ]
-        self.dtype = self.cells["run in"]
+        exceptions = documented("Exceptions on vLLM") if "vllm" in engine else {}
+        self.exceptions = exceptions.get(self.family.title, {"exception": ""})["exception"]
+        self.dtype = "bfloat16" if "bfloat16" in self.exceptions else "float32"
         self.base = folder / "published"
         self.model = self.family.save_as_published(1, self.base)
         self.client = RolloutClient(folder / "spool")
@@ -122,7 +120,7 @@ def folder(row):
     for seed, original_format in (2, True), (3, False):
         model = row.family.build(seed)
         saved = save(model, row.folder / f"seed-{seed}", save_original_format=original_format)
-        if not original_format and "but for fused experts" in row.cells["folder"]:
+        if not original_format and "fused experts" in row.exceptions:
             with pytest.raises(WeightsError, match="one tensor for each expert"):
                 row.generate(saved)
         else:
@@ -156,7 +154,7 @@ def swap(row):
         for weights, at in ((first, 0), (other, 1), (row.base, 0))
     ]
     processes = {result.provenance[0].engine_pid for result in results}
-    assert len(processes) == (3 if "by a restart" in row.cells["swap"] else 1)
+    assert len(processes) == (3 if "restart" in row.exceptions else 1)
     assert all(result.engine_reloaded for result in results)
     if row.family.title in ("Qwen3.5", "Gemma 3"):  # recurrent state, and sliding windows
         swap_in_flight(row, first, models)
@@ -196,7 +194,7 @@ def lora(row):
     model = copy.deepcopy(row.model)
     layers = [n for n, module in model.named_modules() if type(module) is torch.nn.Linear]
     targets = [name for name in layers if not name.endswith("lm_head")]
-    if excluded := re.search(r"but for `(\w+)`", row.cells["LoRA"]):
+    if excluded := re.search(r"adapter on `(\w+)`", row.exceptions):
         with pytest.raises(WeightsError, match=excluded[1]):
             row.generate(adapted(row, copy.deepcopy(model), targets)[1])
         targets = [name for name in targets if not name.endswith(excluded[1])]
@@ -235,5 +233,4 @@ def row(request, tmp_path_factory):
 def test_cell(row, cell):
     """LoRA comes last, since vLLM restarts to take adapters."""
     check = dict(zip(CELLS, [folder, publish, delta, swap, unequal_prompts, lora], strict=True))
-    assert row.cells[cell].startswith("yes")
     check[cell](row)

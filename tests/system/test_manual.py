@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from rollout_client import spawn_worker
 from tests import small_models as small
 from tests.support import REPO, SMOLLM
 
@@ -31,10 +32,17 @@ def test_the_readmes_first_example(tmp_path):
 
 
 @pytest.mark.parametrize("size", ["tiny", pytest.param("real", marks=pytest.mark.wide)])
-def test_the_tutorials_first_steps(tmp_path, size):
-    code, count = re.subn(r"= 12, 4, 8", "= 2, 1, 8", "\n".join(python_blocks("docs/tutorial.md")))
+def test_the_tutorials_first_steps_and_its_restart(tmp_path, size):
+    code, count = re.subn(r"= 12, 4, 8", "= 4, 1, 8", "\n".join(python_blocks("docs/tutorial.md")))
     assert (count, code.count(SMOLLM)) == (1, 1)
     if size == "tiny":
         code = code.replace(SMOLLM, str(small.save(small.tiny(1), tmp_path / "tiny")))
-    steps = re.findall(r"step +(\d) +reward \S+ +kl (\S+)", run(code, tmp_path))
-    assert [step for step, kl in steps if float(kl) < 1e-6] == ["0", "1"]
+    with spawn_worker(tmp_path / "runs/tutorial", engine="transformers", dtype="float32"):
+        first, again = (
+            re.findall(r"step +(\d) +reward \S+ +kl (\S+) +\[(\d)\]", run(code, tmp_path))
+            for _ in range(2)
+        )
+    assert float(first[0][1]) < 1e-6
+    surviving = first[:3] + again
+    assert [step for step, _, _ in surviving] == ["0", "1", "2", "3"]
+    assert len({prompt for _, _, prompt in surviving}) == 4

@@ -37,11 +37,11 @@ def test_each_part_that_has_no_row_is_named_and_can_be_vouched_for(changes, unpr
 
 
 def test_the_rows_of_models_are_the_families_that_their_test_swaps_in_place():
-    cells = documented("On the `vllm` engine")
+    exceptions = documented("Exceptions on vLLM")
     in_place = {
         family.model_class.config_class.model_type
         for family in FAMILIES.values()
-        if "restart" not in cells[family.title]["swap"]
+        if "restart" not in exceptions.get(family.title, {}).get("exception", "")
     }
     rows = {part for part, test in swaps.PROVED.items() if test.endswith("test_table.py")}
     assert rows == {f"model:{name}" for name in in_place}
