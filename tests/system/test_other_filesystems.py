@@ -110,14 +110,9 @@ def test_two_doctors_pass_cephfs(ceph, mounts):
 )
 def test_a_doctor_fails_a_mount_that_cannot_hold_a_spool(seaweed, mount, reason):
     root = mount(seaweed, mount.__name__) / mount.__name__
-    done = seaweed.run(*command("doctor", root, "--create"), check=False)
-    assert (done.returncode, reason in done.stdout) == (3, True)
+    for flags in [], ["--meet=test"]:
+        done = seaweed.run(*command("doctor", root, "--create", *flags), check=False)
+        assert (done.returncode, reason in done.stdout) == (3, True)
     if "bucket" in reason:
         done = seaweed.run("rollout-worker", f"--spool={root}", check=False)
         assert done.returncode and "it is a bucket" in done.stderr
-
-
-def test_two_doctors_catch_seaweedfs_in_a_race(seaweed):
-    for found in doctors(seaweed, *(filesystems.mount_seaweed(seaweed, name) for name in "ab")):
-        print(found)
-        assert "did not have exactly one winner" in found["link race"]["detail"]

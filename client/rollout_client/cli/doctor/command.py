@@ -68,7 +68,7 @@ def doctor(
         settings = layered_settings(flags, config, os.environ)
         min_free_bytes = units.size("--min-free", min_free)
         filesystem, others = check_type(os.path.expanduser(spool)), iter(list[Finding]())
-        if filesystem.verdict != "fail" or meet:
+        if filesystem.verdict != "fail":  # trials on an unfit mount can hang
             opened = Spool(spool, create=create)
             others = _examine(opened, settings, min_free_bytes, require_root, model)
             if meet:
