@@ -83,7 +83,8 @@ def skewed(trainers, workers):
         assert (source.worker_id, source.attempt) == (first.worker_id, 1)
         assert "is dead" not in first.log_path.read_text() + second.log_path.read_text()
         second.stop()
-        assert near.generate(weights_dir=weights).queue_seconds < 300
+        [source] = near.generate(weights_dir=weights).provenance
+        assert source.queue_seconds < 300
 
 
 if __name__ == "__main__":

@@ -29,4 +29,6 @@ def forget_the_probe(trainer: Any) -> None:
     no public call for this. TRL's test under ZeRO-3 fails without it.
     """
     if offload := getattr(getattr(trainer.deepspeed, "optimizer", None), "parameter_offload", None):
-        offload.get_param_coordinator()._invalidate_trace()
+        prefetcher = offload.get_param_coordinator()
+        if not prefetcher.is_invalid_trace():
+            prefetcher._invalidate_trace()
