@@ -12,6 +12,7 @@ from vllm.lora.layers import (
     VocabParallelEmbeddingWithLoRA,
 )
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
@@ -157,8 +158,7 @@ def _repack_heads(model: Any) -> None:
     """
 
     def pack_and_apply(head: Any, *arguments: Any) -> Any:
-        head.cpu_linear = None
-        head.quant_method.process_weights_after_loading(head)
+        dispatch_cpu_unquantized_gemm(head, remove_weight=False)
         return head.cpu_linear(*arguments)
 
     for module in model.modules():

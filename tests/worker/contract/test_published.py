@@ -1,12 +1,14 @@
 import copy as copying
 import itertools
+import tempfile
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from rollout_spool.checkpoints.manifest import run_of
+from rollout_spool.launch import host_folders
 from tests import models
 from tests import small_models as small
 from tests.models import INTERPRETED, TOLERANCE, gap
@@ -39,12 +41,11 @@ def test_twenty_optimizer_steps_through_deltas_arrive_bit_for_bit(client, genera
         optimizer.step()
     assert kinds == ["full"] + ["delta"] * 20
     assert gap(result, in_bfloat16(small.tiny(4))) > 5 * TOLERANCE
-    [pid] = pids
-    [mirror] = Path(psutil.Process(pid).environ()["ROLLOUT_ENGINE_SCRATCH"]).glob(
-        "mirror-*/model.safetensors"
-    )
+    assert len(pids) == 1
+    mirror = Path(host_folders.path_of(tempfile.gettempdir(), "mirror", run_of(weights.path)))
+    [copy] = mirror.glob("*/*/model.safetensors")
     trained = {name: tensor.bfloat16() for name, tensor in reference.state_dict().items()}
-    torch.testing.assert_close(load_file(mirror), trained, rtol=0, atol=0)
+    torch.testing.assert_close(load_file(copy), trained, rtol=0, atol=0)
 
 
 def swap_in_flight(engine, client, status, trainers, publish):

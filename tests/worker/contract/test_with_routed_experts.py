@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import shutil
 
 import pytest
 import torch
@@ -138,15 +139,18 @@ def test_each_row_of_a_follower_is_of_the_weights_that_drew_the_next_token(
 
 
 def test_a_follower_that_loses_its_worker_is_drawn_again_by_the_new_weights(
-    client, spool, worker, status, next_model, followers
+    client, spool, worker, status, next_model, followers, tmp_path
 ):
     with engine_frozen(status):
         newest = client.publish(next_model, tokenizer(), run="routed")
         # They come back once it has dropped them, or they would join themselves on the old weights.
         held, opened = claims.held_by(Spool(spool), worker.worker_id), Spool(spool)
+        saved = shutil.copytree(opened.progress.path, tmp_path / "progress")
         for claim in held:
             claim.folder.move(claim.name, opened.tmp, claim.name)
         until(lambda: status().requests_held == 0)
+        # It found them nowhere, so it took them for ended and cleared their progress.
+        shutil.copytree(saved, opened.progress.path, dirs_exist_ok=True)
         for claim in held:
             claims.hand_back(opened, dataclasses.replace(claim, folder=opened.tmp))
     *asking, plain = map(client.collect, followers)
