@@ -73,7 +73,9 @@ def test_tensors_are_let_go_as_they_come(site, like):
 
 
 def test_deltas_of_pairs_are_served_across_a_restart_of_the_trainer(site, like):
-    model, client, kinds = trained().bfloat16().float(), site.client, []
+    model, client, kinds = trained(), site.client, []
+    for parameter in model.parameters():  # not the rotary buffers, which are not published
+        parameter.data = parameter.data.bfloat16().float()
     with models.real_worker(site.root, "transformers"):
         for step in range(4):
             client = RolloutClient(site.root) if step == 2 else client
