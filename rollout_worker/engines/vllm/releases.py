@@ -16,6 +16,7 @@ RELEASE = tuple(map(int, vllm.__version__.split(".")[:2]))
 TESTED = ((0, 32), (0, 36))
 TRANSPOSES_FUSED_EXPERTS = RELEASE >= (0, 32)  # see expert_layout.py
 V1_MISDRAWS = (0, 32) <= RELEASE < (0, 35)  # see v1_sampling.py; 0.35 has no V1 runner
+PACKED_QKV_UNLISTED = RELEASE == (0, 36)  # see worker_extension.py
 SEEDS_ONE_BY_ONE = RELEASE == (0, 32)  # see v1_seeds.py
 
 _PACKAGE = Path(vllm.__file__).parent

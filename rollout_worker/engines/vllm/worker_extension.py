@@ -49,12 +49,24 @@ def _keep_lora_off_the_experts() -> None:
         wrapper.can_replace_layer = lambda *_, **__: False
 
 
+def _let_lora_adapt_packed_qkv() -> None:
+    """0.36 runs Phi-4 through transformers, and leaves its `qkv_proj` out of the packed layers.
+
+    LoRA skips such a layer unless it is listed, as it was for 0.32's own model.
+    """
+    from vllm.model_executor.models.transformers.fusers.packed_qkv import PackedQKVFuser
+
+    PackedQKVFuser.packed_modules_mapping = property(lambda f: {f.qkv_name: [f.qkv_name]})
+
+
 # Each worker imports this module before it builds the model.
 expert_capture.attach_after_loading()
 expert_layout.accept_both()
 rotary.correct_yarn_with_mrope()
 if current_platform.is_cpu():
     _keep_lora_off_the_experts()
+if releases.PACKED_QKV_UNLISTED:
+    _let_lora_adapt_packed_qkv()
 if releases.V1_MISDRAWS:
     from rollout_worker.engines.vllm import v1_sampling
 
