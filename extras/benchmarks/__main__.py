@@ -36,11 +36,11 @@ from extras.benchmarks import (
 from extras.benchmarks.measure import REPO, Figure, Setup
 
 _DEFAULT = (
-    *(overhead.latency, releases.small_requests, gateway.gateway),
-    *(publishing.publishing, mirror.mirror, fleet.sessions, stream.stream_step),
-    *(one_layer.one_layer, engines.swaps, engines.throughput),
+    *(engines.swaps, one_layer.one_layer, engines.throughput, publishing.publishing),
+    *(mirror.mirror, overhead.latency, fleet.sessions, stream.stream_step),
 )
 _BY_NAME = (
+    *(releases.small_requests, gateway.gateway, one_layer.stop_strings),
     *(large_results.large_results, overhead.backlog, overhead.soak, releases.eight_workers),
     *(sizes.whole_step, sizes.large_request, sizes.large_queue, sizes.many_workers),
     *(jsonl_batch.jsonl_batch, fleet.balance, fleet.preemption, fleet.progress_cost),

@@ -82,7 +82,7 @@ def throughput(setup: Setup) -> Iterator[Figure]:
             "spool, small": lambda: seconds(lambda: small_requests(client, model, tokens)),
         }
         interleaved(1, **contenders)  # to warm up
-        raw = interleaved(5 * setup.repeats, **contenders)
+        raw = interleaved(4 * setup.repeats + 1, **contenders)
         yield ratio("GRPO batch / LLM.generate", raw, "bare", "spool", at_least=0.97)
         yield ratio("64 requests / one bare batch", raw, "bare", "spool, small", at_least=0.95)
         yield one_token(
@@ -145,7 +145,7 @@ def swaps(setup: Setup) -> Iterator[Figure]:
 
         contenders = {"spool": swap, "bare": lambda: bare("reload", str(next(theirs)), [5] * 8)}
         interleaved(1, **contenders)
-        raw = interleaved(2 * setup.repeats, **contenders)
+        raw = interleaved(4 * setup.repeats, **contenders)
         yield ratio("Swap time / bare reload", raw, "spool", "bare", at_most=1.2)
         raw = interleaved(2, spool=swap, rebuild=lambda: seconds(rebuild))
         yield ratio("Rebuild time / swap", raw, "rebuild", "spool", at_least=40)
