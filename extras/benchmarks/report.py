@@ -10,7 +10,7 @@ _CHARTED = {
     "64 requests / HTTP server": "64 small requests, beside vLLM's server",
     "One layer, 256 sequences / LLM.generate": "A one-layer model, beside LLM.generate",
     "GRPO, spool, a step ahead / HTTP server": "GRPO a step ahead, beside server and reload",
-    "Four adapters at once / in turn, 8 samples each": "Four adapters at once, beside in turn",
+    "Four adapters at once / in turn, 4 samples each": "Four adapters at once, beside in turn",
     "In flight / draining": "Swapping in flight, beside draining first",
     "Rebuild time / swap": "New weights, beside a rebuild",
 }
