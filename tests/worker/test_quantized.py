@@ -122,6 +122,9 @@ def test_adapters_swap_over_a_base_that_is_quantized_as_it_loads(tmp_path):
 )
 def test_a_quantized_checkpoint_is_served_and_swapped(tmp_path, engine, scheme, name):
     """The reference is transformers over the same files, which it dequantizes."""
+    on_avx2 = not models.VLLM_ON_GPU and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    if (engine, scheme) == ("vllm", "W4A16") and on_avx2:
+        pytest.skip("vLLM's 4-bit kernel for a CPU needs AVX-512")
     folders = [save_quantized(trainer(s).bfloat16(), scheme, tmp_path / str(s)) for s in (1, 2)]
     references, client = list(map(models.load, folders)), RolloutClient(tmp_path / "spool")
     named = [folders[0], client.publish(folders[1]), folders[0]]
