@@ -90,7 +90,7 @@ class World:
             drawn.append(token)
 
     def take_over(self):
-        recovery = ClaimRecovery(self.spool, "recovery", _NobodyAlive())
+        recovery = ClaimRecovery(self.spool, "recovery", _NobodyAlive(), patience=0)
         for _ in range(2):
             recovery.round(Fleet(self.spool, "recovery", FakeClock()))
 

@@ -77,6 +77,10 @@ def test_any_interleaving_of_two_clients_leaves_one_record(hurried, mounts):
     call(hurried, two_mounts.interleave, *mounts)
 
 
+def test_two_clients_that_requeue_the_same_claim_both_go_on(hurried, mounts):
+    call(hurried, two_mounts.requeue_together, *mounts)
+
+
 @pytest.mark.parametrize("order", [1, -1], ids=["worker behind", "trainer behind"])
 def test_clocks_ten_minutes_apart_kill_no_worker_and_fire_no_deadline(ceph, mounts, order):
     call(ceph, two_mounts.skewed, *mounts[::order])

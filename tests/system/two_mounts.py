@@ -1,9 +1,14 @@
 """Tests that run where one folder is mounted twice. The first argument names the function."""
 
 import itertools
+import os
+import random
 import sys
 import tempfile
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -13,6 +18,9 @@ from hypothesis import settings
 
 from rollout_client import CancelledError
 from rollout_spool.fs.layout import Spool
+from rollout_spool.queue.roster import Roster
+from rollout_worker.supervisor.fleet.peers import Fleet
+from rollout_worker.supervisor.fleet.recovery import ClaimRecovery
 from tests.cluster_rig.filesystems import env_on
 from tests.ops.support import run_json
 from tests.publishing import publish
@@ -51,6 +59,34 @@ def interleave(*mounts):
     settings.register_profile("default", derandomize=True, deadline=None, database=None)
     with interruptible(), mock.patch.object(test_protocol, "World", partial(SplitWorld, mounts)):
         test_protocol.run_the_model(examples=15)
+
+
+def requeue_together(*mounts):
+    """Two hosts find a worker dead at the same moment, again and again."""
+    spools, together = [Spool(Path(mount, "spool")) for mount in mounts], threading.Barrier(2)
+    dice = random.Random(0)
+
+    def rename_with_any_rival(name, new_name, real=os.rename, **folders):
+        with suppress(threading.BrokenBarrierError):
+            together.wait(0.2)
+            time.sleep(dice.uniform(0, 0.003))
+        try:
+            real(name, new_name, **folders)
+        finally:  # as any worker on that host may, to claim it
+            os.access(new_name, os.F_OK, dir_fd=folders["dst_dir_fd"])
+
+    def requeue(spool, request_id):
+        recovery = ClaimRecovery(spool, "watcher", Roster(spool))
+        recovery.round(Fleet(spool, "watcher", time.monotonic))
+        until(lambda: spool.requests.has(spool.file_name(request_id)))
+
+    with mock.patch("os.rename", rename_with_any_rival), ThreadPoolExecutor(2) as hosts:
+        for request_id in map(str, range(50)):
+            (dead := spools[0].claimed / f"dead-{request_id}").make()
+            dead.write(f"{request_id}.0", b"{}")
+            together.reset()
+            list(hosts.map(requeue, spools, [request_id] * 2))
+    assert [len(spool.requests.names()) for spool in spools] == [50, 50]
 
 
 def skewed(trainers, workers):

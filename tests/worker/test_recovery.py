@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from rollout_spool.fs.files import Folder
-from rollout_spool.queue import claims
+from rollout_spool.queue import claims, progress
 from rollout_spool.queue.roster import Roster
 from rollout_worker.supervisor.fleet.peers import Fleet
 from rollout_worker.supervisor.fleet.recovery import ClaimRecovery, ring_after
@@ -111,6 +111,18 @@ def test_claims_that_cannot_be_moved_do_not_hold_up_those_of_the_other_dead(site
     crowd.kill(crowd.ids[1:])
     crowd.run(LEASE_S + 5)
     assert crowd.requeued() == set(others)
+
+
+def test_a_claim_is_left_to_the_watcher_that_began_on_it_until_that_one_seems_stuck(site):
+    crowd = Crowd(site, 4)
+    victim = crowd.ids[0]
+    [claim] = claims.held_by(site.spool, victim)
+    assert progress.mark_lost(site.spool, victim, claim.claim_id)
+    crowd.kill([victim])
+    crowd.run(LEASE_S + 8)
+    assert crowd.requeued() == set()
+    crowd.run(7)
+    assert crowd.requeued() == {victim}
 
 
 def test_a_slow_delivery_draws_a_few_helpers_and_not_the_whole_fleet(site, monkeypatch):

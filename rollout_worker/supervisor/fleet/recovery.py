@@ -10,6 +10,7 @@ import hashlib
 import logging
 import random
 import threading
+from collections import Counter
 
 from rollout_spool.fs.layout import Spool
 from rollout_spool.queue import claims, progress
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _EVERY_S = 1.0
 _WATCHERS = 2  # one of them may be held up in a rename
+_PATIENCE = 10  # rounds for which a claim is left to whoever marked it as lost
 _DELIVERERS = 8  # about how many workers, each round, take up a delivery that stands still
 
 
@@ -40,14 +42,18 @@ def neighbours_by_name(worker_id: str, peers: list[str]) -> list[str]:
 
 
 class ClaimRecovery:
-    def __init__(self, spool: Spool, worker_id: str, roster: Roster) -> None:
+    def __init__(
+        self, spool: Spool, worker_id: str, roster: Roster, patience: int = _PATIENCE
+    ) -> None:
         self._spool = spool
         self._worker_id = worker_id
         self._roster = roster
+        self._patience = patience
         self._peers = Peers(spool, worker_id)
         self._ids: list[str] = []
         self._ring: list[str] = []
         self._undelivered: set[str] = set()
+        self._waited: Counter[claims.RequestFile] = Counter()  # rounds in a row, for each claim
 
     def run(self, fleet: Fleet, stopping: threading.Event) -> None:
         """On a thread of its own, since a dead host can block a rename for minutes."""
@@ -66,10 +72,11 @@ class ClaimRecovery:
         # A worker beats before it makes its folder for claims, so one without a record is dead.
         also = neighbours_by_name(self._worker_id, ids)
         seen = self._roster.search(self._ring, lambda peer: peer.beating, _WATCHERS, also=also)
+        waited, self._waited = self._waited, Counter()
         for worker_id, peer in seen.items():
             try:
                 if not (peer and (peer.alive or peer.doubtful)):
-                    self._requeue(worker_id)
+                    self._requeue(worker_id, waited)
             except OSError as error:  # the other dead may have no other watcher
                 log.warning("cannot requeue the claims of %s: %s", worker_id, error)
         undelivered = claims.undelivered(self._spool)
@@ -77,10 +84,18 @@ class ClaimRecovery:
         if random.uniform(0, fleet.size) <= _DELIVERERS:  # or all would rush at a slow server
             claims.deliver(self._spool, overdue)
 
-    def _requeue(self, worker_id: str) -> None:
+    def _requeue(self, worker_id: str, waited: Counter[claims.RequestFile]) -> None:
+        """Watchers see a death together, but only the first to mark a claim renames it.
+
+        Safety doesn't need that. But when ceph-fuse loses a race to rename a file, its next lookup
+        of the new name may never return.
+        """
         for file in claims.held_by(self._spool, worker_id):
+            is_first = progress.mark_lost(self._spool, file.request_id, file.claim_id)
+            if not is_first and waited[file] < self._patience:
+                self._waited[file] = waited[file] + 1
+                continue
             log.warning("%s is dead; requeueing %r", worker_id, file.request_id, extra=file.tag)
-            progress.mark_lost(self._spool, file.request_id, file.claim_id)
             if not claims.hand_back(self._spool, file):
                 claims.clear_late_progress(self._spool, file.request_id)
         (self._spool.claimed / worker_id).remove_if_empty()

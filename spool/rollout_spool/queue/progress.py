@@ -113,14 +113,14 @@ def remove(spool: Spool, request_id: str) -> None:
         spool.progress.remove_tree(f"{request_id}{SUFFIX}")
 
 
-def _mark(folder: Folder, name: str) -> None:
-    folder.make()
-    folder.writer(name, append=True).close()
-
-
-def mark_lost(spool: Spool, request_id: str, claim: str) -> None:
-    with suppress(OSError):  # a full disk must not keep the claim from being requeued
-        _mark(_folder(spool, request_id), f"lost.{claim}")
+def mark_lost(spool: Spool, request_id: str, claim: str) -> bool:
+    """False means that somebody else has done so."""
+    try:
+        (folder := _folder(spool, request_id)).make()
+        folder.writer(f"lost.{claim}").close()
+    except OSError as error:  # a full disk must not keep the claim from being requeued
+        return not isinstance(error, FileExistsError)
+    return True
 
 
 def read(spool: Spool, request_id: str, key: str) -> Saved:
@@ -228,7 +228,8 @@ class Writer:
         self._marked_alone = saved.losses_alone > 0
 
     def mark_alone(self) -> None:
-        _mark(self._folder, f"alone.{self._claim}")
+        self._folder.make()
+        self._folder.writer(f"alone.{self._claim}", append=True).close()
         self._marked_alone = True
 
     def save(
