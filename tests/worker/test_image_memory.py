@@ -30,7 +30,9 @@ def test_requests_that_do_not_fit_together_take_turns(site, frame):
     """There is room for the images of one prompt, and not of two."""
     ids = [ask(site, f"one-{number}", [frame] * 3) for number in range(3)]
     ids.append(ask(site, "two", [frame] * 3, [frame] * 3))
-    site.worker({"spare_mb": 680}, engine=short_of_memory.NAME)
+    # Or glibc keeps freed pixels in each thread's arena, where they count against the limit.
+    env = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
+    site.worker({"spare_mb": 680}, env=env, engine=short_of_memory.NAME)
     assert [site.collect(request_id).provenance[0].attempt for request_id in ids] == [1] * 4
     with pytest.raises(RequestError, match=r"prompt 0: .* over the limit of 268,435,456"):
         site.collect(ask(site, "many", [url(claiming(5000, 5000))] * 11))  # before any is decoded
