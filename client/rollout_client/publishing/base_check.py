@@ -107,7 +107,7 @@ class BaseCheck:
             tokenizer = AutoTokenizer.from_pretrained(
                 name, revision=revision, trust_remote_code=False
             )
-        self._own_base = wanted, self._publish_base(model.as_it_is(tokenizer).to_source())
+        self._own_base = wanted, self._publish_base(model.as_it_is(tokenizer))
         return self._own_base[1]
 
     def _changed_settings(self, model: Any, found: Comparison, base: Weights) -> dict[str, str]:

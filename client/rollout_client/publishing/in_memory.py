@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from rollout_client.publishing import sharding
@@ -15,30 +14,26 @@ from rollout_client.publishing.tensors import FileLayout, Named, State
 _BLOCK = re.compile(r".*?\.\d+\.")
 
 
-@dataclass(frozen=True)
-class InMemoryCheckpoint:
-    """All that publishing needs of a model. `live.py` reads one."""
+def from_memory(
+    small_files: dict[str, bytes],  # the config and the tokenizer
+    tensor_file: str,
+    state: State,
+    cast: Cast,
+    as_saved: Callable[[State], State] = dict,  # renames and splits the tensors of one block
+    base: str | None = None,
+) -> Source:
+    """With a sharded model, every rank must read the source's tensors to their end."""
 
-    small_files: dict[str, bytes]  # the config and the tokenizer
-    tensor_file: str
-    state: State  # which may be sharded
-    cast: Cast
-    as_saved: Callable[[State], State] = dict  # renames and splits the tensors of one block
-    base: str | None = None  # where the base model is, if this is an adapter
+    def named(blocks: Iterable[State]) -> Named:
+        return (item for block in blocks for item in as_saved(block).items())
 
-    def to_source(self) -> Source:
-        """With a sharded model, every rank must read the source's tensors to their end."""
-        files = {name: ByteStream.of_bytes(content) for name, content in self.small_files.items()}
-        layout = FileLayout(self._named(_blocks(sharding.outlines(self.state))), self.cast)
-        files[self.tensor_file] = layout.stream(self._named(whole_blocks(self.state)))
-        source = Source(files, self.base)
-        if any(map(sharding.is_sharded, self.state.values())):
-            blocks = _blocks(self.state)
-            source.shards = partial(find_shards, self.tensor_file, layout, blocks, self.as_saved)
-        return source
-
-    def _named(self, blocks: Iterable[State]) -> Named:
-        return (item for block in blocks for item in self.as_saved(block).items())
+    files = {name: ByteStream.of_bytes(content) for name, content in small_files.items()}
+    layout = FileLayout(named(_blocks(sharding.outlines(state))), cast)
+    files[tensor_file] = layout.stream(named(whole_blocks(state)))
+    source = Source(files, base)
+    if any(map(sharding.is_sharded, state.values())):
+        source.shards = partial(find_shards, tensor_file, layout, _blocks(state), as_saved)
+    return source
 
 
 def whole_blocks(state: State) -> Iterator[State]:

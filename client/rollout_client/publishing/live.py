@@ -15,7 +15,8 @@ from transformers import PreTrainedModel
 
 from rollout_client.publishing import sharding
 from rollout_client.publishing.dtypes import cast_rule, dtype_name, main_dtype
-from rollout_client.publishing.in_memory import InMemoryCheckpoint
+from rollout_client.publishing.in_memory import from_memory
+from rollout_client.publishing.source import Source
 from rollout_client.publishing.tensors import State
 from rollout_spool.checkpoints import lora, weights
 from rollout_spool.checkpoints.configs import quantization_of
@@ -47,7 +48,7 @@ class LiveModel:
     def is_sharded(self) -> bool:
         return any(map(sharding.is_sharded, self.state.values()))
 
-    def checkpoint(self, tokenizer: Any, dtype: torch.dtype | None) -> InMemoryCheckpoint:
+    def checkpoint(self, tokenizer: Any, dtype: torch.dtype | None) -> Source:
         """Its adapter if it has one, or else the whole model. `tokenizer` may be a processor."""
         if is_adapter(self.module):
             return self._adapter(tokenizer, dtype)
@@ -59,7 +60,7 @@ class LiveModel:
         files = _model_files(self.module, tokenizer, dtype or held_in)
         cast = cast_rule(dtype, held_in, self.module)
         as_saved = partial(revert_weight_conversion, self.module)
-        return InMemoryCheckpoint(files, weights.SINGLE_FILE, state, cast, as_saved)
+        return from_memory(files, weights.SINGLE_FILE, state, cast, as_saved)
 
     def under_adapter(self) -> "LiveModel":
         """The transformers model, with the tensors that it would save if it had no adapter."""
@@ -72,12 +73,12 @@ class LiveModel:
         }
         return LiveModel(inner, _to_save(inner, own))
 
-    def as_it_is(self, tokenizer: Any) -> InMemoryCheckpoint:
+    def as_it_is(self, tokenizer: Any) -> Source:
         """The model from `under_adapter`, with the names and dtypes that it has in memory."""
         files = _model_files(self.module, tokenizer, _main_dtype(self.state))
-        return InMemoryCheckpoint(files, weights.SINGLE_FILE, self.state, lambda _, t: t.dtype)
+        return from_memory(files, weights.SINGLE_FILE, self.state, lambda _, t: t.dtype)
 
-    def _adapter(self, tokenizer: Any, dtype: torch.dtype | None) -> InMemoryCheckpoint:
+    def _adapter(self, tokenizer: Any, dtype: torch.dtype | None) -> Source:
         from peft import get_peft_model_state_dict
 
         name = active_adapter(self.module)
@@ -87,7 +88,7 @@ class LiveModel:
         state = {_PEFT_PREFIX + key.removeprefix(_PEFT_PREFIX): t for key, t in found.items()}
         config = self.module.peft_config[name]
         files, cast = _adapter_files(config, tokenizer), cast_rule(dtype, _main_dtype(state), None)
-        return InMemoryCheckpoint(files, weights.ADAPTER_FILE, state, cast, base=_base_of(config))
+        return from_memory(files, weights.ADAPTER_FILE, state, cast, base=_base_of(config))
 
 
 def unwrap(model: Any) -> Any:
@@ -116,10 +117,6 @@ def require_publishable(model: Any, tokenizer: Any) -> None:
         raise WeightsError("a model is published with its tokenizer: publish(model, tokenizer)")
     if not is_adapter(model) and quantization_of(model.config):
         raise WeightsError("a quantized model must be saved first; publish the folder")
-
-
-def is_sharded(model: Any) -> bool:
-    return LiveModel.read(model).is_sharded
 
 
 def class_of(model: Any) -> Any:

@@ -237,7 +237,7 @@ class Publisher:
         run_folder = (self._spool.checkpoints / run).path
         recorded = record_witness(model, tokenizer, cast_to, run_folder) if witness else None
         read = live.LiveModel.read(model)  # after the witness, whose forward pass gathers shards
-        source = replace(read.checkpoint(tokenizer, cast_to).to_source(), witness=recorded)
+        source = replace(read.checkpoint(tokenizer, cast_to), witness=recorded)
         return source, read, sharding.AllRanks(f"run {run}") if read.is_sharded else Ranks()
 
     def _check_base(
@@ -285,7 +285,10 @@ class Publisher:
         """In the background or with deltas, this is the part that reads the weights."""
         state, files = self._runs[run], source.files
         state.differ = state.differ if delta else None
-        trained_on = self._base(source, base) if ranks.writes else None
+        trained_on = None
+        if ranks.writes and source.base is not None:
+            found = self._find_base(source, base)
+            trained_on = Base(weights.portable(found.location, self._spool), found.weights_id)
         if delta:
             from rollout_client.publishing.differ import Differ
 
@@ -300,12 +303,6 @@ class Publisher:
             source.check_unchanged()
             source.check_unchanged = lambda: None
         return NewVersion(files, trained_on, source.witness, deltas_follow=delta)
-
-    def _base(self, source: Source, given: str | os.PathLike[str] | None) -> Base | None:
-        if source.base is None:
-            return None
-        found = self._find_base(source, given)
-        return Base(weights.portable(found.location, self._spool), found.weights_id)
 
     def _find_base(self, source: Source, given: str | os.PathLike[str] | None) -> weights.Weights:
         location = weights.locate(os.fspath(given), os.getcwd()) if given else source.base

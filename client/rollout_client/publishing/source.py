@@ -54,6 +54,13 @@ class Source:
             deque(stream.pieces, maxlen=0)
 
 
+def end_to_end(parts: Iterable[bytes | memoryview]) -> Iterator[Piece]:
+    offset = 0
+    for part in parts:
+        yield offset, memoryview(part)
+        offset += len(part)
+
+
 def from_folder(folder: str, root: str) -> Source:
     before = weights.identify(folder, root)
 
@@ -61,12 +68,8 @@ def from_folder(folder: str, root: str) -> Source:
         if (found := weights.identify(folder, root)) != before:
             raise weights.changed_error(folder, before.weights_id, found.weights_id)
 
-    def pieces(name: str) -> Iterator[Piece]:
-        for number, piece in enumerate(hashing.pieces_of(os.path.join(folder, name))):
-            yield number * hashing.PIECE_BYTES, piece
+    def stream(path: str) -> ByteStream:
+        return ByteStream(os.path.getsize(path), end_to_end(hashing.pieces_of(path)))
 
-    files = {
-        name: ByteStream(os.path.getsize(os.path.join(folder, name)), pieces(name))
-        for name in weights.model_files(folder)
-    }
+    files = {name: stream(os.path.join(folder, name)) for name in weights.model_files(folder)}
     return Source(files, before.base.location if before.base else None, None, check_unchanged)

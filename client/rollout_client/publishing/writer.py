@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from rollout_client.publishing.ownership import this_process
-from rollout_client.publishing.source import ByteStream, Piece
+from rollout_client.publishing.source import ByteStream, Piece, end_to_end
 from rollout_spool.checkpoints import hashing
 from rollout_spool.checkpoints.history import Point, extended
 from rollout_spool.checkpoints.manifest import (
@@ -67,7 +67,7 @@ def write_version(
         else:
             files = {name: _write(partial, name, s.pieces) for name, s in new.files.items()}
         if change:
-            records = _end_to_end(patch.encode() for patch in change.patches)
+            records = end_to_end(patch.encode() for patch in change.patches)
             stored = _write(partial, DELTA_FILE if alone else SHORTCUT_FILE, records)
             delta = Delta(change.base.version, change.base.weights_id, stored, change.blocks)
         weights_id = content_id(files, new.base)
@@ -107,13 +107,6 @@ def _head(run: Folder, *, needed: bool) -> Manifest | None:
             error.message += "; remove that version, and the run goes on from the one before"
             raise
         return None
-
-
-def _end_to_end(records: Iterable[bytes]) -> Iterator[Piece]:
-    offset = 0
-    for record in records:
-        yield offset, memoryview(record)
-        offset += len(record)
 
 
 def _write(folder: Folder, name: str, pieces: Iterable[Piece]) -> FileEntry:

@@ -38,9 +38,9 @@ class SpoolLink:
                 rotary.restore_rotary(each)
         options["step"] = trainer.state.global_step
         computes_in = _MIXED_PRECISION.get(trainer.accelerator.mixed_precision)
-        if computes_in and not getattr(model, "peft_config", None):
+        if computes_in and not live.is_adapter(model):
             options.setdefault("dtype", computes_in)  # the float32 copy is only for the optimizer
-        if trainer.accelerator.is_main_process or live.is_sharded(model):
+        if trainer.accelerator.is_main_process or live.LiveModel.read(model).is_sharded:
             weights = self.client.publish(model, trainer.processing_class, **options)
             published = [weights.path.removeprefix(self.client.spool)]
             forget_the_probe(trainer)
