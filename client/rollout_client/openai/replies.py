@@ -57,10 +57,6 @@ def header(prefix: str, kind: str, model: str) -> dict[str, Any]:
     return {"id": call_id, "object": kind, "created": int(time.time()), "model": model}
 
 
-def token_text(tokenizer: Any, token_id: int, as_id: bool) -> str:
-    return f"token_id:{token_id}" if as_id else _spelling(tokenizer, token_id)[0]
-
-
 @functools.lru_cache(maxsize=2**17)
 def _spelling(tokenizer: Any, token_id: int) -> tuple[str, tuple[int, ...]]:
     """A token's text, and its bytes, which may be only a part of a character."""
@@ -185,7 +181,8 @@ def text_logprobs(
         return None
 
     def text(token_id: int) -> str:
-        return token_text(tokenizer, token_id, body.return_tokens_as_token_ids)
+        as_id = body.return_tokens_as_token_ids
+        return f"token_id:{token_id}" if as_id else _spelling(tokenizer, token_id)[0]
 
     unscored = [] if first is None else [first]
     texts = [text(token_id) for token_id in itertools.chain(unscored, *(p.ids for p in parts))]

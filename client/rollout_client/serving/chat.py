@@ -24,7 +24,6 @@ from rollout_client.serving.memory import encoded_list
 from rollout_client.serving.streams import ReplyStream
 from rollout_spool.prompts import processing
 from rollout_spool.prompts.chat import Message, as_string
-from rollout_spool.records.result import Result
 
 
 async def chat(call: Call, body: ChatBody) -> list[bytes]:
@@ -63,7 +62,7 @@ async def chat(call: Call, body: ChatBody) -> list[bytes]:
         **options,
     )
 
-    def choices(result: Result) -> Iterator[dict[str, Any]]:
+    def choices() -> Iterator[dict[str, Any]]:
         for sample in range(body.n):
             message = reply_message(call.tokenizer, body, before, opening, result, 0, sample)
             sent = stream.sent.get(sample, {}) if stream else {}
@@ -75,11 +74,11 @@ async def chat(call: Call, body: ChatBody) -> list[bytes]:
     def reply() -> list[bytes]:
         used = usage(len(token_ids), sum(map(len, result.completions[0])))
         if not stream:
-            content = {"choices": list(choices(result)), "usage": used}
+            content = {"choices": list(choices()), "usage": used}
             return [msgspec.json.encode(head | content | prompt_ids())]
         stream.check(result)
         last = []
-        for index, choice in enumerate(choices(result)):
+        for index, choice in enumerate(choices()):
             last += [first_chunk(index)] * (index not in stream.sent)
             last.append({"choices": [{"delta": _delta(choice.pop("message")), **choice}]})
         return stream.ending(last, used)

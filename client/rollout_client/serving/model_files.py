@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from rollout_client.agents.tokenizer import load_tokenizer, stored_whole, tokenizer_source
+from rollout_spool.checkpoints import hub
 from rollout_spool.checkpoints.weights import Weights
 from rollout_spool.prompts import tokenizing
 
@@ -33,8 +34,8 @@ def _text_config(source: str) -> dict[str, Any]:
         if not os.path.isabs(source):
             from huggingface_hub import hf_hub_download
 
-            name, _, revision = source.partition("@")
-            path = hf_hub_download(name, "config.json", revision=revision or None)
+            name, revision = hub.split(source)
+            path = hf_hub_download(name, "config.json", revision=revision)
         with open(path, "rb") as file:
             config = json.load(file)
         return dict(config | (config.get("text_config") or {}))

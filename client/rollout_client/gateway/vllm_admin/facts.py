@@ -1,9 +1,9 @@
 """What the workers say of themselves, in vLLM's terms. A request may go to any of them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -76,15 +76,13 @@ def _dtype(worker: WorkerStatus, policy: Policy) -> str:
     return "bfloat16" if own == "float32" and worker.engine == "vllm" else str(own)
 
 
+@dataclass
 class Metrics(Collector):
     """Each worker is an `engine`. One more, `queue`, has the calls that no worker has taken."""
 
-    def __init__(self, workers: list[WorkerStatus], queued: int, name: str) -> None:
-        self._workers, self._queued, self._name = workers, queued, name
-
-    def text(self) -> bytes:
-        (registry := CollectorRegistry()).register(self)
-        return generate_latest(registry)
+    workers: list[WorkerStatus]
+    queued: int
+    model: str
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
@@ -95,9 +93,9 @@ class Metrics(Collector):
         waiting = gauge("num_requests_waiting", "Sequences and calls that wait for their turn.")
         usage = gauge("kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.")
         size = gauge("cache_config_info", "The size of the KV cache.", "kv_cache_size_tokens")
-        waiting.add_metric(["queue", self._name], self._queued)
-        for worker in self._workers:
-            labels, held, load = [worker.worker_id, self._name], worker.sequences_left, worker.load
+        waiting.add_metric(["queue", self.model], self.queued)
+        for worker in self.workers:
+            labels, held, load = [worker.worker_id, self.model], worker.sequences_left, worker.load
             drawing = min(held, load.running if load else held) if worker.state == "busy" else 0
             running.add_metric(labels, drawing)
             waiting.add_metric(labels, held - drawing)

@@ -17,7 +17,7 @@ from rollout_client.gateway.policy import Policy, location_of
 from rollout_client.gateway.service import Service
 from rollout_client.gateway.vllm_admin.inbox import delivery
 from rollout_client.openai.errors import HttpError
-from rollout_spool.checkpoints import manifest, weights
+from rollout_spool.checkpoints import hub, manifest, weights
 from rollout_spool.errors import RolloutError, WeightsError, describe
 from rollout_spool.fs.files import Folder, nonce
 from rollout_spool.queue import gateways
@@ -27,8 +27,6 @@ _log = logging.getLogger(__name__)
 
 MAX_ADAPTERS = 256  # that trainers have loaded
 MAX_FOUND = 32  # that were found by name; the oldest is dropped, and found again if it is wanted
-
-_HUB_FILES = ["model*.safetensors", "*.json", "*.model", "*.tiktoken", "*.jinja", "*.txt", "*.py"]
 
 
 class ServedModels:
@@ -206,7 +204,7 @@ def _same_model(named: str, ours: str) -> bool:
     """Two paths to one folder, or one Hub id. Revisions count only where both have one."""
     if os.path.isabs(named) or os.path.isabs(ours):
         return os.path.realpath(named) == os.path.realpath(ours)
-    (name, _, revision), (our_name, _, our_revision) = named.partition("@"), ours.partition("@")
+    (name, revision), (our_name, our_revision) = hub.split(named), hub.split(ours)
     return name == our_name and (revision == our_revision or not (revision and our_revision))
 
 
@@ -220,9 +218,9 @@ def _fetched(location: str) -> str:
         return location
     from huggingface_hub import snapshot_download
 
-    name, _, revision = location.partition("@")
+    name, revision = hub.split(location)
     try:
-        return str(snapshot_download(name, revision=revision or None, allow_patterns=_HUB_FILES))
+        return snapshot_download(name, revision=revision, allow_patterns=[*hub.MODEL_FILES, "*.py"])
     except (OSError, ValueError) as error:
         message = f"cannot fetch {location} from the Hub: {describe(error)}"
         raise WeightsError(message, "weights_not_found") from error

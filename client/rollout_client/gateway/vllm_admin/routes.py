@@ -8,7 +8,7 @@ from functools import partial
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from msgspec import Meta
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -207,11 +207,11 @@ class VllmRoutes(Routes):
         return as_json({"world_size": facts.world_size(await self._workers())})
 
     async def metrics(self, request: Request) -> Response:
-        service, held = self.service, len(self._held)
+        service, held, name = self.service, len(self._held), self._served.names[0]
 
         def text() -> bytes:
             queued = held + len(service.store.spool.requests.names())
-            return facts.Metrics(service.fleet.statuses(), queued, self._served.names[0]).text()
+            return generate_latest(facts.Metrics(service.fleet.statuses(), queued, name))
 
         return Response(await asyncio.to_thread(text), media_type=CONTENT_TYPE_LATEST)
 
