@@ -172,10 +172,7 @@ def schema(
     print((encoded if as_json else msgspec.json.format(encoded)).decode())
 
 
-app.command()(batch)
-app.command()(gateway)
-app.command()(agent)
-for _operation in report, status, top, metrics, doctor, gc:
+for _operation in batch, gateway, agent, report, status, top, metrics, doctor, gc:
     app.command()(_operation)
 app.add_typer(pool_commands.app, name="pool")
 for _info in app.registered_commands + pool_commands.app.registered_commands:

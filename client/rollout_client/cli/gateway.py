@@ -2,7 +2,6 @@
 
 import gc
 import hashlib
-import json
 import math
 import os
 import signal
@@ -12,12 +11,13 @@ from typing import Annotated
 import msgspec
 import typer
 
+from rollout_client.cli.display import show
 from rollout_client.cli.reporting import Json, SpoolOption, reporting
 from rollout_client.client import RolloutClient
 from rollout_client.gateway import server
 from rollout_client.serving import settings
 from rollout_spool.checkpoints import weights
-from rollout_spool.errors import SetupError, printable
+from rollout_spool.errors import SetupError
 from rollout_spool.fs.layout import Spool
 
 KEY_VARIABLE = "ROLLOUT_GATEWAY_KEY"  # not a flag, which other users could read in `ps`
@@ -127,8 +127,7 @@ def gateway(
         with served:
             facts = {"url": served.url, "weights_dir": os.fspath(served.weights_dir)}
             facts |= {} if given_key else {"api_key": served.api_key}
-            text = "\n".join(f"{name}: {value}" for name, value in facts.items())
-            print(json.dumps(facts) if as_json else printable(text), flush=True)
+            show(as_json, facts, "\n".join(f"{name}: {value}" for name, value in facts.items()))
             stop.wait()
 
 

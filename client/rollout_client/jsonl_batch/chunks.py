@@ -1,7 +1,6 @@
 """Rows as requests. A request's id names its rows, so the spool itself says what is under way."""
 
 import re
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rollout_client.client import RolloutClient
@@ -16,21 +15,14 @@ _MOST_TOKENS = 8192
 _MOST_CHARACTERS = 2**20
 
 
-@dataclass(eq=False)
 class Chunk:
     """Consecutive rows with the same options."""
 
-    rows: list[Row] = field(default_factory=list)
-    sequences: int = 0
-    tokens: int = 0
-    characters: int = 0
-
-    @classmethod
-    def of(cls, rows: list[Row]) -> "Chunk":
-        chunk = cls()
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows: list[Row] = []
+        self.sequences = self.tokens = self.characters = 0
         for row in rows:
-            chunk.add(row)
-        return chunk
+            self.add(row)
 
     def takes(self, row: Row) -> bool:
         last = self.rows[-1]
@@ -52,7 +44,7 @@ class Chunk:
 
     def halves(self) -> list["Chunk"]:
         middle = len(self.rows) // 2
-        return [Chunk.of(self.rows[:middle]), Chunk.of(self.rows[middle:])]
+        return [Chunk(self.rows[:middle]), Chunk(self.rows[middle:])]
 
     def label(self, batch_id: str) -> "ChunkLabel":
         return ChunkLabel(batch_id, self.rows[0].line.index, len(self.rows))

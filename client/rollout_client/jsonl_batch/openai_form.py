@@ -11,7 +11,7 @@ from typing import Any
 
 from rollout_client.agents.tokenizer import load_tokenizer, tokenizer_source
 from rollout_client.jsonl_batch.input_file import Line
-from rollout_client.jsonl_batch.row import BadRowError, Columns, Row, for_text, joined
+from rollout_client.jsonl_batch.row import BadRow, Columns, Row, for_text, joined
 from rollout_client.openai import bodies, replies
 from rollout_client.openai.bodies import ChatBody, CompletionBody
 from rollout_client.openai.errors import HttpError, unsupported
@@ -49,7 +49,7 @@ class OpenAIForm:
         self._weights = weights
         self._trust_remote_code = trust_remote_code
 
-    def read(self, line: Line, columns: Columns) -> Row:
+    def read(self, line: Line, columns: Columns) -> Row | BadRow:
         carried = {name: value for name, value in columns.items() if name not in _CALL}
         output = functools.partial(_output, {"id": f"batch_req_{line.number}"} | carried)
         try:
@@ -59,7 +59,7 @@ class OpenAIForm:
             if columns["body"].get("n") is not None:
                 options["n_samples_per_prompt"] = body.n
         except (HttpError, RequestError) as error:
-            raise BadRowError(output(error)) from None
+            return BadRow(line, output(error))
 
         def answered(result: Result, index: int) -> Columns:
             return output(self._response(body, tokenizer, result, index))

@@ -7,14 +7,7 @@ import os
 from typing import Any
 
 from rollout_client.jsonl_batch.input_file import Line
-from rollout_client.jsonl_batch.row import (
-    TEMPLATE_OPTIONS,
-    BadRowError,
-    Columns,
-    Row,
-    for_text,
-    joined,
-)
+from rollout_client.jsonl_batch.row import TEMPLATE_OPTIONS, BadRow, Columns, Row, for_text, joined
 from rollout_spool.errors import RequestError, RolloutError
 from rollout_spool.prompts import images
 from rollout_spool.records import request
@@ -49,12 +42,12 @@ class PlainForm:
         self._unmentioned = _LIKE_OPTIONS - set(self._prompt_columns)
         self._unmentioned_images = {"image", "images"} - set(self._prompt_columns)
 
-    def read(self, line: Line, columns: Columns) -> Row:
+    def read(self, line: Line, columns: Columns) -> Row | BadRow:
         failed = functools.partial(self.failed, columns)
         try:
             prompt = self._prompt(columns)
         except RequestError as error:
-            raise BadRowError(failed(error)) from None
+            return BadRow(line, failed(error))
         for name in self._unmentioned & columns.keys():
             log.warning("the column `%s` is only carried through, and changes no sample", name)
             self._unmentioned.remove(name)

@@ -10,14 +10,8 @@ from rollout_client.jsonl_batch.input_file import InputFile, Line
 from rollout_client.jsonl_batch.openai_form import OpenAIForm, is_call
 from rollout_client.jsonl_batch.output_file import OutputFile
 from rollout_client.jsonl_batch.plain_form import PlainForm
-from rollout_client.jsonl_batch.row import BadRowError, Columns, Row
+from rollout_client.jsonl_batch.row import BadRow, Row
 from rollout_spool.errors import RequestError
-
-
-@dataclass(frozen=True)
-class BadRow:
-    line: Line
-    columns: Columns
 
 
 @dataclass(frozen=True)
@@ -35,9 +29,9 @@ class Planner:
                 read = [self._read(each) for each in (line, *itertools.islice(lines, count - 1))]
                 rows = [row for row in read if isinstance(row, Row)]
                 if len(rows) == count:
-                    yield Chunk.of(rows)
+                    yield Chunk(rows)
                 else:  # the release that queued these rows could read one that we can't
-                    yield from (Chunk.of([r]) if isinstance(r, Row) else r for r in read)
+                    yield from (Chunk([r]) if isinstance(r, Row) else r for r in read)
             elif self.output.has(line.number):
                 continue
             elif isinstance(row := self._read(line), BadRow):
@@ -47,7 +41,7 @@ class Planner:
             else:
                 if chunk:
                     yield chunk
-                chunk = Chunk.of([row])
+                chunk = Chunk([row])
         if chunk:
             yield chunk
 
@@ -60,7 +54,4 @@ class Planner:
             columns = line.columns()
         except RequestError as error:
             return BadRow(line, self.plain.failed({}, error))
-        try:
-            return (self.openai if is_call(columns) else self.plain).read(line, columns)
-        except BadRowError as bad:
-            return BadRow(line, bad.columns)
+        return (self.openai if is_call(columns) else self.plain).read(line, columns)

@@ -27,11 +27,12 @@ class Row:
         return int(self.options.get("n_samples_per_prompt", 1))
 
 
-class BadRowError(Exception):
-    """A row that cannot even be asked for. `columns` are its output."""
+@dataclass(frozen=True)
+class BadRow:
+    """A row that cannot even be asked for."""
 
-    def __init__(self, columns: Columns) -> None:
-        self.columns = columns
+    line: Line
+    columns: Columns  # its output
 
 
 def for_text(options: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from rollout_client.core.probe import Probe
 from rollout_client.core.text import one_line
 from rollout_client.jsonl_batch import chunks, state
 from rollout_client.jsonl_batch.chunks import Chunk, ChunkLabel
-from rollout_client.jsonl_batch.planner import BadRow, Planner
+from rollout_client.jsonl_batch.planner import Planner
+from rollout_client.jsonl_batch.row import BadRow
 from rollout_client.jsonl_batch.state import State
 from rollout_spool.checkpoints import weights
 from rollout_spool.errors import RequestError, RolloutError, WorkerError
@@ -140,15 +141,12 @@ class BatchRun:
             raise weights.changed_error(known.weights_dir, known.weights_id, str(result.weights_id))
 
     def _answered(self, chunk: Chunk, result: Result) -> None:
-        self._tell_of_restart(result)
+        cause = result.provenance[0].restart_cause if result.provenance else None
+        if cause and not self._told_of_restart:
+            self._told_of_restart = True
+            log.warning("a restart held up this batch, since %s", one_line(cause))
         for index, row in enumerate(chunk.rows):
             self._output.add(row.line.number, row.answered(result, index))
-
-    def _tell_of_restart(self, result: Result) -> None:
-        for source in () if self._told_of_restart else result.provenance[:1]:
-            if cause := source.restart_cause:
-                self._told_of_restart = True
-                log.warning("a restart held up this batch, since %s", one_line(cause))
 
     def _failed(self, chunk: Chunk, ended: DurableRequest[ChunkLabel], error: RolloutError) -> None:
         self._requests.release([ended])

@@ -4,7 +4,7 @@ import codecs
 import gzip
 import random
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -45,11 +45,6 @@ class _StoredLine(RecordLine, kw_only=True, frozen=True):
                 raise ValueError(f"in `{name}`, {error}") from None
 
 
-class _StoredGroup(NamedTuple):
-    lines: list[_StoredLine]
-    sizes: list[int]
-
-
 class Sheet(NamedTuple):
     heading: Heading
     figures: dict[str, float]
@@ -69,21 +64,21 @@ def read_sheets(folder: Path, whole_steps: Collection[int], budget: int) -> list
     share, credit, sheets = budget / max(1, sum(sizes.values())), 0.0, []
     for path in reversed(sizes):  # the last step first, so that it is sure of a group
         try:
-            heading, groups = _read(path)
+            heading, groups, group_sizes = _read(path)
         except FileNotFoundError:
             continue
         credit += share * sizes[path]
         shown = set(groups) if share >= 1 or heading.step in whole_steps else set()
         for index in random.Random(path.name).sample(sorted(groups), len(groups)):
             if credit > 0:
-                credit -= sum(groups[index].sizes)
+                credit -= group_sizes[index]
                 shown.add(index)
-        sheets.append(_sheet(heading, {i: group.lines for i, group in groups.items()}, shown))
+        sheets.append(_sheet(heading, groups, shown))
     return sorted(sheets, key=lambda it: (it.heading.step, it.heading.kind, it.heading.time))
 
 
-def _read(path: Path) -> tuple[Heading, dict[int, _StoredGroup]]:
-    heading, groups = None, defaultdict[int, _StoredGroup](lambda: _StoredGroup([], []))
+def _read(path: Path) -> tuple[Heading, dict[int, list[_StoredLine]], Counter[int]]:
+    heading, groups, sizes = None, defaultdict(list), Counter[int]()
     with path.open("rb") as file:
         for number, data in enumerate(file, 1):
             if not (data := data.removeprefix(codecs.BOM_UTF8)) or data.isspace():
@@ -93,11 +88,11 @@ def _read(path: Path) -> tuple[Heading, dict[int, _StoredGroup]]:
                 line = msgspec.json.decode(data, type=_StoredLine)
             except ValueError as error:
                 raise RequestError(f"line {number} of {path} is damaged: {error}") from None
-            groups[line.index].lines.append(line)
-            groups[line.index].sizes.append(len(data))
+            groups[line.index].append(line)
+            sizes[line.index] += len(data)
     if heading is None:
         raise RequestError(f"{path} is empty")
-    return heading, groups
+    return heading, groups, sizes
 
 
 def _sheet(heading: Heading, groups: dict[int, list[_StoredLine]], shown: set[int]) -> Sheet:

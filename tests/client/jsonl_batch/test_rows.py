@@ -93,7 +93,7 @@ def test_rows_whose_schemas_differ_only_in_order_do_not_share_a_request():
         schema = {"properties": {name: {} for name in names}}
         return Row(Line(index + 1, index, ""), "a", 1, {"json_schema": schema}, False, None, None)
 
-    chunk = Chunk.of([row(0, ["reasoning", "answer"])])
+    chunk = Chunk([row(0, ["reasoning", "answer"])])
     assert chunk.takes(row(1, ["reasoning", "answer"]))
     assert not chunk.takes(row(1, ["answer", "reasoning"]))
 

@@ -3,22 +3,22 @@
 import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
-from rollout_client.cli.doctor.finding import Finding
+from rollout_client.cli.doctor.finding import Finding, Verdict
 
 _PROBE = Path(__file__).with_name("host_probe.py")
 _FIRST_DRIVER = {12: 525, 13: 580}  # on Linux, for each major release of CUDA
+_Cuda = tuple[int, int]  # a release: major and minor
 
 
 class Host(msgspec.Struct, frozen=True):
-    driver_cuda: tuple[int, int] | None
-    wheel_cuda: tuple[int, int] | None
+    driver_cuda: _Cuda | None
+    wheel_cuda: _Cuda | None
     gpu_vllm: bool
     triton: bool
-    nvcc: tuple[str, tuple[int, int] | None] | None
+    nvcc: tuple[str, _Cuda | None] | None
     python: str
     include: str
     has_header: bool
@@ -47,9 +47,7 @@ def check_host(python: str, env: Mapping[str, str], engine: str) -> Iterator[Fin
         yield _kernels(*host.nvcc, host.wheel_cuda, "fail" if on_gpu and runs_vllm else "warn")
 
 
-def _kernels(
-    nvcc: str, cuda: tuple[int, int] | None, wheel: tuple[int, int], lack: Literal["warn", "fail"]
-) -> Finding:
+def _kernels(nvcc: str, cuda: _Cuda | None, wheel: _Cuda, lack: Verdict) -> Finding:
     detail = f"FlashInfer's kernels are not installed, so it would build them with {nvcc}"
     advice = "`rollout-spool setup --kernels` downloads them, which takes several GB."
     if cuda and cuda[0] == wheel[0]:
@@ -59,9 +57,7 @@ def _kernels(
     return Finding("kernels", lack, detail, f"{advice} Or set CUDA_HOME to a toolkit that fits.")
 
 
-def _driver(
-    driver: tuple[int, int] | None, wheel: tuple[int, int], lack: Literal["warn", "fail"]
-) -> Finding:
+def _driver(driver: _Cuda | None, wheel: _Cuda, lack: Verdict) -> Finding:
     major, built = wheel[0], "the engine is built for CUDA {}.{}".format(*wheel)
     first = f"{_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else f"for CUDA {major}"
     if driver is None:
@@ -81,7 +77,7 @@ def _driver(
     return Finding("driver", "ok", detail)
 
 
-def _compiler(host: Host, lack: Literal["warn", "fail"]) -> Finding:
+def _compiler(host: Host, lack: Verdict) -> Finding:
     lacks, remedies = [], []
     if host.compiler is None:
         lacks.append("neither gcc nor clang is on PATH")

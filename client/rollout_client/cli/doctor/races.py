@@ -91,7 +91,7 @@ def _replaced_file(meeting: Meeting) -> Finding:
         if meeting.leads:
             spool.put(arena, "status", content)
         meeting.exchange()
-        shown &= _comes_true(partial(_holds, arena, content))
+        shown &= _shows(arena, content)
         shown &= meeting.exchange(shown)
     if shown:
         return Finding("caching", "ok", "a file that one host replaces shows on the other")
@@ -99,15 +99,11 @@ def _replaced_file(meeting: Meeting) -> Finding:
     return Finding("caching", "fail", detail, f"Mount it without caching. {MOVE_THE_SPOOL}")
 
 
-def _holds(arena: Folder, content: bytes) -> bool:
-    return arena.read("status") == content
-
-
-def _comes_true(condition: Callable[[], bool]) -> bool:
+def _shows(arena: Folder, content: bytes) -> bool:
     deadline = time.monotonic() + _SHOWS_WITHIN_S
-    while not (true := condition()) and time.monotonic() < deadline:
+    while not (shown := arena.read("status") == content) and time.monotonic() < deadline:
         time.sleep(0.01)
-    return true
+    return shown
 
 
 def _clocks(meeting: Meeting) -> Finding:

@@ -34,8 +34,8 @@ class Stack:
             self.env |= gpus.env
             self._kept |= gpus.env
 
-    def worker(self, spool: Path, **changes: Any) -> WorkerProcess:
-        settings = msgspec.structs.asdict(self.settings) | _LIFETIME_SETTINGS | changes
+    def worker(self, spool: Path) -> WorkerProcess:
+        settings = msgspec.structs.asdict(self.settings) | _LIFETIME_SETTINGS
         return spawn_worker(spool, env=self._kept, **settings)
 
     def ask(self, scratch: Path, task: str, answer: type[T], **arguments: Any) -> T:
