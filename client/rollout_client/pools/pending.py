@@ -28,6 +28,7 @@ _FIRST_HEARTBEAT_S = 120.0
 # Callers ask only while no worker serves, so a pause this long means that a new outage has begun.
 _NEW_OUTAGE_S = 30.0
 _ANSWER_S = 60.0
+_NO_ANSWER = RolloutError, OSError, ValueError, msgspec.DecodeError, subprocess.TimeoutExpired
 _WORKER_COMMAND = re.compile(r"(.*/)?rollout[-_]worker")
 
 
@@ -88,7 +89,7 @@ class PendingWorkers:
                     jobs = _ask_from_another_process(root, name)
                 else:
                     jobs = Pool(root, name).status().jobs
-            except (RolloutError, OSError, ValueError, subprocess.TimeoutExpired) as error:
+            except _NO_ANSWER as error:
                 log.warning("cannot tell whether pool %r has workers to come: %s", name, error)
                 continue
             yield from ((name, job) for job in jobs)

@@ -46,7 +46,7 @@ def read(pool: Identity) -> PoolRecord | None:
         path = os.path.join(spool.pools.path, spool.file_name(pool.name))
         data = spool.pools.read(spool.file_name(pool.name))
         return None if data is None else PoolRecord(msgspec.json.decode(data, type=Notice), None)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, msgspec.DecodeError) as error:
         raise SetupError(
             f"cannot read {path}: {error}; forget the pool and launch it again", "bad_spool"
         ) from None

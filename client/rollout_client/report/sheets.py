@@ -41,7 +41,7 @@ class _StoredLine(RecordLine, kw_only=True, frozen=True):
         for name, shape in _SHAPES.items():
             try:
                 msgspec.json.decode(getattr(self, name), type=shape)
-            except ValueError as error:
+            except (ValueError, msgspec.DecodeError) as error:
                 raise ValueError(f"in `{name}`, {error}") from None
 
 
@@ -86,7 +86,7 @@ def _read(path: Path) -> tuple[Heading, dict[int, list[_StoredLine]], Counter[in
             try:
                 heading = heading or msgspec.json.decode(data, type=Heading)
                 line = msgspec.json.decode(data, type=_StoredLine)
-            except ValueError as error:
+            except (ValueError, msgspec.DecodeError) as error:
                 raise RequestError(f"line {number} of {path} is damaged: {error}") from None
             groups[line.index].append(line)
             sizes[line.index] += len(data)
@@ -124,7 +124,7 @@ def _row(step: int, lines: list[_StoredLine], is_shown: bool) -> dict[str, Any]:
 
 def _preview(encoded: str) -> str:
     """What the task asks, if it looks like a prompt or a row with one."""
-    with suppress(LookupError, TypeError, ValueError):
+    with suppress(LookupError, TypeError, ValueError, msgspec.DecodeError):
         asked = msgspec.json.decode(encoded)
         asked = asked["prompt"] if isinstance(asked, dict) else asked
         if isinstance(asked, list):
