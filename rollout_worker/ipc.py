@@ -10,7 +10,7 @@ import msgspec
 
 import rollout_spool
 from rollout_spool.checkpoints.weights import Weights
-from rollout_spool.errors import RolloutError, describe, error_for, traceback_tail
+from rollout_spool.errors import RolloutError, describe, encodable, error_for, traceback_tail
 from rollout_spool.records.array_record import Tensor
 from rollout_spool.records.result import FinishReason, Span
 from rollout_worker.faults import Fault, fault_of
@@ -39,10 +39,7 @@ class Failure(msgspec.Struct):
         """`code` is for an error that has none of its own."""
         if isinstance(error, RolloutError):
             code = error.code
-        message, detail = (
-            text.encode(errors="backslashreplace").decode()
-            for text in (describe(error), traceback_tail(error))
-        )
+        message, detail = encodable(describe(error)), encodable(traceback_tail(error))
         return cls(code, message, detail, fault_of(error))
 
     def error(self) -> RolloutError:

@@ -84,12 +84,9 @@ class Preparer:
             self._files(wanted, locks)
 
     def _prepare(self, wanted: Weights) -> Prepared:
-        locks = ExitStack()
         try:
-            return self._prepare_with(wanted, locks)
-        except BaseException:
-            locks.close()
-            raise
+            with ExitStack() as locks:
+                return self._prepare_with(wanted, locks)
         finally:
             if not self._has_cleared:  # only now is it known which mirror this engine reuses
                 self._has_cleared = True
@@ -125,7 +122,7 @@ class Preparer:
             wanted.step,
             witness,
             base.check_unchanged,
-            locks.close,
+            locks.pop_all().close,
         )
 
     def _files(self, wanted: Weights, locks: ExitStack) -> _Files:

@@ -12,7 +12,7 @@ from PIL.Image import Image
 from transformers import AutoImageProcessor, AutoProcessor, PreTrainedConfig
 
 from rollout_spool.checkpoints.weights import processor_files
-from rollout_spool.errors import RequestError, describe
+from rollout_spool.errors import describe
 from rollout_spool.prompts import processing, tokenizing
 from rollout_spool.prompts.vision_models import BACKEND_FILE, MODEL_TYPES
 
@@ -51,10 +51,7 @@ class Vision:
 
     def _process(self, images: Sequence[Image]) -> Any:
         text = " ".join([self.processor.image_token] * len(images))
-        try:
-            return self.processor(text=[text], images=[list(images)], return_tensors="pt")
-        except ValueError as error:
-            raise RequestError(f"the processor refuses an image: {describe(error)}") from error
+        return processing.process(self.processor, text, images, return_tensors="pt")
 
 
 _last: dict[str, Vision | str] = {}

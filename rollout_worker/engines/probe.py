@@ -33,6 +33,10 @@ def draw(engine: Engine, prompts: list[list[int]], ids: Iterator[int]) -> list[S
     return _finish(engine, sequences, early)
 
 
+def scoring(sequence_id: int, token_ids: list[int], start: int, images: object) -> Sequence:
+    return Sequence(sequence_id, token_ids, 1, frozenset(), 0, Sampling(), start, images=images)
+
+
 def score(
     engine: Engine,
     prompts: list[list[int]],
@@ -42,16 +46,7 @@ def score(
 ) -> list[Sample]:
     """The logprobs of each completion, from reading it whole after its prompt."""
     sequences = [
-        Sequence(
-            next(ids),
-            prompt + completion,
-            1,
-            frozenset(),
-            0,
-            Sampling(),
-            len(prompt),
-            images=images,
-        )
+        scoring(next(ids), prompt + completion, len(prompt), images)
         for prompt, completion in zip(prompts, completions, strict=True)
     ]
     engine.add(sequences)

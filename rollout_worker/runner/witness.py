@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from rollout_spool.checkpoints.manifest import Witness
 from rollout_spool.errors import RequestError, WeightsError
 from rollout_spool.prompts import images
-from rollout_spool.records.request import Sampling
 from rollout_worker.engines.base import Engine, Sequence
+from rollout_worker.engines.probe import scoring
 from rollout_worker.model import Model
 from rollout_worker.runner.prompt_images import locate
 
@@ -36,13 +36,12 @@ def probes(
 ) -> Iterator[WitnessProbe]:
     """An engine is not asked about an image or a length that it would refuse in any request."""
 
-    def scoring(token_ids: list[int], start: int, prepared: object = None) -> Sequence:
-        prompt = token_ids[: engine.max_model_len - 1]
-        return Sequence(next(ids), prompt, 1, frozenset(), 0, Sampling(), start, images=prepared)
+    def cut(token_ids: list[int], start: int, prepared: object = None) -> Sequence:
+        return scoring(next(ids), token_ids[: engine.max_model_len - 1], start, prepared)
 
-    yield WitnessProbe("the witness", scoring(witness.token_ids, 1), witness.logprobs)
+    yield WitnessProbe("the witness", cut(witness.token_ids, 1), witness.logprobs)
     if far and (long := witness.far) and (length := len(long.token_ids)) < engine.max_model_len:
-        sequence = scoring(long.token_ids, length - len(long.logprobs))
+        sequence = cut(long.token_ids, length - len(long.logprobs))
         yield WitnessProbe(f"the end of a witness of {length} tokens", sequence, long.logprobs)
     if not (probe := witness.with_image) or engine.why_no_images(model):
         return
@@ -55,9 +54,7 @@ def probes(
         prepared = engine.prepare_images(model, probe.token_ids, found)
     except RequestError as error:
         raise WeightsError(f"the witness's image: {error.message}", "witness_mismatch") from error
-    yield WitnessProbe(
-        "the witness's image", scoring(probe.token_ids, start, prepared), probe.logprobs
-    )
+    yield WitnessProbe("the witness's image", cut(probe.token_ids, start, prepared), probe.logprobs)
 
 
 def judge(witness: Witness, probe: WitnessProbe, logprobs: list[float], engine: Engine) -> float:

@@ -169,6 +169,11 @@ def traceback_tail(error: BaseException) -> str:
     return "".join(traceback.format_exception(error))[-4000:]
 
 
+def encodable(text: str) -> str:
+    """Spell out lone surrogates, which a path may hold and UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that text from users cannot drive a terminal."""
     if text.isprintable():

@@ -85,7 +85,8 @@ class TransformersEngine(Engine):
         return None if model.vision else model.why_no_vision
 
     def prepare_images(self, model: Model, prompt: list[int], found: list[PromptImage]) -> object:
-        return images.prepare(model, found)
+        assert model.vision
+        return images.Images(model.vision.tensors([image.pixels for image in found]), found[-1].end)
 
     def load(self, model: Model, *, same_base: bool) -> None:
         self._adapters.clear()

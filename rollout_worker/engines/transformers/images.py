@@ -7,9 +7,6 @@ from typing import Any
 
 import torch
 
-from rollout_worker.engines.base import PromptImage
-from rollout_worker.model import Model
-
 
 @dataclass(frozen=True, eq=False)
 class Images:
@@ -17,11 +14,6 @@ class Images:
 
     tensors: dict[str, torch.Tensor]
     end: int  # of the last image's placeholders
-
-
-def prepare(model: Model, images: list[PromptImage]) -> Images:
-    assert model.vision
-    return Images(model.vision.tensors([image.pixels for image in images]), images[-1].end)
 
 
 @contextmanager

@@ -24,16 +24,14 @@ _CACHE_BYTES = 2**30  # of prepared pixels, so that each turn of an episode reus
 
 
 def why_no_images(engine_args: dict[str, Any], model: Model) -> str | None:
-    if (reason := _why_no_towers(engine_args, model)) or not model.adapter:
-        return reason
-    return next(
-        (
-            f"the adapter adapts the vision tower ({layer}), where vLLM would not apply it; leave "
-            "the tower out of `target_modules`, merge the adapter, or use the transformers engine"
-            for layer in model.adapter.tower_layers
-        ),
-        None,
-    )
+    reason = _why_no_towers(engine_args, model)
+    if not reason and model.adapter and (layers := model.adapter.tower_layers):
+        return (
+            f"the adapter adapts the vision tower ({layers[0]}), where vLLM would not apply it; "
+            "leave the tower out of `target_modules`, merge the adapter, or use the transformers "
+            "engine"
+        )
+    return reason
 
 
 def _why_no_towers(engine_args: dict[str, Any], model: Model) -> str | None:

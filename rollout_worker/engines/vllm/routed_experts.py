@@ -17,7 +17,6 @@ import numpy as np
 from rollout_spool.errors import RequestError
 from rollout_worker.engines import routing
 from rollout_worker.engines.base import Sample, Sequence
-from rollout_worker.engines.vllm import releases
 
 
 @dataclass(slots=True)
@@ -58,8 +57,7 @@ class RoutedExperts:
         prompt["cache_salt"] = f"routed experts {prompt.get('cache_salt', '')}"
 
     def _start(self) -> None:
-        reason = releases.why_no("return_routed_experts")
-        if reason := reason or self._llm.collective_rpc("why_no_routed_experts")[0]:
+        if reason := self._llm.collective_rpc("why_no_routed_experts")[0]:
             raise RequestError(reason, "unsupported")
         from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 

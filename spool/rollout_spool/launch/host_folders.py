@@ -10,7 +10,7 @@ import hashlib
 import os
 import shutil
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -71,19 +71,16 @@ def hold(path: str) -> FolderLock:
     """Make the folder if need be, and keep others from clearing it."""
     while True:
         os.makedirs(path, 0o700, exist_ok=True)
-        with suppress(FileNotFoundError):  # another process was clearing it
-            lock = FolderLock(path)
-            try:
-                if not lock.is_ours():
-                    raise PermissionError(errno.EPERM, "It belongs to another user", path)
-                if lock.take(shared=True, wait=True):
-                    if not (host := Path(path, _HOST_FILE)).exists():
-                        host.write_text(socket.gethostname())
-                    return lock
-            except BaseException:
-                lock.close()
-                raise
-            lock.close()
+        # Another process may be clearing it.
+        with suppress(FileNotFoundError), ExitStack() as unless_returned:
+            lock = unless_returned.enter_context(FolderLock(path))
+            if not lock.is_ours():
+                raise PermissionError(errno.EPERM, "It belongs to another user", path)
+            if lock.take(shared=True, wait=True):
+                if not (host := Path(path, _HOST_FILE)).exists():
+                    host.write_text(socket.gethostname())
+                unless_returned.pop_all()
+                return lock
 
 
 def clear_unheld(parent: str, *kinds: Kind) -> None:

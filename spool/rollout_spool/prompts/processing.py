@@ -71,7 +71,7 @@ def encode(
         return tokenizing.token_ids(tokenizer, text, add_special_tokens)
     between = _between_images(processor, text, len(chat_images))
     if len(chat_images) <= AT_ONCE:
-        output = _process(processor, text, chat_images, add_special_tokens=add_special_tokens)
+        output = process(processor, text, chat_images, add_special_tokens=add_special_tokens)
         return list(map(int, output["input_ids"][0]))
     # No group is of one image, which some processors expand otherwise than one among several.
     groups = -(-len(chat_images) // AT_ONCE)
@@ -105,7 +105,7 @@ def _between_images(processor: Any, text: str, count: int) -> list[str]:
 
 def _expansions(processor: Any, chat_images: Sequence[Any]) -> list[str]:
     text = " ".join([str(processor.image_token)] * len(chat_images))
-    output = _process(processor, text, chat_images, return_text_replacement_offsets=True)
+    output = process(processor, text, chat_images, return_text_replacement_offsets=True)
     if len(found := output.get("text_replacement_offsets", [[]])[0]) != len(chat_images):
         raise RequestError(
             f"this processor does not say how it expands an image, so it takes at most {AT_ONCE} "
@@ -115,7 +115,7 @@ def _expansions(processor: Any, chat_images: Sequence[Any]) -> list[str]:
     return [each["replacement"] for each in found]
 
 
-def _process(processor: Any, text: str, chat_images: Sequence[Any], **options: Any) -> Any:
+def process(processor: Any, text: str, chat_images: Sequence[Any], **options: Any) -> Any:
     pixels = [
         images.decode(images.from_data_url(p)) if isinstance(p, str) else p for p in chat_images
     ]

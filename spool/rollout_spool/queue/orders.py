@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import msgspec
 
-from rollout_spool.errors import RequestError, RolloutError, SetupError, error_for
+from rollout_spool.errors import RequestError, RolloutError, SetupError, encodable, error_for
 from rollout_spool.fs.layout import Spool, spool_errors
 from rollout_spool.queue import claims
 from rollout_spool.queue.heartbeat import WorkerStatus
@@ -31,11 +31,8 @@ class StoredError(msgspec.Struct, frozen=True):
 
     @staticmethod
     def of(error: RolloutError) -> "StoredError":
-        message, detail = (
-            text.encode(errors="backslashreplace").decode()  # it may hold lone surrogates
-            for text in (error.message, error.detail or "")
-        )
-        return StoredError(error.code, message, detail or None, error.request_id)
+        detail = encodable(error.detail) if error.detail else None
+        return StoredError(error.code, encodable(error.message), detail, error.request_id)
 
     def rebuilt(self) -> RolloutError:
         return error_for(self.code, self.message, self.detail, self.request_id)

@@ -5,7 +5,6 @@ A set-up's name is a hash of all that could change the verdict, so none of these
 """
 
 from collections.abc import Collection
-from contextlib import suppress
 
 import msgspec
 
@@ -40,10 +39,9 @@ def read(spool: Spool, set_up: str) -> list[Verdict]:
     """A damaged file counts as no verdict."""
     folder, found = spool.swaps / set_up, []
     for card in sorted(spool.ids(folder.names())):
-        with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            verdict = msgspec.json.decode(folder.read(spool.file_name(card)) or b"", type=Verdict)
-            if (verdict.set_up, verdict.card) == (set_up, card):
-                found.append(verdict)
+        verdict = folder.read_json(spool.file_name(card), Verdict)
+        if verdict and (verdict.set_up, verdict.card) == (set_up, card):
+            found.append(verdict)
     return found
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from rollout_spool.checkpoints.history import History, Origin
-from rollout_spool.errors import RolloutError
+from rollout_spool.errors import RolloutError, encodable
 from rollout_spool.records.request import Request
 
 MAX_LOGPROB = 1e-4  # above zero by rounding alone
@@ -178,11 +178,7 @@ def error_record(request_id: str, request_digest: str | None, error: RolloutErro
     return Result(
         request_id=request_id,
         request_digest=request_digest,
-        error=_encodable(error.message),
+        error=encodable(error.message),
         error_code=error.code,
-        extras=Extras(traceback_tail=error.detail and _encodable(error.detail)),
+        extras=Extras(traceback_tail=error.detail and encodable(error.detail)),
     )
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()  # paths can hold lone surrogates
