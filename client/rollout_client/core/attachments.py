@@ -7,6 +7,7 @@ import threading
 import time
 from typing import Any
 
+from rollout_client.core.build_request import is_chat
 from rollout_spool.errors import RequestError, describe
 from rollout_spool.fs.files import open_for_reading
 from rollout_spool.fs.layout import Spool
@@ -35,7 +36,7 @@ class Attachments:
                 return fields
             prompts = prompts.tolist() if hasattr(prompts, "tolist") else [prompts]
         if rows is None:
-            if not any(_is_chat(prompt) and any(images.parts(prompt)) for prompt in prompts):
+            if not any(is_chat(prompt) and any(images.parts(prompt)) for prompt in prompts):
                 return fields
             rows = [None] * len(prompts)
         if not isinstance(rows, list | tuple) or len(rows) != len(prompts):
@@ -58,12 +59,12 @@ class Attachments:
     def _prompt(self, name: str, prompt: Any, row: Any) -> tuple[Any, list[str]]:
         given = row if isinstance(row, list | tuple) else [] if row is None else [row]
         try:
-            found = images.in_chat(prompt, given) if _is_chat(prompt) else given
+            found = images.in_chat(prompt, given) if is_chat(prompt) else given
             images.check_count(len(found))
             sources = list(map(self._source, found))
         except RequestError as error:
             raise error.in_prompt(name) from None
-        if not _is_chat(prompt):
+        if not is_chat(prompt):
             return prompt, sources
         each = iter(sources)
         return images.replace_parts(prompt, lambda _: {"type": "image", "image": next(each)}), []
@@ -106,10 +107,6 @@ def file_of(image: Any) -> bytes:
         )
     images.check_bytes(len(data))
     return data
-
-
-def _is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], dict)
 
 
 def _is_pil(image: Any) -> bool:

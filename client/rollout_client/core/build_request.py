@@ -114,7 +114,8 @@ def validated(fields: dict[str, Any]) -> Request:
         plain["prompts"] = msgspec.to_builtins(  # bytes are refused below, not sent as base64
             fields["prompts"], enc_hook=_plain, builtin_types=(bytes, bytearray)
         )
-        json.dumps(_chats(plain["prompts"]), allow_nan=False)
+        if isinstance(rows := plain["prompts"], list | tuple):
+            json.dumps(list(filter(is_chat, rows)), allow_nan=False)
     return request.validate(plain, one_file=False)
 
 
@@ -158,9 +159,8 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int) or getattr(value, "ndim", None) == 0
 
 
-def _chats(prompts: Any) -> list[Any]:
-    rows = prompts if isinstance(prompts, list | tuple) else []
-    return [r for r in rows if isinstance(r, list | tuple) and r and isinstance(r[0], dict)]
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], dict)
 
 
 def _plain(value: Any) -> Any:

@@ -28,6 +28,10 @@ class Deadline:
     def left_for_io(self) -> float | None:
         return None if (left := self.left) is None else left + _GRACE_S
 
+    def expire(self) -> None:
+        """From any thread. A wait ends at its next look, which is within seconds."""
+        self._at = time.monotonic()
+
     def run(self, call: Callable[..., T], *arguments: object) -> T:
         """Raises TimeoutError if `call` is late. It is then left to finish on its own thread."""
         if (left := self.left_for_io) is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-_SURROGATE = re.compile(r"[\ud800-\udfff]")  # tools print them, and UTF-8 can't hold them
+SURROGATE = re.compile(r"[\ud800-\udfff]")  # tools print them, and UTF-8 can't hold them
 
 
 def fingerprint(value: Any) -> str:
@@ -22,6 +22,11 @@ def fingerprint(value: Any) -> str:
     except (TypeError, ValueError, OverflowError, RecursionError, OSError):
         data = type(value).__name__.encode()  # whatever has to use it will say what is wrong
     return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def seed_from(hashed: str) -> int:
+    """The first 53 bits of a fingerprint, which survive any JSON reader."""
+    return int(hashed, 16) >> 11
 
 
 def function_name(function: Any) -> str:
@@ -48,7 +53,7 @@ def _in_order(value: Any) -> Any:
         return {key: _in_order(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and not (value and isinstance(value[0], int)):
         return [_in_order(item) for item in value]
-    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+    if isinstance(value, str) and not value.isascii() and SURROGATE.search(value):
         return value.encode(errors="surrogatepass")
     if isinstance(value, int) and value.bit_length() > 64:  # too large for MessagePack
         return hex(value)

@@ -73,12 +73,12 @@ class DurableRequests(Generic[L]):
         submitter: Submitter | None = None,
     ) -> None:
         self.under_way: dict[str, DurableRequest[L]] = {}  # by id, until `keep` or `release`
-        self._spool, self._new_waiter, self._parse = spool, new_waiter, parse
+        self.spool, self._new_waiter, self._parse = spool, new_waiter, parse
         self._submitter = submitter or Submitter(spool)
         self._waiter: Waiter | None = None
         self._inherited: dict[Hashable, list[DurableRequest[L]]] = {}  # by work, until adopted
         with spool_errors(spool):
-            for request in self._in_spool():
+            for request in self.in_spool():
                 self._inherited.setdefault(request.label.work, []).append(request)
 
     @property
@@ -103,7 +103,7 @@ class DurableRequests(Generic[L]):
         except Exception:
             del self.under_way[request.request_id]
             raise
-        request.submission = Submission(self._spool, request.request_id)
+        request.submission = Submission(self.spool, request.request_id)
         request.has_ticket = request.submission.has_ticket
         if self._waiter:
             self._waiter.add(request.submission)
@@ -178,15 +178,15 @@ class DurableRequests(Generic[L]):
         for request in (requests := list(requests)):
             self.keep(request)
         plain = [request for request in requests if not request.has_ticket]
-        with spool_errors(self._spool):
-            claims.cancel_parts(self._spool, [r.request_id for r in plain if not r.has_record])
+        with spool_errors(self.spool):
+            claims.cancel_parts(self.spool, [r.request_id for r in plain if not r.has_record])
             if plain:
-                forget(self._spool, *(request.request_id for request in plain))
+                forget(self.spool, *(request.request_id for request in plain))
             for request in (request for request in requests if request.has_ticket):
                 if request.submission and request.has_record:
                     request.submission.remove()
                 else:
-                    discard(self._spool, request.request_id)
+                    discard(self.spool, request.request_id)
 
     def sweep(self, unwanted: Callable[[L], bool]) -> list[L]:
         """Release those that are `unwanted`, under way or inherited. Returns their labels."""
@@ -196,8 +196,22 @@ class DurableRequests(Generic[L]):
 
     def sweep_all(self) -> None:
         """Release all that the spool has of this owner's, the kept ones too."""
-        with spool_errors(self._spool):
-            self.release(self._in_spool())
+        with spool_errors(self.spool):
+            self.release(self.in_spool())
+
+    def in_spool(self) -> Iterator[DurableRequest[L]]:
+        """A request that was split has a ticket, and its parts have ids of their own."""
+        spool, parts = self.spool, set[str]()
+        for request_id in spool.ids(spool.tickets.names()):
+            if (label := self._parse(request_id)) is not None:
+                yield DurableRequest(label, request_id, has_ticket=True)
+                parts.add(request_id)
+                with suppress(tickets.DamagedError):  # gc removes the parts that only it knew
+                    ticket = tickets.read(spool, request_id)
+                    parts.update(part.request_id for part in (ticket.parts if ticket else ()))
+        for request_id in sorted(claims.all_ids(spool) - parts):
+            if (label := self._parse(request_id)) is not None:
+                yield DurableRequest(label, request_id)
 
     def stop_waiting(self) -> None:
         """Call after a wait was cut short, and at the end. The next wait reads the spool again."""
@@ -210,7 +224,7 @@ class DurableRequests(Generic[L]):
             waiter = self._new_waiter()
             for request in list(self.under_way.values()):
                 if request.submission is None:  # `start` was cut short, perhaps before it queued it
-                    request.submission = Submission(self._spool, request.request_id, plain=True)
+                    request.submission = Submission(self.spool, request.request_id, plain=True)
                 elif request.submission.ended:  # its owner may not have heard of that
                     self._reopen(request)
                 waiter.add(request.submission)
@@ -222,23 +236,9 @@ class DurableRequests(Generic[L]):
         return request.submission
 
     def _open(self, request: DurableRequest[L]) -> Submission:
-        return Submission(self._spool, request.request_id, plain=not request.has_ticket)
+        return Submission(self.spool, request.request_id, plain=not request.has_ticket)
 
     def _forget(self, request: DurableRequest[L]) -> None:
         same = self._inherited.pop(request.label.work, ())
         if others := [each for each in same if each.request_id != request.request_id]:
             self._inherited[request.label.work] = others
-
-    def _in_spool(self) -> Iterator[DurableRequest[L]]:
-        """A request that was split has a ticket, and its parts have ids of their own."""
-        spool, parts = self._spool, set[str]()
-        for request_id in spool.ids(spool.tickets.names()):
-            if (label := self._parse(request_id)) is not None:
-                yield DurableRequest(label, request_id, has_ticket=True)
-                parts.add(request_id)
-                with suppress(tickets.DamagedError):  # gc removes the parts that only it knew
-                    ticket = tickets.read(spool, request_id)
-                    parts.update(part.request_id for part in (ticket.parts if ticket else ()))
-        for request_id in sorted(claims.all_ids(spool) - parts):
-            if (label := self._parse(request_id)) is not None:
-                yield DurableRequest(label, request_id)

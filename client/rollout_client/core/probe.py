@@ -56,10 +56,6 @@ class Probe(Generic[L]):
         self._passed.add(chat)
 
 
-def is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], dict)
-
-
 def _harmless(fields: dict[str, Any], chat: bool) -> dict[str, Any]:
     dropped = _OF_A_PROMPT if chat else _OF_A_PROMPT + _OF_A_CHAT
     return {name: value for name, value in fields.items() if name not in dropped} | {

@@ -5,11 +5,9 @@ runs on, and a retry finds it. One that nobody comes back for is cancelled.
 """
 
 import asyncio
-import logging
 import re
-from collections import deque
 from collections.abc import Container, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,8 +17,8 @@ import msgspec
 import xxhash
 
 from rollout_client.client import RolloutClient
+from rollout_client.core.background_requests import BackgroundRequests, Queued, already_queued
 from rollout_client.core.durable import DurableRequest, DurableRequests
-from rollout_client.core.submission import unknown_request
 from rollout_client.core.submitter import Submitter
 from rollout_client.gateway.policy import Policy
 from rollout_client.gateway.store import GatewayStore
@@ -28,8 +26,6 @@ from rollout_client.serving.call import OnSaved, completed
 from rollout_spool.errors import RolloutError
 from rollout_spool.queue import progress
 from rollout_spool.records.result import Result
-
-_log = logging.getLogger(__name__)
 
 _LOOK_EVERY_S = 0.5  # at what a stream's request has saved
 _ID = re.compile(r".+-(\w+)-(\w+-\w+)-(\w+)-(\w+)(?:\..+)?")
@@ -53,10 +49,8 @@ class CallLabel(NamedTuple):
 @dataclass(eq=False)
 class CallRequest:
     label: CallLabel
-    queued: Future[DurableRequest[CallLabel]]
-    rows: list[Any] = field(
-        default_factory=list, repr=False
-    )  # its prompts, which no record repeats
+    queued: Queued[CallLabel]
+    rows: list[Any] = field(default_factory=list, repr=False)  # its prompts, which no record has
     saved: Result | None = None  # what it had when it was cut short
     expiry: asyncio.TimerHandle | None = field(default=None, repr=False)  # once a caller has left
 
@@ -76,10 +70,7 @@ class CallRequests:
         submitter = Submitter(self._spool, pinned=True)
         self._durable = DurableRequests(self._spool, client._waiter, self._parse, submitter)
         self._left: dict[str, list[CallRequest]] = {}  # by call: those that have no caller
-        self._unwanted: deque[CallRequest] = deque()
-        self._removal_is_due = False
-        self._submitting = ThreadPoolExecutor(4, "gateway-submit")
-        self._removing = ThreadPoolExecutor(1, "gateway-remove")
+        self._background = BackgroundRequests(self._durable, threads=4)
         self._looking = ThreadPoolExecutor(1, "gateway-streams")
 
     def _parse(self, request_id: str) -> CallLabel | None:
@@ -89,7 +80,7 @@ class CallRequests:
     def inherit(self, recorded: Container[str], only_on: Policy | None) -> None:
         """Let an earlier process's requests wait for a retry, unless their calls are `recorded`."""
         for found in self._durable.inherited:
-            (request := CallRequest(found.label, Future())).queued.set_result(found)
+            request = CallRequest(found.label, already_queued(found))
             is_given_up = only_on and found.label.weights != _digest(only_on)
             if found.request_id in recorded or is_given_up or not self._durable.adopt(found):
                 self._durable.keep(found)  # so that no new call adopts it before it is removed
@@ -113,17 +104,15 @@ class CallRequests:
                 left.rows = rows
                 return self._take(left)
 
-        def start() -> DurableRequest[CallLabel]:  # it holds the pin, even if the call ends
-            fields = dict(options, **self._fields, prompts=rows, weights_dir=policy.for_requests)
-            return self._durable.start(label, fields, split=True)
+        def fields() -> dict[str, Any]:
+            return dict(options, **self._fields, prompts=rows, weights_dir=policy.for_requests)
 
-        return CallRequest(label, self._submitting.submit(start), rows)
+        # `fields` keeps the policy, and so its pin, until the request is queued.
+        return CallRequest(label, self._background.start(label, fields, split=True), rows)
 
     async def result(self, request: CallRequest, on_saved: OnSaved | None) -> Result:
         """The record stays in the spool until `remove`."""
-        queued = await asyncio.shield(asyncio.wrap_future(request.queued))
-        if request.expiry and not await asyncio.to_thread(self._durable.adopt, queued):
-            raise unknown_request(self._spool, queued.request_id)
+        queued = await self._background.joined(request.queued, again=bool(request.expiry))
         watching = on_saved and asyncio.create_task(self._watch(queued, request.rows, on_saved))
         try:
             await self._durable.ended(queued)
@@ -177,10 +166,7 @@ class CallRequests:
 
     def remove(self, requests: Iterable[CallRequest]) -> None:
         """In the background, cancelling any that has not ended."""
-        self._unwanted += requests
-        if not self._removal_is_due:  # one job does all that come before it starts
-            self._removal_is_due = True
-            self._removing.submit(self._remove_unwanted)
+        self._background.remove(request.queued for request in requests)
 
     def remove_left(self, session_id: str = "") -> None:
         """Those of one session, or all."""
@@ -189,8 +175,8 @@ class CallRequests:
 
     def close(self) -> None:
         """Returns when the spool has all that was asked of it."""
-        for threads in (self._looking, self._submitting, self._removing):
-            threads.shutdown()
+        self._looking.shutdown()
+        self._background.close()
 
     def _expire(self, request: CallRequest) -> None:
         self.remove([self._take(request)])
@@ -202,14 +188,6 @@ class CallRequests:
         if not same_call:
             del self._left[request.label.call]
         return request
-
-    def _remove_unwanted(self) -> None:
-        self._removal_is_due = False
-        started = [self._unwanted.popleft().queued for _ in range(len(self._unwanted))]
-        try:
-            self._durable.release(each.result() for each in started if not each.exception())
-        except RolloutError as error:
-            _log.warning("some requests stay in the spool until gc: %s", error)
 
 
 def _digest(policy: Policy) -> str:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rollout_client.core.probe import is_chat
+from rollout_client.core.build_request import is_chat
 from rollout_client.jsonl_batch.chunks import Chunk
 from rollout_client.jsonl_batch.input_file import InputFile, Line
 from rollout_client.jsonl_batch.openai_form import OpenAIForm, is_call

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from rollout_client.rollouts.playthrough import Playthrough, RewindError
 from rollout_client.rollouts.spool_access import SpoolAccess
 from rollout_client.serving.settings import require_extra
+from rollout_spool.errors import AgentError
 
 if TYPE_CHECKING:
     from rollout_client.rollouts.server import RolloutServer
-from rollout_spool.errors import AgentError
 
 _REPLAYS_IN_VAIN = 3
 

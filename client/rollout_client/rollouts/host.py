@@ -20,7 +20,6 @@ from rollout_client.agents.tree import Node
 from rollout_client.core.waiter import Waiter
 from rollout_client.rollouts.endpoint import Endpoint, Patience
 from rollout_client.rollouts.failure_log import FailureLog
-from rollout_client.rollouts.finished import FinishedRollout
 from rollout_client.rollouts.journal_file import JournalFile, TakenOverError
 from rollout_client.rollouts.order import Agent, Order, Outcome
 from rollout_client.rollouts.playthrough import Playthrough, RewindError
@@ -163,9 +162,7 @@ class RolloutHost:
                         return Outcome(order.rollout, error=error)
                     await asyncio.sleep(pause_s(failures))
                     continue
-            assert journal.closing
-            finished = FinishedRollout.of(order.rollout, journal.calls, journal.closing)
-            return Outcome(order.rollout, finished, was_run=was_run)
+            return Outcome(order.rollout, journal.finished(), was_run=was_run)
 
     def _take_over(self, order: Order) -> JournalFile:
         """Cuts the journal at its first turn from weights that are abandoned or too old."""

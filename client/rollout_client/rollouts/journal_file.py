@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from rollout_client.agents import journal
 from rollout_client.agents.journal import Answered, Closing, JournalEncoder, Opening
+from rollout_client.rollouts.finished import FinishedRollout
 from rollout_spool.fs.files import is_gone
 from rollout_spool.fs.layout import Spool, spool_errors
 from rollout_spool.queue.streams import JournalFolder, RolloutId
@@ -31,11 +32,11 @@ class JournalFile:
         self.calls: list[Answered] = []
         self.closing: Closing | None = None
         self._spool, self._folder, self._number = spool, journals.within(spool), number
-        self._name = RolloutId(journals.task, number).name
+        self._rollout = RolloutId(journals.task, number)
         self._encoder: JournalEncoder | None = None  # while our own file is whole and up to date
         with spool_errors(spool):
             self._generations, data = self._newest()
-        for entry in journal.read_entries(data, self._name):
+        for entry in journal.read_entries(data, self._rollout.name):
             if isinstance(entry, Opening):
                 self.attempt = entry.attempt
             elif isinstance(entry, Answered):
@@ -46,6 +47,9 @@ class JournalFile:
     @property
     def exists(self) -> bool:
         return bool(self._generations)
+
+    def finished(self) -> FinishedRollout | None:
+        return self.closing and FinishedRollout.of(self._rollout, self.calls, self.closing)
 
     def add(self, entry: Answered | Closing) -> None:
         if isinstance(entry, Answered):
@@ -82,7 +86,7 @@ class JournalFile:
 
     def save(self) -> None:
         """Write all of it as the next generation."""
-        self._encoder, encoder = None, JournalEncoder(self._name)
+        self._encoder, encoder = None, JournalEncoder(self._rollout.name)
         entries: list[journal.Entry] = [Opening(self.attempt), *self.calls]
         entries += [self.closing] if self.closing else []
         data = b"".join([journal.MAGIC, *map(encoder.frame, entries)])

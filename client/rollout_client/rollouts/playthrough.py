@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from rollout_client.agents.journal import Answered, Closing, Transcript
 from rollout_client.agents.tree import Node, TurnTree
-from rollout_client.core.digests import fingerprint
+from rollout_client.core.digests import fingerprint, seed_from
 from rollout_client.rollouts.journal_file import JournalFile, TakenOverError
 from rollout_client.rollouts.order import Order
 from rollout_client.rollouts.playback import Playback, Ruling
@@ -44,7 +44,7 @@ class OpenCall:
 
     @property
     def seed(self) -> int:
-        return int(self.key, 16) >> 11
+        return seed_from(self.key)
 
 
 class Playthrough:
@@ -52,7 +52,7 @@ class Playthrough:
 
     def __init__(self, access: SpoolAccess, order: Order, journal: JournalFile) -> None:
         self.order, self.tree = order, TurnTree()
-        self.seed = int(fingerprint([order.seed, order.number, journal.attempt]), 16) >> 11
+        self.seed = seed_from(fingerprint([order.seed, order.number, journal.attempt]))
         self.interruption: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.turns_awaited = 0
         self._access, self._journal = access, journal

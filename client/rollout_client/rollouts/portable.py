@@ -3,7 +3,6 @@
 import datetime
 import io
 import pathlib
-import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from decimal import Decimal
@@ -16,6 +15,7 @@ import msgspec
 import zstandard
 from msgspec.msgpack import Ext
 
+from rollout_client.core.digests import SURROGATE
 from rollout_spool.errors import RequestError
 
 _PLAIN = {type(None), bool, float, str, bytes}
@@ -35,7 +35,6 @@ _MAPPINGS: dict[type, _Tag] = {OrderedDict: _Tag.ORDERED, Counter: _Tag.COUNTER}
 _TEXTS: dict[type, _Tag] = {Decimal: _Tag.DECIMAL, Fraction: _Tag.FRACTION, UUID: _Tag.UUID}
 _KINDS = {tag: kind for kind, tag in (_COLLECTIONS | _TEXTS).items()}
 _DEFAULTS = {kind.__name__: kind for kind in (int, float, str, list, set, dict, deque, Counter)}
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def pack(value: Any, name: str, purpose: str = "sent to agent workers") -> bytes:
@@ -57,7 +56,7 @@ def unpack(data: bytes) -> Any:
 
 def _as_data(value: Any, path: str) -> Any:
     kind = type(value)
-    if kind is str and not value.isascii() and _SURROGATE.search(value):
+    if kind is str and not value.isascii() and SURROGATE.search(value):
         return Ext(
             int(_Tag.BROKEN_TEXT), msgspec.msgpack.encode(value.encode(errors="surrogatepass"))
         )

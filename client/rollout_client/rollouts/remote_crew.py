@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from rollout_client.rollouts import portable
 from rollout_client.rollouts.crew_watch import CrewWatch
 from rollout_client.rollouts.failure_log import FailureLog
-from rollout_client.rollouts.finished import FinishedRollout
 from rollout_client.rollouts.journal_file import JournalFile
 from rollout_client.rollouts.order import Order, Outcome
 from rollout_client.rollouts.order_file import OrderFile
@@ -54,7 +53,7 @@ class RemoteCrew:
         for order_id in earlier:
             del inherited[order_id]
         journal = JournalFile(self._spool, order.journals, order.number)
-        finished = None if kept else _finished(order, journal)
+        finished = None if kept else journal.finished()
         if finished and all(map(order.names, finished.origins)):
             self._outcomes.append(Outcome(rollout, finished, was_run=False))
             return
@@ -138,7 +137,7 @@ class RemoteCrew:
     def _outcome(self, sent: _Sent, record: OrderRecord) -> Outcome:
         order, rollout = sent.order, sent.order.rollout
         if record.finished:
-            finished = _finished(order, JournalFile(self._spool, order.journals, order.number))
+            finished = JournalFile(self._spool, order.journals, order.number).finished()
             # An adopted order began long ago, so it can't show that the environment works now.
             return Outcome(rollout, finished, was_run=record.was_run and not sent.is_adopted)
         if record.failure is None:
@@ -156,9 +155,3 @@ def _holds(earlier: Order, order: Order) -> bool:
     if order.line is None or earlier.line is None:
         return earlier == order
     return any(point.weights_id == earlier.weights_id for point in order.line)
-
-
-def _finished(order: Order, journal: JournalFile) -> FinishedRollout | None:
-    if journal.closing is None:
-        return None
-    return FinishedRollout.of(order.rollout, journal.calls, journal.closing)

@@ -30,7 +30,7 @@ class SpoolAccess:
         self.spool = spool
         self.is_closing = False  # from then on, a disk that fails is not waited for
         self._threads = ThreadPoolExecutor(_THREADS, "rollout-io")
-        self.requests = TurnRequests(spool, new_waiter, self._threads)
+        self.requests = TurnRequests(spool, new_waiter, _THREADS)
         self._trouble: tuple[float, RolloutError | None] = -math.inf, None
 
     def trouble_since(self, moment: float) -> RolloutError | None:
@@ -61,5 +61,5 @@ class SpoolAccess:
 
     def close(self) -> None:
         """Returns when the spool has all that was asked of it."""
-        self.requests.flush()
+        self.requests.close()
         self._threads.shutdown()

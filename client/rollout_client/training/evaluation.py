@@ -11,17 +11,17 @@ from typing import Any
 
 from rollout_client.core import pinning
 from rollout_client.core.deadline import Deadline
-from rollout_client.core.digests import fingerprint
+from rollout_client.core.digests import fingerprint, seed_from
 from rollout_client.core.waiter import Waiter
 from rollout_client.training import schedule
-from rollout_client.training.groups import DrawFrom, Failed, Group, Made, Maker
+from rollout_client.training.groups import DrawFrom, Failed, Group, Made, Maker, start_tasks
 from rollout_client.training.lease import StreamLease
 from rollout_client.training.position import Position
 from rollout_client.training.recipe import Recipe
 from rollout_client.training.record.recorder import ScoreRecorder
 from rollout_client.training.state import label, new_state
 from rollout_spool.checkpoints import weights
-from rollout_spool.errors import printable
+from rollout_spool.errors import CollectTimeoutError, printable
 from rollout_spool.fs.layout import Spool, spool_errors
 from rollout_spool.queue import streams
 
@@ -47,7 +47,8 @@ class Evaluation:
         record_in: str | os.PathLike[str] | None,
     ) -> None:
         self.future: Future[list[Group]] = Future()
-        self._spool, self._exits = spool, ExitStack()
+        self._spool, self._exits, self._until_cancelled = spool, ExitStack(), Deadline(None)
+        self.future.add_done_callback(lambda _: self._until_cancelled.expire())
         location = weights.locate(os.path.expanduser(weights_dir), os.getcwd())
         weights_id = (found := weights.identify(location, spool.root)).weights_id
         if (named := getattr(weights_dir, "weights_id", weights_id)) != weights_id:
@@ -56,7 +57,7 @@ class Evaluation:
         self._name = f"{streams.check_name(name, spare=13)}.{short_id}"
         labels = {key: label(value) for key, value in recipe.settings.items()}
         if (seed := recipe.settings.get("seed")) is None:  # the same for all weights
-            seed = int(fingerprint(name), 16) >> 11
+            seed = seed_from(fingerprint(name))
         self._state = new_state(labels | {"weights_id": weights_id}, int(seed))
         self._position = Position(tasks, recipe.columns, self._state)
         self._new_maker = partial(recipe.maker, spool, self._name, new_waiter, self._position)
@@ -84,7 +85,8 @@ class Evaluation:
     def _evaluate(self) -> list[Group]:
         with self._lease.held(self._state, has_state=False), closing(self._new_maker()) as maker:
             while not self.future.cancelled() and self._admit(maker):
-                self._receive(maker)
+                with suppress(CollectTimeoutError):  # it has been cancelled
+                    self._receive(maker)
         if not self.future.cancelled():
             self._recorder.write()
         if self._lease.is_ours():
@@ -94,18 +96,14 @@ class Evaluation:
 
     def _admit(self, maker: Maker) -> bool:
         """False means that every task has its group."""
-        position, busy = self._position, {*maker.under_way, *maker.set_aside}
-        idle = [position.open[index] for index in position.open.keys() - busy]
+        busy = {*maker.under_way, *maker.set_aside}
         room = _TASKS_AT_ONCE + schedule.spare_room(len(maker.set_aside), 1) - len(busy)
-        while room > 0 and (task := idle.pop() if idle else position.advance()):
-            if failed := maker.start(task, self._source):
-                self._fail(failed)
-            else:
-                room -= 1
-        return bool(position.open)
+        for failed in start_tasks(maker, self._position, self._source, busy, room):
+            self._fail(failed)
+        return bool(self._position.open)
 
     def _receive(self, maker: Maker) -> None:
-        ended = maker.next_ended(self._source, Deadline(None), wait=True)
+        ended = maker.next_ended(self._source, self._until_cancelled, wait=True)
         if isinstance(ended, Made):
             self._groups[ended.group.index] = ended.group
             self._recorder.made(ended)

@@ -1,7 +1,8 @@
 """A group, and what a stream asks of whatever makes its groups."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +11,7 @@ from rollout_client.agents.episode import Episode
 from rollout_client.core import staleness
 from rollout_client.core.deadline import Deadline
 from rollout_client.rollouts.finished import FinishedRollout
-from rollout_client.training.position import Task
+from rollout_client.training.position import Position, Task
 from rollout_spool.checkpoints.history import History, Origin, Point
 from rollout_spool.errors import RolloutError
 from rollout_spool.records.result import Result
@@ -126,3 +127,15 @@ class Maker(Protocol):
 
     def remove_all(self) -> None:
         """Call after `close`."""
+
+
+def start_tasks(
+    maker: Maker, position: Position, source: DrawFrom, busy: Set[int], room: int
+) -> Iterator[Failed]:
+    """Start the open tasks that are not `busy`, and then new ones, until `room` have started."""
+    idle = deque(sorted(position.open.keys() - busy))
+    while room > 0 and (task := position.open[idle.popleft()] if idle else position.advance()):
+        if failed := maker.start(task, source):
+            yield failed
+        else:
+            room -= 1

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
 from typing import Any, Protocol, cast, runtime_checkable
 
-from rollout_client.core.digests import fingerprint
+from rollout_client.core.digests import fingerprint, seed_from
 from rollout_client.training import sources
 from rollout_client.training.state import SavedSource, StreamState
 from rollout_spool.errors import RequestError
@@ -156,7 +156,7 @@ class Position:
             raise RequestError(f"`{short[0]}` has no value for prompt {index}")
         columns = {name: [column[index]] for name, column in self._columns.items()}
         hashed = fingerprint({"prompts": [_as_data(item)]} | columns)
-        seed = int(fingerprint([self._state.seed, index]), 16) >> 11
+        seed = seed_from(fingerprint([self._state.seed, index]))
         content = fingerprint([hashed, self._state.drawn_with, seed])
         snapshot = sources.snapshot(item, f"tasks[{index}]") if self._is_saved else ""
         return Task(index, item, columns, hashed, seed, content, snapshot)

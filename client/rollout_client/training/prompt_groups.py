@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, cast
 
+from rollout_client.core.build_request import is_chat
 from rollout_client.core.deadline import Deadline
 from rollout_client.core.durable import DurableRequest, DurableRequests
-from rollout_client.core.probe import Probe, is_chat
+from rollout_client.core.probe import Probe
 from rollout_client.core.waiter import Waiter
 from rollout_client.training.groups import Again, DrawFrom, Ended, Failed, Group, Made
 from rollout_client.training.position import Task

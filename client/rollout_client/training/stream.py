@@ -7,7 +7,7 @@ depends on the other, so the trainer may die at any instant. A `Maker` makes the
 import heapq
 import logging
 import os
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from rollout_client.core.deadline import Deadline
 from rollout_client.core.waiter import Waiter
 from rollout_client.publishing.publisher import Publisher
 from rollout_client.training import schedule
-from rollout_client.training.groups import DrawFrom, Ended, Failed, Group, Made, Maker
+from rollout_client.training.groups import DrawFrom, Ended, Failed, Group, Made, Maker, start_tasks
 from rollout_client.training.lease import StreamLease
 from rollout_client.training.line import Standing, TrainerLine
 from rollout_client.training.position import Position
@@ -249,15 +249,11 @@ class Stream:
     def _admit(self, maker: Maker, source: DrawFrom, limit: int) -> None:
         """Start open tasks, and then new ones, until `limit` are under way or finished."""
         position, busy = self._position, {*maker.under_way, *maker.set_aside, *self._finished}
-        idle = deque(sorted(position.open.keys() - busy))
         room = limit + schedule.spare_room(len(maker.set_aside), self._size) - len(busy)
         if self._in_order:  # later tasks must not keep out those that the step waits for
             room = max(room, len(set(heapq.nsmallest(self._size, position.open)) - busy))
-        while room > 0 and (task := position.open[idle.popleft()] if idle else position.advance()):
-            if failed := maker.start(task, source):
-                self._fail(failed)
-            else:
-                room -= 1
+        for failed in start_tasks(maker, position, source, busy, room):
+            self._fail(failed)
 
     def _receive(self, ended: Ended, now: Standing) -> bool:
         """False means that the run needs another look."""

@@ -1,12 +1,14 @@
 """`client.evaluate`."""
 
+import math
 import os
 import subprocess
 import sys
 
 import pytest
 
-from rollout_client import AgentError, RequestError, WeightsError
+from rollout_client import AgentError, RequestError, RolloutClient, WeightsError
+from rollout_client.core import explainer
 from tests.support import scripted
 from tests.support.harness import REPO, until
 from tests.support.trainers.agents import begun, prompts_drawn, three_turns, wait_for
@@ -110,3 +112,13 @@ def test_an_agent_cannot_follow_the_run_away_from_its_weights(site):
     options = {"name": "e", "agent": agent, "max_tokens": 3, "retries": 0}
     with pytest.raises(AgentError, match="can't `follow`"):
         site.client.evaluate(["task"], weights_dir=weights, **options).result(60)
+
+
+@pytest.mark.parametrize("maker", [{}, {"reward": lambda *_: [1]}, {"agent": three_turns}])
+def test_cancelling_ends_it_though_no_group_ever_finishes(site, maker, monkeypatch):
+    monkeypatch.setattr(explainer, "REVIEW_AFTER_S", 0.1)
+    client = RolloutClient(site.spool.root, worker_wait_s=math.inf)
+    future = client.evaluate(numbered(3), weights_dir=site.b, name="e", max_tokens=3, **maker)
+    until(lambda: len(site.files("requests")) == 3)
+    assert future.cancel()
+    until(lambda: site.files() == site.files("streams") == [])
