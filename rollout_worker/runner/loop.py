@@ -98,7 +98,7 @@ class EngineRunner:
         try:
             new = preparation.result()
         except WeightsError as error:
-            self._send(ipc.LoadRefused(ipc.Failure.of(error, "weights_invalid")))
+            self._turn_down(ipc.LoadRefused(ipc.Failure.of(error, "weights_invalid")))
             return
         try:
             if command.on_noise:
@@ -109,6 +109,10 @@ class EngineRunner:
             self._send(ipc.NeedsRestart(f"a swap in place went wrong: {error}"))
         finally:
             new.release()
+
+    def _turn_down(self, why: ipc.Event) -> None:
+        self._preparer.release_all_but(self._slots.values())
+        self._send(why)
 
     def _try_swap(self, new: Prepared) -> None:
         trial = swap_proof.try_swap(self._engine, new.model, new.weights_id, self._ids)
@@ -124,7 +128,7 @@ class EngineRunner:
         slot, proved = command.slot, command.proved
         obstacle = self._cannot_replace(new, proved) if slot is None else self._cannot_share(new)
         if obstacle:
-            self._send(obstacle)
+            self._turn_down(obstacle)
             return
         self._send_outputs(self._settle())
         is_first = self._loaded is None

@@ -1,9 +1,13 @@
 """vLLM restarts once to take adapters, so these come after the tests that need no restart."""
 
+from pathlib import Path
+
+import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
 from rollout_client import RolloutClient, WeightsError
+from rollout_spool.launch.environment import SCRATCH_VARIABLE
 from tests.support import models
 from tests.support import small_models as small
 from tests.support.engines.checks import (
@@ -162,7 +166,9 @@ def test_an_adapter_that_fails_its_witness_fails_its_own_followers_alone(client,
     assert sound.provenance[0].attempt == 1
 
 
-def test_an_adapter_that_matches_no_module_or_is_not_plain_lora_is_refused(generate, a, tmp_path):
+def test_an_adapter_that_matches_no_module_or_is_not_plain_lora_is_refused(
+    generate, status, a, tmp_path
+):
     adapted(a, 1, target_modules=["q_proj"]).save_pretrained(tmp_path)
     models.edit_tensors(
         tmp_path,
@@ -174,6 +180,9 @@ def test_an_adapter_that_matches_no_module_or_is_not_plain_lora_is_refused(gener
     adapted(a, 1, alpha_pattern={"q_proj": 1}).save_pretrained(tmp_path)
     with pytest.raises(WeightsError, match="sets alpha_pattern"):
         generate(weights_dir=tmp_path)
+    scratch = Path(psutil.Process(status().engine_pid).environ()[SCRATCH_VARIABLE])
+    copies = {path.read_bytes() for path in scratch.glob("adapter-*/adapter_config.json")}
+    assert (tmp_path / "adapter_config.json").read_bytes() not in copies
 
 
 def test_an_adapter_whose_base_has_changed_is_refused(client, generate, copy):
