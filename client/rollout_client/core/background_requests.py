@@ -35,7 +35,7 @@ class BackgroundRequests(Generic[L]):
     ) -> Queued[L]:
         return self._submitting.submit(lambda: self._durable.start(label, fields(), split=split))
 
-    async def joined(self, queued: Queued[L], *, again: bool) -> DurableRequest[L]:
+    async def joined(self, queued: Queued[L], *, again: bool = False) -> DurableRequest[L]:
         """Ready for `ended`. `again` says that it is inherited, or has been awaited before."""
         request = await asyncio.shield(asyncio.wrap_future(queued))
         if again and not await asyncio.to_thread(self._durable.adopt, request):

@@ -49,7 +49,9 @@ class JournalFile:
         return bool(self._generations)
 
     def finished(self) -> FinishedRollout | None:
-        return self.closing and FinishedRollout.of(self._rollout, self.calls, self.closing)
+        if self.closing is None:
+            return None
+        return FinishedRollout.of(self._rollout, self.calls, self.closing)
 
     def add(self, entry: Answered | Closing) -> None:
         if isinstance(entry, Answered):

@@ -1,22 +1,20 @@
 """The requests of one `train()` of the asynchronous trainer, which follow its run."""
 
 import asyncio
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollout_client.client import RolloutClient
+from rollout_client.core.background_requests import BackgroundRequests
 from rollout_client.core.digests import fingerprint
-from rollout_client.core.durable import DurableRequest, DurableRequests
-from rollout_client.publishing.ownership import this_process
+from rollout_client.core.durable import DurableRequests
+from rollout_client.publishing.ownership import superseded, this_process
 from rollout_client.publishing.publisher import Published
 from rollout_spool.checkpoints import manifest
-from rollout_spool.errors import ResultError, SetupError, WeightsError
+from rollout_spool.errors import ResultError, WeightsError
 from rollout_spool.fs.files import nonce
 from rollout_spool.fs.layout import Spool, spool_errors
 from rollout_spool.records.result import Result
-
-_THREADS = 4  # for the filesystem, which must not block TRL's event loop
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class RunSampler:
     def __init__(self, plan: SamplerPlan) -> None:
         self.plan = plan
         self._spool, self._requests, self._label = Spool(plan.spool), plan.requests(), plan.label
-        self._threads = ThreadPoolExecutor(_THREADS)
+        self._background = BackgroundRequests(self._requests, threads=4)
         self._weights = self._read_newest()
 
     async def draw(self, prompt: list[int], step: int, session: str | None) -> Result:
@@ -89,24 +87,17 @@ class RunSampler:
         return result
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self._background.close()
         self._requests.sweep_all()
 
     async def _request(self, prompt: list[int], weights: Published, session: str | None) -> Result:
         fields = self.plan.options | {"prompts": [prompt], "weights_dir": weights, "follow": True}
-        fields["session"] = session
-        starting = self._threads.submit(self._requests.start, self._label, fields)
+        queued = self._background.start(self._label, lambda: fields | {"session": session})
         try:
-            request = await asyncio.wrap_future(starting)
-            await self._requests.ended(request)
-            return await asyncio.wrap_future(self._threads.submit(request.result))
+            await self._requests.ended(request := await self._background.joined(queued))
+            return await asyncio.to_thread(request.result)
         finally:
-            self._threads.submit(self._release, starting)  # if this fails, `close` tries again
-
-    def _release(self, starting: Future[DurableRequest[TurnLabel]]) -> None:
-        """A rollout that was cancelled may have left its request half started, so wait for that."""
-        if not starting.cancelled() and not starting.exception():
-            self._requests.release([starting.result()])
+            self._background.remove([queued])  # if this fails, `close` tries again
 
     def _read_newest(self) -> Published:
         run = self._spool.checkpoints / self.plan.run
@@ -115,9 +106,5 @@ class RunSampler:
         if head is None:
             raise WeightsError(f"the run {self.plan.run} has been removed", "weights_not_found")
         if head.publisher != self.plan.publisher:
-            raise SetupError(
-                f"another trainer has published version {head.version} of the run {self.plan.run}; "
-                "give each trainer its own `run`",
-                "superseded",
-            )
+            raise superseded(self.plan.run, head)
         return Published((run / manifest.version_name(head.version)).path, head)

@@ -233,6 +233,7 @@ def test_through_vllm(tmp_path):
     env = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
     small_cache = {"max_model_len": -1, "engine_args": CRAMPED}
     spool, options = tmp_path / "spool", {"weight_sync_steps": 2, "token_budget": None}
+    options["learning_rate"] = 2e-3  # at 1e-2, two steps this large can leave one likely token
     with models.real_worker(spool, "vllm", env, **small_cache), without_a_gpu():
         with pytest.raises(SetupError, match=r"top_k=0.* V1"):
             build(spool, tmp_path / "no model", tmp_path, top_k=20)
@@ -254,7 +255,7 @@ def test_the_sampler_outlives_its_version_and_not_its_trainers_hold_on_the_run(s
         "import sys, rollout_client as r; r.RolloutClient(sys.argv[1]).publish(sys.argv[2], step=2)"
     )
     subprocess.run([sys.executable, "-c", code, site.root, site.a], check=True)
-    with pytest.raises(SetupError, match="another trainer has published version 3"):
+    with pytest.raises(SetupError, match=r"another trainer .* has published version 3"):
         asyncio.run(sampler.draw([5], 1, None))
     sampler.close()
     assert not requests_in(site.root)
