@@ -3,11 +3,12 @@
 import logging
 import os
 import selectors
+import shutil
 import signal
 import subprocess
 import threading
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from subprocess import PIPE
 
 import msgspec
@@ -65,9 +66,14 @@ class EngineHandle:
     def __init__(self, launcher: EngineLauncher) -> None:
         self._output: deque[str] = deque(maxlen=40)
         self._scratch, env = launcher.make_scratch()
-        self._guard = subprocess.Popen(_GUARD, stdin=PIPE, stdout=PIPE, process_group=0)
-        sweeper = [*_SWEEPER, self._scratch.path]
-        self._sweeper = subprocess.Popen(sweeper, stdin=self._guard.stdout, process_group=0)
+        with ExitStack() as unless_started:
+            unless_started.enter_context(self._scratch)
+            unless_started.callback(shutil.rmtree, self._scratch.path, ignore_errors=True)
+            self._guard = subprocess.Popen(_GUARD, stdin=PIPE, stdout=PIPE, process_group=0)
+            unless_started.callback(self._guard.communicate)
+            sweeper = [*_SWEEPER, self._scratch.path]
+            self._sweeper = subprocess.Popen(sweeper, stdin=self._guard.stdout, process_group=0)
+            unless_started.pop_all()
         (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
         self._pipes = Pipes(launcher.selector, our_in, our_out)
         arguments = [str(their_in), str(their_out), launcher.code_digest]
