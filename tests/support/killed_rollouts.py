@@ -6,6 +6,7 @@ Each kill gets a stream and a task of its own, which a second life then finishes
 leaves the same files as one at the next change. The lives are forks, to save time.
 """
 
+import asyncio
 import itertools
 import os
 import signal
@@ -13,6 +14,7 @@ import sys
 
 import rollout_client.rollouts.host  # noqa: F401  (once, and not in each fork)
 from rollout_client import RolloutClient
+from rollout_client.core.background_requests import GATHER_S
 from rollout_spool.fs.files import Folder
 from tests.support.trainers.agents import begun
 from tests.support.trainers.learner import Learner
@@ -61,6 +63,7 @@ def live(root, folder, point, *, dies):
             await rollout.record(note, f"{turn} runs")
             note(f"{turn} ended")
             episode.add_tokens([turn + 1])
+            await asyncio.sleep(3 * GATHER_S)  # so that kills fall on its request's removal too
         return {"reward": 1, "tokens": episode.token_ids[:-1]}
 
     if pid := os.fork():

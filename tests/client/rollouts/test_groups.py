@@ -135,17 +135,22 @@ def test_keep_if_drops_groups_by_their_rewards(learner):
 
 
 def test_a_groups_turns_go_to_one_worker(site, learner):
+    """Two idle workers may claim first turns at the same instant, so one rollout goes ahead."""
     site.worker()
+    has_a_worker = {task: asyncio.Event() for task in numbered(6)}
 
     async def agent(task, rollout):
         episode, served_by = begun(task), set()
+        if rollout.index:
+            await has_a_worker[task].wait()
         for _ in range(3):
             served_by.add((await rollout.sample(episode)).provenance[0].worker_id)
+            has_a_worker[task].set()
         return {"reward": 0, "workers": sorted(served_by)}
 
     groups = all_groups(learner, numbered(6), agent=agent, group_size=4, groups_per_step=1)
     workers = [{w for rollout in g.rollouts for w in rollout.info["workers"]} for g in groups]
-    assert sum(len(each) == 1 for each in workers) >= 4
+    assert sum(len(each) == 1 for each in workers) >= 5
 
 
 @pytest.mark.parametrize("forks", [False, True])

@@ -233,7 +233,6 @@ def test_through_vllm(tmp_path):
     env = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
     small_cache = {"max_model_len": -1, "engine_args": CRAMPED}
     spool, options = tmp_path / "spool", {"weight_sync_steps": 2, "token_budget": None}
-    options["learning_rate"] = 2e-3  # at 1e-2, two steps this large can leave one likely token
     with models.real_worker(spool, "vllm", env, **small_cache), without_a_gpu():
         with pytest.raises(SetupError, match=r"top_k=0.* V1"):
             build(spool, tmp_path / "no model", tmp_path, top_k=20)

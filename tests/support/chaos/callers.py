@@ -77,7 +77,8 @@ def train_on_stream(
         before, trainer = checkpoint(), host.spawn(command, {"PYTHONPATH": str(REPO)})
         while kills % 3 != 2 and checkpoint() == before and trainer.poll() is None:
             time.sleep(0.05)
-        time.sleep(dice.uniform(0, 1.5))
+        if kills != 1:  # or a short run could end before its first rollback
+            time.sleep(dice.uniform(0, 1.5))
         trainer.signal(signal.SIGKILL)
         if (status := trainer.wait()) != -signal.SIGKILL:
             break

@@ -59,7 +59,8 @@ def build(
         "max_staleness": 0,
         "num_generations": 4,
         "token_budget": 56,
-        "learning_rate": 1e-2,
+        # At 1e-2, full weights can collapse to one answer, and TRL stops when all groups tie.
+        "learning_rate": 1e-2 if peft_config else 2e-3,
         "temperature": 0.7,
         "save_strategy": "no",
     } | config

@@ -78,8 +78,8 @@ def test_a_scored_sample_may_hold_the_image_token(generate, weights, model):
 
 
 def test_a_resumed_sample_keeps_its_image_and_its_image_tokens(broken, length, weights, model):
-    messages, bias = chat(ONE, "a"), torch.zeros(384).index_fill(0, torch.tensor(IMAGE_TOKEN), 7)
-    options = {"max_tokens": length, "ignore_eos": True, "logit_bias": {IMAGE_TOKEN: 7}}
+    messages, bias = chat(ONE, "a"), torch.zeros(384).index_fill(0, torch.tensor(IMAGE_TOKEN), 9)
+    options = {"max_tokens": length, "ignore_eos": True, "logit_bias": {IMAGE_TOKEN: 9}}
     result, before = broken(messages, weights_dir=weights, n_samples_per_prompt=4, **options)
     assert any(IMAGE_TOKEN in ids for ids in before)
     assert len(result.extras.prompt_images[0]) == 1
