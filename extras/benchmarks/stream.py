@@ -82,7 +82,7 @@ def step_costs(root: str, first_step: int, on_nfs: bool, steps: int = 5) -> list
         publish(client, step)
     with client.stream(prompts, name="cost", max_tokens=16, **settings) as stream:
         for _ in range(first_step * 50):
-            stream._position.close(stream._position.advance())
+            stream._position.close(stream._position.advance().index)
         costs = []
         for step in range(first_step, first_step + 2 + steps):
             before = meter()
