@@ -251,17 +251,14 @@ from contextlib import suppress
 from rollout_client import RolloutClient, SetupError
 from rollout_client.core import result_watcher
 
-def take_all():
-    with suppress(OSError):
-        while True:
-            held.append(os.dup(0))
+def take_all():  # by the limit, so that one which the watcher closes is not free again
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
 
 spool, request_id, when = sys.argv[1:]
-client, held = RolloutClient(spool, worker_wait_s=600), []
+client = RolloutClient(spool, worker_wait_s=600)
 result_watcher._OUT_OF_DESCRIPTORS_S = 1
 with suppress(TimeoutError):  # so that all is imported
     client.collect(request_id, timeout=0.01)
-resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 if when == "before":
     take_all()
 else:

@@ -67,11 +67,11 @@ def test_with_watchdogs_default_events_it_would_be_held(site, held, monkeypatch)
 def test_a_record_that_follows_a_collection_is_heard_without_delay(
     site, watcher, held, monkeypatch
 ):
-    listed, heard = threading.Event(), queue.SimpleQueue()
-    monkeypatch.setattr(Listing, "poll", lambda _: listed.set())  # so only an event can tell
+    heard = queue.SimpleQueue()
+    monkeypatch.setattr(Listing, "poll", lambda _: None)  # so only an event can tell
     for request_id in site.submit(), site.submit():
         watcher.expect(request_id, lambda *news: heard.put(news))
-        assert listed.wait(60)
+        until(lambda: inotify_watches(site.spool.results))
         assert claims.cancel(site.spool, request_id)
         assert heard.get(timeout=60) == (request_id, None)
         claims.remove_result(site.spool, request_id)
