@@ -191,8 +191,14 @@ class ResultWatcher:
 
     def _look_for(self, request_id: str) -> None:
         """Fail a request that somebody else has collected or deleted. One is checked at a time."""
-        if claims.find(self._spool, request_id) is None:
-            self._finish([request_id], unknown_request(self._spool, request_id))
+        waiters = self._waiting.get(request_id)
+        missing = claims.find(self._spool, request_id) is None
         with self._lock:
-            if request_id in self._waiting:
-                self._waiting[request_id] = self._waiting.pop(request_id)
+            if waiters is None or waiters is not self._waiting.get(request_id):
+                return  # that wait has ended, and a new request may have the id by now
+            del self._waiting[request_id]
+            if missing:
+                for notify in waiters:
+                    notify(request_id, unknown_request(self._spool, request_id))
+            else:
+                self._waiting[request_id] = waiters  # last in line for the next search

@@ -8,6 +8,8 @@ import pytest
 
 from rollout_client import RequestError, RolloutClient, RolloutError, SetupError
 from rollout_client.core import submission
+from rollout_client.core.availability import Availability
+from rollout_client.core.result_watcher import ResultWatcher
 from rollout_spool.fs.files import Folder
 from rollout_spool.queue import claims
 from tests.support.harness import plant_worker
@@ -29,6 +31,33 @@ def test_requests_that_another_process_collects_are_forgotten(site, monkeypatch)
     known = submission.summaries[site.spool.real_root].by_id
     assert waiting in known and len(known) <= 8
     assert not site.client.discard(gone)
+
+
+def test_a_search_between_two_uses_of_an_id_does_not_end_the_second(site, monkeypatch):
+    watcher = ResultWatcher(site.spool, Availability(lambda _: None, float("inf")))
+    errors, find = [], claims.find
+
+    def notify(_request_id, error):
+        errors.append(error.code)
+
+    def overtaken(spool, request_id):
+        """The first wait ends before the search looks, and the second begins before it returns."""
+        monkeypatch.setattr(claims, "find", find)
+        watcher.withdraw("x", notify)
+        site.client.discard("x")
+        place = find(spool, request_id)
+        watcher.expect(site.submit(request_id="x"), notify)
+        return place
+
+    site.submit(request_id="x")
+    monkeypatch.setattr(claims, "find", overtaken)
+    monkeypatch.setattr(watcher, "_start", lambda: None)  # so that this thread makes the search
+    watcher.expect("x", notify)
+    watcher._look_for("x")
+    assert (claims.find, errors) == (find, [])
+    site.client.discard("x")
+    watcher._look_for("x")
+    assert errors == ["unknown_request"]
 
 
 @pytest.mark.parametrize("harm", ["result deleted", "ticket damaged", "ticket emptied"])
