@@ -2,6 +2,7 @@ import json
 import os
 import re
 import subprocess
+import time
 
 import pytest
 from typer.testing import CliRunner
@@ -32,11 +33,19 @@ def ask(site, verb, *arguments, **streams):
     return run(verb, *common, *arguments, **streams)
 
 
-def test_generate_prints_rollouts_and_progress_on_a_long_wait(served):
-    done = ask(served, "generate", "slow 1.5", "--n-samples-per-prompt", 2, "--seed", 5)
-    assert "prompt 0, sample 1: 2 tokens, logprob -2.00, length" in done.stdout
-    assert "seed 5" in done.stdout
-    assert "waiting 1 s: 1 worker" in done.stderr
+def test_generate_prints_rollouts_and_progress_on_a_long_wait(served, tmp_path):
+    gate, began = tmp_path / "gate", time.monotonic()
+    command = [BIN / "rollout-spool", "generate", f"until {gate}", "--n-samples-per-prompt=2"]
+    command += ["--spool", served.root, "--weights-dir", served.a, "--max-tokens=2", "--seed=5"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, "--timeout=60"], **pipes) as asking:
+        progress = asking.stderr.readline()
+        gate.touch()
+        printed = asking.communicate()[0]
+    assert "prompt 0, sample 1: 2 tokens, logprob -2.00, length" in printed
+    assert "seed 5" in printed
+    waited = re.match(r"waiting (\d+) s: 1 worker", progress)
+    assert waited and 1 <= int(waited[1]) <= round(time.monotonic() - began), progress
 
 
 def test_submit_then_collect_as_json(served):
@@ -72,7 +81,7 @@ def test_a_result_stays_until_it_has_been_written_out(served, tmp_path, style):
     with open("/dev/full", "w") as full:
         done = ask(served, "generate", "hi", *style, stdout=full)
         [request_id] = re.fullmatch(
-            r".*No space left.*; collect (\S+) again\n", done.stderr
+            r"(?:waiting .*\n)*.*No space left.*; collect (\S+) again\n", done.stderr
         ).groups()
         collect = ["collect", request_id, "--spool", served.root, *style]
         assert run(*collect, stdout=full).returncode == 1

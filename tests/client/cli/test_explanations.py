@@ -18,6 +18,7 @@ from rollout_client import CollectTimeoutError
 from rollout_client.aio import AsyncRolloutClient
 from rollout_client.cli.commands import app
 from rollout_client.core import explainer, reasons
+from rollout_client.core.submitter import Submitter
 from rollout_client.core.survey import Survey
 from rollout_client.jsonl_batch import progress_bar
 from rollout_spool.fs.files import Folder
@@ -107,9 +108,9 @@ def test_after_a_trainer_is_killed_between_sleep_and_wake_every_kind_of_wait_say
 
 
 def test_many_coroutines_that_wait_for_one_thing_give_one_warning(site, impatient, reviews, caplog):
-    site.worker(engine_args={"on_load": site.gated})
+    worker = site.worker(engine_args={"on_load": site.gated})
     aio, request_ids = AsyncRolloutClient(site.root), [site.submit() for _ in range(20)]
-    until(lambda: site.journal("load") and not site.spool.requests.names())
+    until(lambda: (status := site.status(worker)).state == "loading" and status.requests_held == 20)
 
     async def collect_all():
         await asyncio.gather(*(aio.collect(request_id, 60) for request_id in request_ids))
@@ -152,7 +153,8 @@ def test_reviews_take_the_place_of_searches_in_a_large_fleet(site, monkeypatch):
     calls, real = Counter(), Folder._open
 
     def counting(folder, **how):
-        calls[folder.parts[:1]] += 1
+        if folder.root == site.spool.root:  # an earlier test's watcher may still be polling
+            calls[folder.parts[:1]] += 1
         return real(folder, **how)
 
     monkeypatch.setattr(Folder, "_open", counting)
@@ -209,8 +211,8 @@ def test_status_explains_each_part_of_a_split_batch_and_writes_nothing(site):
         (site.spool.claimed / name).make()
     texts = dict.fromkeys(["loading_dir", "restart_cause"], HOSTILE)
     plant_worker(site.spool, "a", state="loading", requests_held=1, **texts)
-    with pytest.raises(CollectTimeoutError):
-        site.generate(*["hi"] * 512, request_id="big", timeout=0)
+    fields = {"prompts": ["hi"] * 512, "weights_dir": site.a, "max_tokens": 3}
+    Submitter(site.spool).submit(fields, "big", split=True)  # a wait's thread could write late
     first, second, third, *rest = tickets.read(site.spool, "big").parts
     claimed_by(site, "a", first.request_id)
     claims.cancel(site.spool, second.request_id)

@@ -113,7 +113,8 @@ def test_a_deleted_spool_ends_a_wait_and_is_named_by_later_calls(site):
     request_id = site.submit()
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(client.collect, request_id, 60)
-        shutil.rmtree(site.root)
+        # In one step, or the wait could find its request gone from a spool that is still there.
+        shutil.rmtree(site.root.rename(site.folder / "gone"))
         with pytest.raises(SetupError, match="has been deleted"):
             waiting.result()
     for call in site.submit, client.sleep, lambda: client.collect("x"):
@@ -199,6 +200,7 @@ def test_a_worker_that_failed_to_start_is_reported_with_its_cause(site):
 def test_a_load_longer_than_the_lease_is_waited_for(site):
     worker = site.worker(engine_args={"on_load": site.gated}, lease_s=1)
     request_id = site.submit()
+    until(lambda: site.journal("load"))
     with pytest.raises(CollectTimeoutError):
         RolloutClient(site.root, worker_wait_s=0).collect(request_id, timeout=3)
     assert site.status(worker).state == "loading"

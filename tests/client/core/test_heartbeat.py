@@ -32,7 +32,7 @@ def test_a_trainer_beats_while_it_holds_the_gil_and_not_once_it_is_killed(site):
 
 
 def test_leaving_the_block_leaves_no_process_and_no_folder(site):
-    before = psutil.Process().children()
+    before = set(psutil.Process().children())  # of earlier tests, and they may end meanwhile
     with site.client.heartbeat("t"):
         assert site.spool.trainers.names() == ["t"]
-    assert (psutil.Process().children(), site.spool.trainers.names()) == (before, [])
+    assert (set(psutil.Process().children()) - before, site.spool.trainers.names()) == (set(), [])

@@ -47,8 +47,8 @@ def test_an_error_or_a_timeout_leaves_the_other_requests_alone(site):
 
 @pytest.mark.slow
 def test_a_worker_finishes_its_work_before_it_sleeps_and_takes_none_until_woken(site):
-    worker = site.worker(idle_exit_s=2)
     running = site.submit(site.gated)
+    worker = site.worker(idle_exit_s=2)
     site.until_running(site.gated)
     with pytest.raises(CollectTimeoutError, match="not asleep"):
         site.client.sleep(worker.worker_id, timeout=1)

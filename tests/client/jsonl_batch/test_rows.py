@@ -6,6 +6,7 @@ import math
 import os
 import pty
 import subprocess
+from contextlib import suppress
 
 import pytest
 
@@ -146,9 +147,12 @@ def test_a_terminal_shows_a_bar(job):
     ours, theirs = pty.openpty()
     env = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
     process = job.start("--json", stderr=theirs, stdout=subprocess.PIPE, env=env)
-    summary = json.loads(process.communicate()[0])
-    shown = os.read(ours, 65536).decode()
-    os.close(ours), os.close(theirs)
+    os.close(theirs)
+    frames = bytearray()
+    with open(ours, "rb", buffering=0) as terminal, suppress(OSError):  # EIO, once it has exited
+        while data := terminal.read(4096):
+            frames += data
+    summary, shown = json.loads(process.communicate()[0]), frames.decode()
     assert "3 of 3 rows, 1 failed" in shown
     assert "━" in shown
     assert (summary["rows"], summary["failed"], summary["first_error"][:7]) == (3, 1, "line 3:")

@@ -102,4 +102,4 @@ def test_an_idle_client_gives_back_its_threads_and_descriptors(site, watcher, mo
         until(lambda: inotify_watches(site.spool.results))
         watcher.withdraw(request_id, print)
         until(lambda: set(threading.enumerate()) <= threads)
-        assert psutil.Process().num_fds() <= descriptors
+        until(lambda: psutil.Process().num_fds() <= descriptors)  # others hold some for a moment

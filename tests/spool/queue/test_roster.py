@@ -11,7 +11,7 @@ from tests.support.harness import FakeClock, plant_worker, until
 @pytest.fixture
 def watched(site):
     clock = FakeClock()
-    roster = Roster(site.spool, clock)
+    roster = Roster(site.spool, clock, server_time=lambda: 0)  # so that no real time counts
 
     def alive_after(seconds, step=1):
         roster.look()
