@@ -83,11 +83,12 @@ def test_stopping_hands_work_back_and_spares_another_pool(site, launch):
     pool = launch(size=1, drain_s=1000)
     site.submit(site.gated)
     site.until_running(site.gated)
-    processes = family(*pids(pool))
+    job, *its_worker = family(*pids(pool))
     other = launch("gen-2", gpus=[3])
     spared = pids(other)
     pool.stop()
-    assert all_gone(processes)
+    assert all_gone(its_worker)
+    until(lambda: all_gone([job]))  # it leaves the pool while the kernel is still ending it
     site.until_running(site.gated, times=2)
     assert pids(other) == spared
     assert [pool.name for pool in Pool.all(site.root)] == ["gen-2"]

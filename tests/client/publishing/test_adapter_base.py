@@ -55,7 +55,9 @@ def qlora(folder, kind="nf4"):
 
 
 def generate(client, weights):
-    return client.generate([LONG_PROMPT], weights_dir=weights, max_tokens=16, ignore_eos=True)
+    """Seeded, since the size of a gap to other weights depends on the tokens."""
+    options = {"max_tokens": 16, "ignore_eos": True, "seed": 0}
+    return client.generate([LONG_PROMPT], weights_dir=weights, **options)
 
 
 def training_gap(result, model):

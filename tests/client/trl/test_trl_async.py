@@ -106,6 +106,7 @@ def test_lora_with_filters_and_a_users_loop_runs_ahead_within_the_bound(
 
     lora = LoraConfig(target_modules="all-linear")
     options = {"top_k": 6, "top_p": 0.9, "max_staleness": 1, "max_steps": 8}
+    options["learning_rate"] = 2e-3  # at 1e-2, eight steps on one prompt can leave one answer
     trainer = build(spool, model, tmp_path, Custom, lora, {"keep": 1}, token_budget=None, **options)
     trainer.train()
     assert trainer.args.token_budget == CONTEXT
