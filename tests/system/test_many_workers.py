@@ -75,12 +75,16 @@ def test_each_worker_keeps_to_the_weights_it_holds(site):
 
 
 def test_two_trainers_requests_are_served_by_priority_then_age(site):
+    site.worker(max_sequences=1)
+    site.submit(site.gated)
+    site.until_running(site.gated)
     for prompt, priority in [("low", -1), ("old", 0), ("new", 0), ("high", 5)]:
         options = {"weights_dir": site.a, "max_tokens": 1, "priority": priority}
         RolloutClient(site.root).submit([prompt], **options)
-    site.worker(max_sequences=1)
+    site.record(site.by_hand("read-last", max_tokens=-1))  # even a full worker refuses it
+    site.gate.touch()
     site.until_running("low")
-    assert [entry["prompt"] for entry in site.journal("add")] == ["high", "old", "new", "low"]
+    assert [entry["prompt"] for entry in site.journal("add")][1:] == ["high", "old", "new", "low"]
 
 
 @pytest.mark.slow
@@ -155,7 +159,7 @@ def test_a_frozen_worker_that_wakes_adds_nothing_and_blames_nobody(site):
     finally:
         send(frozen, signal.SIGCONT)
     assert workers_of(site.collect(second)) == [healthy.worker_id]
-    assert re.search("no longer ours|taken over", frozen.log_path.read_text())
+    until(lambda: re.search("no longer ours|taken over", frozen.log_path.read_text()))
     until(lambda: site.files() == [])
     healthy.stop()
     assert workers_of(site.generate()) == [frozen.worker_id]
@@ -172,9 +176,12 @@ def test_a_worker_that_cannot_load_leaves_requests_to_one_that_can(site):
 
 
 def test_weights_that_no_worker_can_load_end_in_an_error(site):
-    site.worker(), site.worker()
+    workers = site.worker(), site.worker()
+    request_id = site.submit(weights_dir=scripted.save(site.b, on_load="raise"))
+    # If they fail at the same moment, both count as sick until one has checked itself again.
     with pytest.raises(WeightsError, match="scripted failure"):
-        site.generate(weights_dir=scripted.save(site.b, on_load="raise"))
+        RolloutClient(site.root, worker_wait_s=math.inf).collect(request_id, timeout=60)
+    until(lambda: any(site.status(worker).state != "failed" for worker in workers))
     assert site.generate().completions
 
 

@@ -194,7 +194,7 @@ def test_a_request_that_cannot_be_read_waits_until_it_can(cluster, rig):
     rig.a.call(path.chmod, 0o600)
     worker = cluster.worker(rig.b, user=1234, group=99)
     assert cluster.collect(cluster.submit()).completions
-    assert "stays queued" in worker.output()
+    until(lambda: "stays queued" in worker.output())
     rig.a.call(path.chmod, 0o660)
     assert cluster.collect(request_id).completions
 

@@ -160,6 +160,7 @@ def test_a_request_that_names_its_weights_never_sees_those_that_followers_move_t
     site.until_running("slow 1")
     chain(site, 2)
     assert site.collect(named).logprobs[0][0][0] == -1
+    until(lambda: site.journal("load")[-1]["value"] == 2)
     site.gate.touch()
     assert site.collect(follower).logprobs[0][0][0] == -2
 

@@ -106,7 +106,7 @@ def test_a_frozen_worker_that_returns_leaves_nothing_behind(site, worker):
 
 def test_a_cancel_takes_the_progress_with_it(site, worker):
     only, request_id = worker(), submit(site)
-    until(lambda: saved(site, request_id))
+    until(lambda: saved(site, request_id) and site.status(only).state == "busy")
     site.client.cancel(request_id)
     with pytest.raises(CancelledError):
         site.collect(request_id)
@@ -157,8 +157,9 @@ def test_a_request_that_takes_down_every_worker_ends_and_its_neighbour_is_served
     tries = dispatcher.LOSSES_BEFORE_RUNNING_ALONE + dispatcher.LOSSES_ALONE_ALLOWED
     record = site.root / f"results/{poison}.json"
     for _ in range(tries + 1):
-        pid = site.worker(wait=False).pid
-        processes = family(pid)[:1]
+        site.gate.unlink(missing_ok=True)  # or it could die before we have seen it start
+        processes = family(site.worker({"on_start": site.gated}, wait=False).pid)[:1]
+        site.gate.touch()
         until(lambda processes=processes: record.exists() or all_gone(processes))
     with pytest.raises(EngineError, match="taking down their hosts"):
         site.collect(poison)

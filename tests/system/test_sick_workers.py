@@ -70,9 +70,9 @@ def test_a_worker_that_goes_bad_midway_passes_on_its_tokens_before_it_restarts(s
     stuck = site.folder / "stuck"
     worker, card = start(site, engine=sick.SIMULATED, broken_while=str(stuck), step_s=0.01)
     site.generate([3, 0])
+    peer = rising_peer(site, engine=sick.SIMULATED)
     long = site.submit([600, 0], max_tokens=600, seed=5)
     until(lambda: site.files("progress"))
-    peer = rising_peer(site, engine=sick.SIMULATED)
     stuck.touch()  # it gets no new engine
     sick.infect(card, symptom)
     short = site.submit([3, 0])
@@ -173,7 +173,7 @@ def test_weights_that_crash_every_engine_do_not_keep_a_worker_out_of_service(sit
     worker = site.worker()
     request_id = site.submit(weights_dir=scripted.save(site.b, "not a number"))
     until(lambda: state(site, worker) == "failed")  # so far, it may as well be sick
-    assert site.generate().completions
+    assert site.record(site.submit())["completions"]  # it stays failed until it has a new engine
     error = error_of(site, request_id)
     assert (error.code, error.fault) == ("load_failed", "weights")
     assert site.generate().completions

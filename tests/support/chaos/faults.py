@@ -193,14 +193,14 @@ class AgentSlot:
         env = {"PYTHONPATH": str(REPO), "LEDGER": f"{self.root}/ledger"}
         self.process = self.host.spawn(command, env)
 
+    def state(self) -> str:
+        assert self.process.poll() is None, self.process.output()
+        return self.host.call(state_of_agent_worker, self.root, self.process.pid) or "starting"
+
     def suffer(self, fault: str) -> bool:
         """Returns whether it was playing rollouts."""
         pid = self.process.pid
-        while (state := self.host.call(state_of_agent_worker, self.root, pid)) in (
-            None,
-            "starting",
-        ):
-            assert self.process.poll() is None, self.process.output()
+        while (state := self.state()) == "starting":
             time.sleep(0.2)
         if fault == "kill player":
             self.host.call(signal_players, pid, signal.SIGKILL)

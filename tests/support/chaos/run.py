@@ -77,7 +77,12 @@ def run(
             for fault in itertools.islice(itertools.cycle(AgentSlot.FAULTS), 2 * index, None):
                 if done.wait(dice.uniform(2, 20 if rig else 4)):
                     return
-                mid_rollout[fault] += crew[index].suffer(fault)
+                # A short run has few faults, and they must not all miss.
+                while not mid_rollout and crew[index].state() != "busy":
+                    if done.wait(0.2):
+                        return
+                if crew[index].suffer(fault):
+                    mid_rollout[fault] += 1
 
         try:
             with ThreadPoolExecutor(len(slots) + len(crew)) as pool:
@@ -117,7 +122,7 @@ def run(
             "showed as failed": patient.state == "failed",
         },
         "lease_s": LEASE_S,
-        **({"agent faults": dict(+mid_rollout)} if agents else {}),
+        **({"agent faults": dict(mid_rollout)} if agents else {}),
         "faults": {fault: summary(times) for fault, times in sorted(faults.items())},
     }
 

@@ -85,7 +85,7 @@ def test_nan_after_a_swap_gets_a_fresh_engine_before_the_weights_are_blamed(site
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["raise", "crash", "hang"])
 def test_after_a_failed_load_only_a_fresh_engine_serves(site, fault):
-    site.worker(load_timeout_s=2)
+    site.worker(load_timeout_s=3 if fault == "hang" else 60)  # it limits each start too
     before = site.generate()
     with pytest.raises(WeightsError, match="cannot load") as caught:
         site.generate(weights_dir=scripted.save(site.b, 2, on_load=fault))

@@ -146,7 +146,7 @@ def test_peers_only_restart_while_one_worker_proves(site):
     _, request_id = begin_a_proof_that_waits(site, settings={"max_sequences": 1})
     peer = start(site, card="another")
     assert starts_for(site, 3) == [1]
-    assert "is still proving" in site.status(peer).restart_cause
+    assert "is still proving" in until(lambda: site.status(peer).restart_cause)
     site.gate.touch()
     assert site.collect(request_id).logprobs == [[[-2] * 3]]
     assert len(site.journal("noise")) == 1
