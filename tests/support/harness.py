@@ -131,5 +131,7 @@ class Site(ExitStack):
 
     def files(self, *folders):
         folders = folders or ("tickets", "requests", "claimed", "settling", "results", "refused")
-        paths = (path for folder in folders for path in (self.root / folder).rglob("*"))
-        return sorted(str(path.relative_to(self.root)) for path in paths if not path.is_dir())
+        # Unlike `rglob`, a walk passes over a folder that is removed as it goes.
+        walked = (each for folder in folders for each in os.walk(self.root / folder))
+        paths = (Path(parent, name) for parent, _, names in walked for name in names)
+        return sorted(str(path.relative_to(self.root)) for path in paths)
