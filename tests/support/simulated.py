@@ -2,7 +2,8 @@
 
 A prompt's first id is the typical length of its samples, and its second how widely they spread, in
 percent. Each token follows from the seed and its position, so a test can check a sample that many
-workers drew. A step sleeps for as long as `engine_args` say that it costs.
+workers drew. A step sleeps for as long as `engine_args` say that it costs. With a `gate` there,
+every sample stands still at its tenth token until that file exists.
 """
 
 import math
@@ -19,6 +20,7 @@ NAME = f"{__name__}:SimulatedEngine"
 COSTS = {"step_s": 0.004, "sequence_s": 0.0001, "prompt_token_s": 0.00005}
 
 _BLOCK = 16  # tokens in a block of the prefix cache
+_GATE_AT = 10
 _COUNTS = struct.Struct("<QQ")
 
 
@@ -88,13 +90,16 @@ class SimulatedEngine(ScriptedEngine):
 
     def step(self):
         costs, finished = self.costs, []
+        rows = list(self.running.values())
+        if (gate := self.args.get("gate")) and not os.path.exists(gate):
+            rows = [row for row in rows if row.sequence.resumed + len(row.logprobs) < _GATE_AT]
         cost = costs["step_s"] + costs["sequence_s"] * len(self.running)
         # A millisecond of slack absorbs the lateness of the last sleep.
         self.due = max(self.due, time.monotonic() - 0.001) + cost
         self.due += costs["prompt_token_s"] * self.unread
-        self.drawn, self.read = self.drawn + len(self.running), self.read + self.unread
+        self.drawn, self.read = self.drawn + len(rows), self.read + self.unread
         self.unread, logprob = 0, -float(self.args.get("value", self.value))
-        for row in self.running.values():
+        for row in rows:
             row.logprobs.append(logprob)
             if len(row.logprobs) == len(row.tokens):
                 finished.append(row)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from openai import APITimeoutError, AsyncOpenAI, BadRequestError, OpenAI
+from openai import APITimeoutError, AsyncOpenAI, BadRequestError, DefaultAsyncHttpxClient, OpenAI
 
 from rollout_client import AgentError, RolloutClient, WeightsError, WorkerError
 from tests.support import models, scripted
@@ -49,6 +49,8 @@ def life(site):
 
 
 def sdk(rollout, kind=AsyncOpenAI, **options):
+    if kind is AsyncOpenAI:  # its own client, once collected, logs an error in some later test
+        options["http_client"] = DefaultAsyncHttpxClient()
     return kind(base_url=rollout.base_url, api_key=rollout.api_key, **options)
 
 
@@ -337,9 +339,11 @@ def test_an_agent_whose_client_always_gives_up_fails_and_gives_no_reward(site):
     runs = itertools.count()
 
     async def agent(task, rollout):
+        gate = site.folder / f"gate{next(runs)}"
         with suppress(APITimeoutError):  # no replay gets further, since each asks something new
             client = sdk(rollout, max_retries=0, timeout=0.3)
-            await client.completions.create(**ids(f"slow 0.6{next(runs)}"))
+            await client.completions.create(**ids(f"until {gate}"))
+        gate.touch()
         return 0
 
     learner = Learner(site.client, site.folder)

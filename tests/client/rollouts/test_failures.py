@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 
 from rollout_client import AgentError, RequestError, WeightsError, WorkerError
+from rollout_client.rollouts import time_limits
 from rollout_spool.errors import DiskError
 from rollout_spool.fs.files import Folder
 from rollout_spool.fs.layout import Spool
@@ -23,6 +24,12 @@ from tests.support.trainers.learner import Crash, Learner, all_groups, numbered,
 def learner(site):
     site.worker()
     return Learner(site.client, site.folder)
+
+
+@pytest.fixture(autouse=True)
+def steady_clock(monkeypatch):
+    """A pause of this whole process, as for garbage collection, costs a rollout just one tick."""
+    monkeypatch.setattr(time_limits, "_LONGEST_TICK_S", time_limits._TICK_S)
 
 
 def run(learner, tasks, **options):
@@ -89,7 +96,7 @@ def test_a_bad_task_is_used_up_wherever_it_stands_and_the_user_sees_why(
     assert sorted(groups) == [index for index in range(5) if index != bad]
     assert (list(failures), failures[bad].code) == ([bad], "agent_failed")
     assert "in agent" in failures[bad].detail
-    assert caplog.text.count("Traceback") == 1 and "\x1b" not in caplog.text
+    assert caplog.text.count(", in agent\n") == 1 and "\x1b" not in caplog.text
 
 
 def test_a_bad_last_task_ends_a_restarted_stream_too(site, learner):

@@ -172,11 +172,13 @@ def test_a_step_is_a_whole_number(site, step):
 
 
 def test_tensors_of_many_results_and_of_episodes_give_each_tokens_step(site):
-    site.worker(engine=simulated.NAME, progress_every_s=0.2)
+    site.worker({"gate": str(site.gate)}, engine=simulated.NAME, progress_every_s=0.2)
     pinned = site.generate([2, 0], [1, 0], weights_dir=(first := publish(site, 1, 3)))
-    request_id = site.submit([400, 0], weights_dir=first, max_tokens=400, follow=True, arrays=True)
+    request_id = site.submit([40, 0], weights_dir=first, max_tokens=40, follow=True, arrays=True)
     until(lambda: len(site.client.partial(request_id).completions[0][0]))
     publish(site, 2, 4)
+    until(lambda: site.journal("load")[-1]["value"] == 2)
+    site.gate.touch()
     followed = site.collect(request_id)
     batch = to_tensors([pinned, followed], framework="numpy")
     assert batch.prompt_index.tolist() == [0, 1, 2]

@@ -39,13 +39,14 @@ def test_what_surviving_weights_drew_is_reused_even_if_it_was_taken_since(site, 
 
 def test_workers_draw_on_while_the_trainer_is_away_and_running_groups_are_adopted(site, tmp_path):
     (counts := tmp_path / "counts").mkdir()
-    site.worker({"counts": str(counts)}, engine=simulated.NAME)
+    site.worker({"counts": str(counts), "gate": str(site.gate)}, engine=simulated.NAME)
     learner, prompts = Learner(site.client, site.folder), [[1, 0], [1, 0], [700, 0], [700, 0]]
     with pytest.raises(Crash), learner.stream(prompts, max_tokens=700) as stream:
         learner.train(stream)
         checkpoint = learner.checkpoint(stream)
         raise Crash
     before = simulated.totals(counts)[0]
+    site.gate.touch()
     until(lambda: simulated.totals(counts)[0] > before + 20)
     assert finish(restarted(site, checkpoint), prompts, max_tokens=700) == [0, 1, 2, 3]
     assert simulated.totals(counts)[0] == 1402

@@ -131,7 +131,8 @@ def test_a_verifier_that_is_down_uses_up_no_task_and_loses_no_sample(site, learn
 
 
 def test_a_prompt_that_fails_gets_no_reward(learner):
-    with learner.stream(["a", [10**6], "b"], reward=lambda task, result: [1]) as stream:
+    options = {"reward": lambda task, result: [1], "max_staleness": 0}  # so "b" waits for room
+    with learner.stream(["a", [10**6], "b"], **options) as stream:
         assert [group.index for group in learner.train(stream)] == [0, 2]
         assert stream.failures[1].code == "invalid_prompt"
 
