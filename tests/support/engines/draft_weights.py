@@ -44,6 +44,15 @@ def policy(family, seed):
 
 
 @torch.no_grad()
+def with_equal_experts(model):
+    """Where rounding decides between two experts, its odds are the same either way."""
+    for name, tensor in model.named_parameters():
+        if ".experts." in name:
+            tensor[1:] = tensor[0]
+    return model
+
+
+@torch.no_grad()
 def fixed_odds(family, odds):
     """It has the config of `policy`, so one swaps for the other."""
     model = policy(family, 0)

@@ -23,7 +23,8 @@ def test_twenty_optimizer_steps_through_deltas_arrive_bit_for_bit(client, genera
     kinds, pids = [], set()
     for _ in range(21):
         weights = client.publish(model, tokenizer(), run="steps", dtype="bfloat16", delta=True)
-        result, reference = generate(weights_dir=weights, max_tokens=4), in_bfloat16(model)
+        result = generate(weights_dir=weights, max_tokens=4, ignore_eos=True)
+        reference = in_bfloat16(model)
         assert result.engine_reloaded
         assert gap(result, reference) < TOLERANCE
         kinds.append(weights.kind)

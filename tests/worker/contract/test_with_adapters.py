@@ -104,7 +104,7 @@ def test_four_runs_and_their_base_share_the_engine_and_swap_apart(
     old = {run: adapted(a, seed) for seed, run in enumerate(runs, 10)}
     new = {run: adapted(a, seed, r=4) for seed, run in enumerate(runs[:2], 20)}
     first = {run: client.publish(old[run], run=run) for run in runs}
-    prompt, length = LONG_PROMPT[:130], 24 if engine in INTERPRETED else 380
+    prompt, length = LONG_PROMPT[:130], 40 if engine in INTERPRETED else 380
     for weights in first["keeps"], a, first["exact"], first["fixed"]:
         generate(weights_dir=weights, max_tokens=1)
 

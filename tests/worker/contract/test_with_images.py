@@ -134,13 +134,13 @@ def test_each_turn_of_an_episode_may_add_an_image(generate, spool, weights, mode
     first, second = picture(11), picture(12, (100, 30))
     stored = set(spool.glob("images/*"))
     episode = Episode.start(processor(), chat(first, LONG_TEXT))
-    options = {"weights_dir": weights, "max_tokens": 3, "ignore_eos": True} | NO_IMAGE_TOKEN
+    options = {"weights_dir": weights, "max_tokens": 6, "ignore_eos": True} | NO_IMAGE_TOKEN
     for messages in chat("and", second), chat("no image"), chat(first), None:
         episode.add_sample(generate(episode.token_ids, images=[episode.images], **options))
         if messages:
             episode.add_messages(processor(), messages)
             assert episode.token_ids[-len(ids := tail_of(messages)) :] == ids
-    assert (sum(episode.mask), len(episode.images)) == (12, 3)
+    assert (sum(episode.mask), len(episode.images)) == (24, 3)
     assert episode_gap(episode, model) < TOLERANCE
     assert len(set(spool.glob("images/*")) - stored) == 2
     episode.images[2] = url(TWO)
@@ -209,7 +209,7 @@ def test_a_delta_to_the_tower_alone_is_served_after_the_first_version_is_gone(
     trainers = [model, with_another_tower(model), model]
     for trainer, other in zip(trainers, trainers[1:] + trainers[1:2], strict=True):
         published = client.publish(trainer, processor(), run="tower", delta=True)
-        result = generate(*chats, weights_dir=published, **NO_IMAGE_TOKEN)
+        result = generate(*chats, weights_dir=published, ignore_eos=True, **NO_IMAGE_TOKEN)
         assert vision.gap(result, trainer, chats) < TOLERANCE
         assert vision.gap(result, other, chats) > 10 * TOLERANCE
         pids.add(result.provenance[0].engine_pid)

@@ -160,6 +160,7 @@ def test_a_follower_that_loses_its_worker_is_drawn_again_by_the_new_weights(
 ):
     with engine_frozen(status):
         newest = client.publish(next_model, tokenizer(), run="routed")
+        until(lambda: status().requests_held == 3)  # or the 0 below could date from before them
         # They come back once it has dropped them, or they would join themselves on the old weights.
         held, opened = claims.held_by(Spool(spool), worker.worker_id), Spool(spool)
         saved = shutil.copytree(opened.progress.path, tmp_path / "progress")

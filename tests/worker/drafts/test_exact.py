@@ -264,7 +264,8 @@ def test_a_resumed_sample_is_exact_on_both_sides_of_the_seam(rig, broken):
 
 
 def test_each_span_across_a_swap_is_exact_with_and_without_keep_kv(rig, client, generate, status):
-    old, new = (in_bfloat16(weights.policy(rig.family, seed)) for seed in (2, 3))
+    policies = (weights.policy(rig.family, seed) for seed in (2, 3))
+    old, new = (in_bfloat16(weights.with_equal_experts(each)) for each in policies)
 
     def publish(model):
         return client.publish(model, small.tokenizer(), run="flight", dtype="bfloat16", delta=True)

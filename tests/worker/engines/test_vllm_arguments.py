@@ -128,7 +128,8 @@ def test_a_hybrid_model_gets_no_more_sequences_than_it_has_state_blocks(tmp_path
     settings = {"dtype": "bfloat16", "engine_args": {"kv_cache_memory_bytes": 32 * 2**20}}
     with models.real_worker(spool, "vllm", **settings) as worker:
         options = {"weights_dir": weights, "max_tokens": 4, "n_samples_per_prompt": 64}
-        assert gap(RolloutClient(spool).generate(["a"], **options), model) < 0.25
+        # Seeded, since bfloat16 puts a rare token further off than this.
+        assert gap(RolloutClient(spool).generate(["a"], seed=0, **options), model) < 0.25
     limits = re.search(r"up to (\d+) sequences.* (\d+) cache blocks", worker.log_path.read_text())
     sequences, blocks = map(int, limits.groups())
     assert blocks < 256  # the limit that `LLM()` would ask for
