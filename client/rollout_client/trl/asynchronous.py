@@ -17,7 +17,7 @@ from rollout_client.trl.sampler import SamplerPlan
 from rollout_client.trl.sharding import check_sharding
 from rollout_spool.checkpoints import lora
 from rollout_spool.errors import SetupError
-from rollout_spool.records.request import MAX_TOP_LOGPROBS
+from rollout_spool.records.request import MAX_TOP_LOGPROBS, TO_THE_CONTEXTS_END
 
 
 class AsyncGRPOTrainer(theirs.AsyncGRPOTrainer):
@@ -127,7 +127,7 @@ def _check_config(args: Any, link: SpoolLink) -> None:
 
 def _sampling_options(args: Any) -> dict[str, Any]:
     return {
-        "max_tokens": args.max_completion_length or 2**31 - 1,
+        "max_tokens": args.max_completion_length or TO_THE_CONTEXTS_END,
         "temperature": args.temperature,
         "top_p": args.top_p,
         "top_k": max(args.top_k, 0),

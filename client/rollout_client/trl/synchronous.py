@@ -17,6 +17,7 @@ from rollout_client.publishing.publisher import PublishOptions
 from rollout_client.trl.link import SpoolLink, log_times, placeholder_ban, request_times
 from rollout_client.trl.sharding import check_sharding, once_for_each_replica
 from rollout_spool.errors import RequestError, SetupError
+from rollout_spool.records.request import TO_THE_CONTEXTS_END
 
 _RESHAPING = "return_kept_ids", "presence_penalty", "frequency_penalty", "logit_bias", "min_tokens"
 _NO_KEPT_IDS = (
@@ -172,7 +173,7 @@ def _check_config(args: Any, link: SpoolLink) -> None:
 
 def _sampling_options(args: Any) -> dict[str, Any]:
     options = {
-        "max_tokens": args.max_completion_length or 2**31 - 1,
+        "max_tokens": args.max_completion_length or TO_THE_CONTEXTS_END,
         "temperature": args.temperature,
         "top_p": args.top_p,
         "top_k": max(args.top_k or 0, 0),

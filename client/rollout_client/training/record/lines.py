@@ -22,7 +22,7 @@ from rollout_client.rollouts.transcript import said
 from rollout_client.training.groups import Made
 from rollout_client.training.position import Task
 from rollout_spool.checkpoints.history import Origin
-from rollout_spool.errors import RolloutError
+from rollout_spool.errors import RolloutError, encodable
 from rollout_spool.records.result import Result
 
 NO_STEP = -1
@@ -101,7 +101,7 @@ def plain(value: Any, within: tuple[int, ...] = ()) -> Any:
     if isinstance(value, str):
         if len(value) > _LONGEST_DATA_URL and value.startswith("data:image/"):
             return f"<image of {len(value) * 3 // 4:,} bytes>"
-        return str(value) if value.isascii() else value.encode(errors="backslashreplace").decode()
+        return str(value) if value.isascii() else encodable(value)
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, bytes | bytearray):
