@@ -64,6 +64,7 @@ class AgentWorker:
         self._waiting: dict[str, float] = {}  # when each order was first seen in the queue
         self._given: list[RequestFile] = []  # claims that are not being played yet
         self._playing: dict[RolloutId, RequestFile] = {}
+        self._suspects: dict[RequestFile, int] = {}  # each with its `rules.largest_crowd`
         self._ended = deque[tuple[RequestFile, OrderRecord, bool]]()  # and whether we were sound
         self._undelivered: list[str] = []
         self._record = rules.TrackRecord()
@@ -150,11 +151,13 @@ class AgentWorker:
     def _settle(self) -> None:
         while self._ended:
             file, record, was_sound = self._ended[0]
-            if record.failure and (peer := self._second_opinion(record, was_sound=was_sound)):
+            is_in_doubt = record.failure and not record.is_conclusive
+            if is_in_doubt and (peer := self._second_opinion(record, was_sound=was_sound)):
                 claims.hand_over(self._queue, file, peer)
             elif stem := claims.settle(self._queue, file, msgspec.json.encode(record)):
                 self._undelivered.append(stem)
             self._ended.popleft()
+            self._suspects.pop(file, None)
             self._busy_at = time.monotonic()
         claims.deliver(self._queue, self._undelivered)
         self._undelivered.clear()
@@ -191,16 +194,21 @@ class AgentWorker:
                 players.drop(rollout)
                 del self._playing[rollout]
         self._given = list(files - set(self._playing.values()))
+        self._suspects = {file: crowd for file, crowd in self._suspects.items() if file in files}
+
+    @property
+    def _limit(self) -> int:
+        return min([self._max_rollouts, *self._suspects.values()])
 
     def _claim(self) -> None:
         now, held = time.monotonic(), len(self._playing) + len(self._given)
-        if held >= self._max_rollouts:
+        if held >= self._limit:
             return
         if (names := self._requests.poll()) is not None:
             self._waiting = {name: self._waiting.get(name, now) for name in self._queue.ids(names)}
         if not self._waiting:
             return
-        count = min(self._wanted(held, now), self._max_rollouts - held)
+        count = min(self._wanted(held, now), self._limit - held)
         oldest = sorted(self._waiting, key=self._waiting.__getitem__)[: count * self.size]
         for order_id in random.sample(oldest, min(count, len(oldest))):  # or all race for the same
             del self._waiting[order_id]
@@ -225,18 +233,37 @@ class AgentWorker:
         return [it for it in statuses if it and not it.exited and it.state != "draining"]
 
     def _start_given(self, players: Players) -> None:
-        while self._given and len(self._playing) < self._max_rollouts:
-            file = self._given[-1]
-            if (found := OrderFile.read(self._spool, file)) is None:
-                self._ended.append((file, OrderRecord(file.request_id), False))  # it is sent again
-            elif found.order.rollout in self._playing:  # we have yet to see that one was replaced
+        while self._given and len(self._playing) < self._limit:
+            if not self._start(self._given[-1], players):
                 return
-            else:
-                saved = progress.read(self._queue, file.request_id, "")
-                order = self._adapted(found.order, saved.failed_on)
-                self._playing[order.rollout] = file
-                players.play(order, resumes=found.resumes or bool(saved.losses))
             self._given.pop()
+
+    def _start(self, file: RequestFile, players: Players) -> bool:
+        """False means that it must wait."""
+        if (found := OrderFile.read(self._spool, file)) is None:
+            self._ended.append((file, OrderRecord(file.request_id), False))  # it is sent again
+            return True
+        if found.order.rollout in self._playing:  # we have yet to see that one was replaced
+            return False
+        saved = progress.read(self._queue, file.request_id, "")
+        if (crowd := rules.largest_crowd(saved)) == 0:
+            message = (
+                f"{saved.losses} agent workers were lost while they held this rollout, the last "
+                "ones with no other running; it may be taking down their hosts"
+            )
+            failure = StoredError("agent_failed", message)
+            record = OrderRecord(file.request_id, failure=failure, is_conclusive=True)
+            self._ended.append((file, record, False))
+            return True
+        if crowd:
+            self._suspects[file] = crowd
+            if len(self._playing) >= crowd:
+                return False
+            progress.mark(self._queue, file.request_id, "alone", file.claim_id)
+        order = self._adapted(found.order, saved.failed_on)
+        self._playing[order.rollout] = file
+        players.play(order, resumes=found.resumes or bool(saved.losses))
+        return True
 
     def _adapted(self, order: Order, failed_on: frozenset[str]) -> Order:
         """If we are broken, a fresh try would throw away all that a dead peer had played."""
@@ -246,7 +273,8 @@ class AgentWorker:
         return msgspec.structs.replace(order, spares_journal=has_peers and not failed_on)
 
     def _hand_back(self, file: RequestFile) -> None:
-        progress.mark_lost(self._queue, file.request_id, file.claim_id)
+        if file not in self._suspects:  # it would take the blame, and has such a mark already
+            progress.mark_lost(self._queue, file.request_id, file.claim_id)
         if not claims.hand_back(self._queue, file):
             claims.clear_late_progress(self._queue, file.request_id)
 
@@ -257,7 +285,7 @@ class AgentWorker:
             state, cause = "draining", self._stop_cause
         elif self._record.seems_broken:
             state, cause = "failed", "its latest tasks have all failed"
-        room = max(0, self._max_rollouts - held) if has_started else 0
+        room = max(0, self._limit - held) if has_started else 0
         self._update(state=state, cause=cause, requests_held=held, room=room)
         self._update(is_sound=self._record.is_sound)
         self._heartbeat.report(self._status)

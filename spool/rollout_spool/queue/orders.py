@@ -49,7 +49,7 @@ class OrderRecord(msgspec.Struct):
     finished: bool = False  # the journal has the rollout
     was_run: bool = True
     failure: StoredError | None = None
-    is_conclusive: bool = False  # it failed on a worker that had just played another to its end
+    is_conclusive: bool = False  # the fault is its own, and not that of a worker
 
 
 class AgentStatus(WorkerStatus, kw_only=True, frozen=True):

@@ -2,7 +2,7 @@
 
     <depth>.<nonce>   a log: one header, then frames of new tokens. Only its writer appends to it
     lost.<claim>      the worker that held this claim was taken for dead
-    alone.<claim>     that worker ran the request with no other beside it
+    alone.<claim>     that worker ran the request with no other beside it, or an order with few
     crashed.<claim>   that worker's engine crashed while the request was in it
     failed.<worker>   this worker failed on the request, and then showed that it was healthy
 
@@ -120,6 +120,11 @@ def remove(spool: Spool, request_id: str) -> None:
         spool.progress.remove_tree(f"{request_id}{SUFFIX}")
 
 
+def mark(spool: Spool, request_id: str, kind: Mark, whose: str) -> None:
+    (folder := _folder(spool, request_id)).make()
+    folder.writer(f"{kind}.{whose}", append=True).close()
+
+
 def mark_lost(spool: Spool, request_id: str, claim: str) -> bool:
     """False means that somebody else has done so."""
     try:
@@ -180,9 +185,9 @@ def read(spool: Spool, request_id: str, key: str) -> Saved:
 def _add_loss(times: Times, folder: Folder, header: _Header, clock_error_s: float) -> None:
     """From a lost worker's last save until it was taken for dead, by the file server's clock."""
     with suppress(OSError, ValueError):
-        if mark := folder.stat(f"lost.{header.claim}"):
+        if lost := folder.stat(f"lost.{header.claim}"):
             written_ns = int(header.request.rpartition(":")[2])
-            age_s = (mark.st_mtime_ns - written_ns) / 1e9 - clock_error_s
+            age_s = (lost.st_mtime_ns - written_ns) / 1e9 - clock_error_s
             times.restart += max(0.0, age_s - times.wall)
             times.restart_cause = f"its worker, {header.worker_id}, was lost"
 
@@ -236,7 +241,7 @@ class Writer:
     def __init__(
         self, spool: Spool, request_id: str, key: str, worker_id: str, claim: str, saved: Saved
     ) -> None:
-        self._spool, self._folder = spool, _folder(spool, request_id)
+        self._spool, self._request_id, self._folder = spool, request_id, _folder(spool, request_id)
         self._key, self._worker_id, self._claim = key, worker_id, claim
         self._losses, self._depth = saved.losses, saved.depth
         self._last_log = saved.last_log
@@ -247,8 +252,7 @@ class Writer:
 
     def mark(self, kind: Mark) -> None:
         whose = self._worker_id if kind == "failed" else self._claim
-        self._folder.make()
-        self._folder.writer(f"{kind}.{whose}", append=True).close()
+        mark(self._spool, self._request_id, kind, whose)
         self._marked_alone |= kind == "alone"
 
     def start_afresh(self) -> None:
@@ -288,9 +292,9 @@ class Writer:
         self._has_prompts |= prompts is not None
         if pieces and self._marked_alone:  # it made progress, so stop blaming it for lost hosts
             self._marked_alone = False
-            for mark in self._folder.names():
-                if mark.startswith("alone."):
-                    self._folder.remove(mark)
+            for name in self._folder.names():
+                if name.startswith("alone."):
+                    self._folder.remove(name)
 
 
 def _lines(records: list[msgspec.Struct]) -> Iterator[bytes]:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -28,13 +29,13 @@ def fleet(site):
     return AgentFleet(site)
 
 
-def finish(site, tasks, checkpoint=None, **options):
+def finish(site, tasks, checkpoint=None, timeout=60, **options):
     """The groups and the failures of a trainer that goes on to the end."""
     groups, failures = [], {}
     learner = Learner(site.client, site.folder, checkpoint)
     with learner.stream(tasks, **OPTIONS | options) as stream:
         while True:
-            groups += (taken := learner.train(stream))
+            groups += (taken := learner.train(stream, timeout=timeout))
             failures |= stream.failures
             if not taken:
                 return sorted(groups, key=lambda group: group.index), failures
@@ -187,6 +188,33 @@ def test_a_rollout_that_kills_its_process_fails_alone(site, fleet, fault, cause)
     assert cause in failures[1].message and worker.poll() is None
     assert {error.message for error in fleet.statuses()[0].recent_errors} == {failures[1].message}
     assert prompts_drawn(site).count("task 0") + prompts_drawn(site).count("task 2") <= 4
+
+
+def test_a_rollout_that_takes_down_whole_workers_fails_alone(site, fleet):
+    tasks = fleet.tasks(3, gate=str(site.gate))
+    tasks[1]["gate"] = str(site.folder / "never")
+
+    def lose_a_worker(life):
+        name = f"life {life}"
+        worker = fleet.start(name, "--drain-s=0", "--lease-s=1")
+        awaited = {(f"task {n}", name) for n in ([0, 1, 2] if life < 5 else [1])}
+        until(lambda: run.done() or awaited <= set(fleet.events("waiting")))
+        if life == 5:
+            until(lambda: [s.room for s in fleet.statuses() if s.pid == worker.pid] == [0])
+            assert fleet.events("begun")[-1] == ("task 1", name)
+        worker.send_signal(signal.SIGTERM if life == 6 else signal.SIGKILL)  # a drain is no loss
+        worker.wait()
+
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(finish, site, tasks, timeout=300, retries=0, groups_per_step=3)
+        for life in range(16):  # seven losses, the drain, seven in its last try, and one that lasts
+            lose_a_worker(life)
+            if life == 4:  # the other two have shared its losses, until each is to play alone
+                site.gate.touch()
+        groups, failures = run.result()
+    assert [group.index for group in groups] == [0, 2] and list(failures) == [1]
+    assert "7 agent workers were lost" in failures[1].message
+    assert [task for task, _ in fleet.events("begun")].count("task 1") == 15
 
 
 def test_a_broken_worker_uses_up_no_task_and_a_bad_task_is_still_found(site, fleet):
