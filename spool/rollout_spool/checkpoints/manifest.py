@@ -202,11 +202,11 @@ def is_pruned(folder: str) -> bool:
 
 def head_of(run: str) -> Manifest | None:
     """The manifest of a run's newest version. A user's own folder in the run has none."""
-    try:
-        versions = versions_in(list_names(run))
-    except OSError as error:
-        if is_gone(error):
-            return None
-        raise
-    found = (read_manifest(os.path.join(run, version_name(each))) for each in reversed(versions))
-    return next(filter(None, found), None)
+    tried: list[int] = []
+    with ignoring_gone():
+        # All that were listed may have been pruned since, behind a newer one.
+        while (versions := versions_in(list_names(run))) != tried:
+            for number in reversed(tried := versions):
+                if found := read_manifest(os.path.join(run, version_name(number))):
+                    return found
+    return None
