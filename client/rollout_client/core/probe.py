@@ -1,10 +1,12 @@
 """Tells a bad prompt from a bad set-up: a harmless prompt is sent with the same options."""
 
+import os
 from typing import Any, Generic
 
 from rollout_client.core.deadline import Deadline
 from rollout_client.core.durable import DurableRequest, DurableRequests, L
 from rollout_spool.errors import EngineError, RequestError, RolloutError
+from rollout_spool.records.result import Result
 
 GREETING = [{"role": "user", "content": "Hi"}]
 
@@ -19,6 +21,7 @@ class Probe(Generic[L]):
         self._requests, self._unit, self._advice = requests, unit, advice
         self._passed: set[bool] = set()  # with a chat, with a text, or with both
         self._sent: DurableRequest[L] | None = None  # it outlasts a wait that times out
+        self._sent_to = ""  # the weights that it names
 
     def confirm(
         self,
@@ -28,23 +31,27 @@ class Probe(Generic[L]):
         deadline: Deadline,
         *,
         chat: bool,
-    ) -> None:
-        """Return if `error` is its prompt's own fault, and else raise what is wrong."""
+    ) -> Result | None:
+        """Raises what is wrong, unless `error` is its prompt's own fault. Returns any new proof."""
         if not isinstance(error, RequestError | EngineError):
             raise error
         # Options that were accepted once always are, but an engine or its weights can go bad.
         if isinstance(error, EngineError) or chat not in self._passed:
-            self.run(label, fields, deadline, chat=chat)
+            return self.run(label, fields, deadline, chat=chat)
+        return None
 
-    def run(self, label: L, fields: dict[str, Any], deadline: Deadline, *, chat: bool) -> None:
+    def run(self, label: L, fields: dict[str, Any], deadline: Deadline, *, chat: bool) -> Result:
         """Raises unless the harmless prompt is served."""
-        requests = self._requests
+        requests, weights = self._requests, os.fspath(fields["weights_dir"])
+        if self._sent and self._sent_to != weights:
+            requests.release([self._sent])
         if self._sent is None or self._sent.request_id not in requests.under_way:
             requests.sweep(lambda other: other.work == label.work)  # an old answer proves nothing
             self._sent = requests.start(label, _harmless(fields, chat))
+            self._sent_to = weights
         requests.wait_for(sent := self._sent, deadline, self._advice)
         try:
-            sent.result()
+            result = sent.result()
         except (RequestError, EngineError) as error:
             error.message = (
                 f"no {self._unit} can be served with these options and weights, since a test "
@@ -54,6 +61,7 @@ class Probe(Generic[L]):
         finally:
             requests.release([sent])
         self._passed.add(chat)
+        return result
 
 
 def _harmless(fields: dict[str, Any], chat: bool) -> dict[str, Any]:

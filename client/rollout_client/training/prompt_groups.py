@@ -1,5 +1,6 @@
 """The maker of single-turn groups: one request for each prompt, whose samples are its group."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, cast
 
@@ -51,6 +52,7 @@ class PromptGroups:
         self._inherited = {request.label.place for request in self._requests.inherited}
         self._doubted: set[str] = set()  # requests whose errors may have a cause that has passed
         self._retried: set[int] = set()  # prompts that have had a second try on newer weights
+        self._begun_on: dict[int, str] = {}  # the folder of weights that each prompt last named
         self.last_started: _Request | None = None
         self._in_good_time: set[str] = set()  # requests that were sent while the fleet served
 
@@ -72,28 +74,13 @@ class PromptGroups:
             self.last_started = self._requests.start(label, self._fields(task, source))
         except RequestError as error:  # the options were checked when the stream was made
             return Failed(task.index, error)
+        self._begun_on[task.index] = os.fspath(source.weights_dir)
         return None
 
     def next_ended(self, source: DrawFrom, deadline: Deadline, *, wait: bool) -> Ended | None:
         requests = self._requests
         ended = requests.next_ended(deadline, _ADVICE) if wait else requests.poll()
-        if ended is None:
-            return None
-        index = ended.label.place
-        if ended.label.content == _PROBE:  # the wait for it timed out, and `_failed` reads it
-            return Again(index)
-        try:
-            result = ended.result()
-            if result.skipped_prompts:
-                raise RequestError("it is too long for the context", "prompt_too_long")
-        except (WorkerError, SetupError):  # the request is still there
-            raise
-        except RolloutError as error:
-            return self._failed(ended, error, source, deadline)
-        self._retried.discard(index)
-        requests.keep(ended)
-        group = Group.of(self._task_at(index), result)
-        return Made(group, {span.origin for span in result.sources()}, ended)
+        return self._outcome(ended, source, deadline) if ended else None
 
     def draw_apart(
         self, task: Task, source: DrawFrom, deadline: Deadline
@@ -112,6 +99,7 @@ class PromptGroups:
         self._requests.sweep(lambda it: is_used(it.place) or (it.step, it.weights) not in named)
         self._doubted &= self._requests.under_way.keys()
         self._in_good_time &= self._requests.under_way.keys()
+        self._begun_on = {index: at for index, at in self._begun_on.items() if not is_used(index)}
 
     def reject(self, stored: object) -> None:
         self.release([stored])
@@ -130,15 +118,36 @@ class PromptGroups:
     def remove_all(self) -> None:
         self._requests.sweep_all()
 
+    def _outcome(self, ended: _Request, source: DrawFrom, deadline: Deadline) -> Ended:
+        index = ended.label.place
+        if ended.label.content == _PROBE:  # the wait for it timed out, and `_failed` reads it
+            return Again(index)
+        try:
+            result = ended.result()
+            if result.skipped_prompts:
+                raise RequestError("it is too long for the context", "prompt_too_long")
+        except (WorkerError, SetupError):  # the request is still there
+            raise
+        except RolloutError as error:
+            return self._failed(ended, error, source, deadline)
+        self._retried.discard(index)
+        self._requests.keep(ended)
+        group = Group.of(self._task_at(index), result)
+        return Made(group, {span.origin for span in result.sources()}, ended)
+
     def _failed(
         self, ended: _Request, error: RolloutError, source: DrawFrom, deadline: Deadline
-    ) -> Failed | Again:
+    ) -> Ended:
         task = self._task_at(index := ended.label.place)
         probe = self._label(index, _PROBE, source), self._fields(task, source), deadline
         chat = is_chat(task.fields()["prompts"][0])
-        if self._may_have_passed(ended, error, source):
-            self._requests.release([ended])
+        if ended.inherited or ended.request_id in self._doubted or error.code == "unknown_request":
+            self._requests.release([ended])  # it may come from an earlier process or fleet
             return Again(index)
+        may_be_the_weights = error.fault not in ("prompt", "caller")
+        if may_be_the_weights and self._begun_on.get(index) != os.fspath(source.weights_dir):
+            self._requests.release([ended])
+            return self._try_on_the_newest(task, source, deadline)
         if error.code == "deadline_exceeded" and ended.request_id not in self._in_good_time:
             # The fleet may have been away. Send it again, with a test prompt right behind it.
             self._requests.release([ended])
@@ -148,30 +157,38 @@ class PromptGroups:
             self._probe.run(*probe, chat=chat)
             self._in_good_time.add(again.request_id)
             return Again(index)
+        proof = None
         try:
             if error.code in ("unsupported", "image_unreadable"):  # a probe has no images
                 raise error
             if not isinstance(error, CancelledError):
-                self._probe.confirm(error, *probe, chat=chat)
+                proof = self._probe.confirm(error, *probe, chat=chat)
         except (CollectTimeoutError, WorkerError):  # the next call meets this error again
             raise
         except RolloutError:
             self._requests.release([ended])
             raise
         self._requests.release([ended])
+        is_newer = proof and source.fresh and (proof.weights_version or 0) > (source.version or 0)
+        if may_be_the_weights and is_newer:  # another thread has published meanwhile
+            return Again(index)
         self._retried.discard(index)
         return Failed(index, error)
 
-    def _may_have_passed(self, ended: _Request, error: RolloutError, source: DrawFrom) -> bool:
-        """Whether the error may come from an earlier process, fleet or version of the weights."""
-        if ended.inherited or ended.request_id in self._doubted or error.code == "unknown_request":
-            return True
-        label = ended.label
-        is_newest = (label.step, label.weights) == (source.step, source.short_id)
-        if is_newest or label.place in self._retried or error.fault in ("prompt", "caller"):
-            return False
-        self._retried.add(label.place)
-        return True
+    def _try_on_the_newest(self, task: Task, source: DrawFrom, deadline: Deadline) -> Ended:
+        """A test prompt goes to the newest weights, so it can't judge a failure on older ones.
+
+        Weights change between takes. So a prompt that fails twice is waited for within this one.
+        """
+        if task.index not in self._retried:
+            self._retried.add(task.index)
+            return Again(task.index)
+        if failed := self.start(task, source):
+            return failed
+        self._requests.wait_for(again := cast(_Request, self.last_started), deadline, _ADVICE)
+        if isinstance(outcome := self._outcome(again, source, deadline), Made):
+            self._retried.clear()  # the older weights were at fault, so the rest need no such wait
+        return outcome
 
     def _label(self, index: int, content: str, source: DrawFrom) -> GroupId:
         return GroupId(self._name, index, source.step, source.short_id, content)

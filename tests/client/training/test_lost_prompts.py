@@ -19,6 +19,7 @@ from rollout_client import (
     WeightsError,
 )
 from rollout_client.core.digests import fingerprint
+from rollout_client.core.probe import Probe
 from rollout_client.publishing import publisher
 from tests.support import scripted
 from tests.support.harness import until
@@ -52,6 +53,68 @@ def test_bad_weights_and_then_good_ones_for_the_same_step(site, learner, config)
                 stream.take(60)
         assert nothing_is_used(stream)
         assert drain(learner, stream) == list(range(40))
+
+
+def send_with_no_worker(stream):
+    with pytest.raises(CollectTimeoutError):
+        stream.take(0)
+
+
+def fail_unseen(site, stream, value, step, count):
+    """Publish a step, and have its requests fail after the `take` that sent them has ended."""
+    site.client.publish(scripted.save(site.b, value), step=step)
+    send_with_no_worker(stream)
+    worker = site.worker()
+    until(lambda: len(site.files("results")) == count)
+    worker.stop()
+
+
+@pytest.mark.slow
+def test_prompts_that_failed_on_two_bad_steps_are_not_judged_by_a_good_one(site, learner):
+    with learner.stream(["a", "b"], max_staleness=4) as stream:
+        for step in 0, 1:
+            fail_unseen(site, stream, "nan", step, 2)
+        site.client.publish(site.a, step=2)
+        site.worker()
+        assert [group.index for group in stream.take(60)] == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_prompt_that_fails_on_any_weights_is_found_though_they_keep_changing(site, learner):
+    with learner.stream(["nan"], groups_per_step=1, max_staleness=4) as stream:
+        for step in 0, 1:
+            fail_unseen(site, stream, step + 2, step, 1)
+        site.client.publish(site.a, step=2)
+        site.worker()
+        with pytest.raises(EngineError, match="the last 1 prompts all failed"):
+            stream.take(60)
+        assert stream.failures[0].code == "nonfinite_logprob"
+
+
+@pytest.mark.slow
+def test_bad_weights_that_came_and_went_between_two_takes(site, learner):
+    with learner.stream(["a", "b"], max_staleness=4) as stream:
+        site.client.publish(site.a, step=0)
+        send_with_no_worker(stream)
+        site.client.publish(scripted.save(site.b, "nan"), step=1)
+        site.worker()
+        until(lambda: len(site.files("results")) == 2)
+        site.client.publish(site.a, step=0)
+        assert [group.index for group in stream.take(60)] == [0, 1]
+
+
+@pytest.mark.slow
+def test_good_weights_that_come_just_before_the_test_prompt(site, learner, monkeypatch):
+    def run(*args, **options):  # as when one thread trains while another takes
+        site.client.publish(site.a, step=1)
+        return run_probe(*args, **options)
+
+    run_probe = Probe.run
+    monkeypatch.setattr(Probe, "run", run)
+    site.worker()
+    with learner.stream(["a", "b"], max_staleness=4) as stream:
+        site.client.publish(scripted.save(site.b, "nan"), step=0)
+        assert [group.index for group in stream.take(60)] == [0, 1]
 
 
 @pytest.mark.parametrize("option", [{"regex": "a+"}, {"stop_token_ids": [10**6]}])
