@@ -169,6 +169,22 @@ def test_nan_weights_on_healthy_workers_are_the_weights_fault(site, served_befor
     assert site.generate(weights_dir=scripted.save(site.b, 3)).logprobs[0][0][0] == -3
 
 
+def test_a_request_for_other_weights_lets_the_check_of_nan_weights_end(site):
+    """Its load needs a new engine. Were the check cut short for that, it would all begin again."""
+    worker = site.worker({"on_load": site.gated})
+    nan = site.client.publish(scripted.save(site.b, "nan"))
+    first = site.submit(weights_dir=nan, follow=True)
+    until(lambda: site.journal("load"))
+    second = site.submit(weights_dir=site.client.publish(site.a), follow=True)
+    until(lambda: site.status(worker).requests_held == 2)
+    site.gate.touch()
+    until(lambda: len(site.files("results")) == 2 or len(site.journal("start")) > 8)
+    assert len(site.journal("start")) <= 8
+    assert site.collect(second).logprobs == [[[-1] * 3]]
+    record = site.record(first)  # it may have moved to the newer weights before it drew a token
+    assert record.get("error_code") == "nonfinite_logprob" or record["weights_version"] == 2
+
+
 def test_weights_that_crash_every_engine_do_not_keep_a_worker_out_of_service(site):
     worker = site.worker()
     request_id = site.submit(weights_dir=scripted.save(site.b, "not a number"))

@@ -139,7 +139,7 @@ class Dispatcher:
                     self._suspects.remove(job)
                     job.placement.max_batch = math.inf
 
-    def dispatch(self) -> None:
+    def dispatch(self, *, may_load: bool) -> None:
         engine = self._engine
         if engine.phase is not Phase.READY:
             return
@@ -153,7 +153,7 @@ class Dispatcher:
             self._start(job, slot)
         for job in self.in_engine.values():
             engine.slots.touch(job.attempt.slot)
-        if (wanting := plan.load_for) and self._clock() >= self.load_at:
+        if (wanting := plan.load_for) and may_load and self._clock() >= self.load_at:
             assert wanting.weights
             if wanting in self._suspects:
                 self._results.mark(wanting, "alone")

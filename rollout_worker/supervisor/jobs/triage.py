@@ -78,7 +78,7 @@ class Triage:
     def dispatch(self) -> None:
         self.checker.dispatch()
         if not self.checker.needs_the_engine:
-            self._work.dispatch()
+            self._work.dispatch(may_load=not self.checker.running)  # a load would void the check
 
     def handle(self, event: EngineEvent) -> None:
         if self.checker.handle(event):
