@@ -35,6 +35,11 @@ async def play(task, rollout):
                 ctypes.string_at(0)
             if task.get("fault") == "raise":
                 raise ValueError("a bad task")
+            for stage in range(task.get("stages", 0)):
+                await rollout.record(str, stage)
+                note(task, f"stage {stage}")
+                while not os.path.exists(f"{task['folder']}/stage {stage}"):
+                    await asyncio.sleep(0.01)
             note(task, "waiting")
             while not os.path.exists(task.get("gate", "/")):
                 await asyncio.sleep(0.01)

@@ -5,23 +5,22 @@ peers, and counts against its task only if it failed on a *sound* worker: one wh
 before it had succeeded.
 
 A rollout may also take down its whole worker, as by using up a container's memory. So an order
-whose workers keep being lost is played beside ever fewer others, and in the end fails.
+whose workers keep being lost at one point is played beside ever fewer others, and in the end fails.
 """
 
 import math
 import random
+import sys
 from collections.abc import Sequence
 
 from rollout_spool.queue.orders import AgentStatus
-from rollout_spool.queue.progress import Saved
 from rollout_spool.queue.streams import TaskId
 
 _SOUND_OPINIONS = 2  # one of them may have broken just now
 _OPINIONS = 3  # when no worker that is left is sound
 _TASKS_IN_A_ROW = 3
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
-_LOSSES_BEFORE_SUSPICION = 3
-_CROWDS = 32, 4, 1, 1, 0  # by how many workers were lost as they played it under suspicion
+_CROWDS = sys.maxsize, sys.maxsize, 32, 4, 1, 1, 0
 
 
 def share(waiting: int, held: int, peers_hold: Sequence[int], peers: int) -> int:
@@ -39,11 +38,9 @@ def next_to_try(untried: Sequence[AgentStatus], tried: int, on_sound: int) -> st
     return random.choice(sound or working or untried).worker_id
 
 
-def largest_crowd(saved: Saved) -> int | None:
-    """How many rollouts a worker may play while it plays this one. None if it is no suspect."""
-    if saved.losses < _LOSSES_BEFORE_SUSPICION:
-        return None
-    return _CROWDS[min(saved.losses_alone, len(_CROWDS) - 1)]
+def largest_crowd(fruitless: int) -> int:
+    """How many rollouts may be played at once, if one has lost so many workers without progress."""
+    return _CROWDS[min(fruitless, len(_CROWDS) - 1)]
 
 
 class TrackRecord:

@@ -17,6 +17,7 @@ from rollout_client.agent_worker import rules
 from rollout_client.agent_worker.messages import OrderEnded
 from rollout_client.agent_worker.player import WORKER_WAIT_S
 from rollout_client.agent_worker.players import Players
+from rollout_client.rollouts.journal_file import JournalFile
 from rollout_client.rollouts.order import Order
 from rollout_client.rollouts.order_file import OrderFile
 from rollout_spool import __version__
@@ -64,7 +65,7 @@ class AgentWorker:
         self._waiting: dict[str, float] = {}  # when each order was first seen in the queue
         self._given: list[RequestFile] = []  # claims that are not being played yet
         self._playing: dict[RolloutId, RequestFile] = {}
-        self._suspects: dict[RequestFile, int] = {}  # each with its `rules.largest_crowd`
+        self._crowds: dict[RequestFile, int] = {}  # the largest, for orders that have met a loss
         self._ended = deque[tuple[RequestFile, OrderRecord, bool]]()  # and whether we were sound
         self._undelivered: list[str] = []
         self._record = rules.TrackRecord()
@@ -157,7 +158,7 @@ class AgentWorker:
             elif stem := claims.settle(self._queue, file, msgspec.json.encode(record)):
                 self._undelivered.append(stem)
             self._ended.popleft()
-            self._suspects.pop(file, None)
+            self._crowds.pop(file, None)
             self._busy_at = time.monotonic()
         claims.deliver(self._queue, self._undelivered)
         self._undelivered.clear()
@@ -194,11 +195,11 @@ class AgentWorker:
                 players.drop(rollout)
                 del self._playing[rollout]
         self._given = list(files - set(self._playing.values()))
-        self._suspects = {file: crowd for file, crowd in self._suspects.items() if file in files}
+        self._crowds = {file: crowd for file, crowd in self._crowds.items() if file in files}
 
     @property
     def _limit(self) -> int:
-        return min([self._max_rollouts, *self._suspects.values()])
+        return min([self._max_rollouts, *self._crowds.values()])
 
     def _claim(self) -> None:
         now, held = time.monotonic(), len(self._playing) + len(self._given)
@@ -246,24 +247,29 @@ class AgentWorker:
         if found.order.rollout in self._playing:  # we have yet to see that one was replaced
             return False
         saved = progress.read(self._queue, file.request_id, "")
-        if (crowd := rules.largest_crowd(saved)) == 0:
-            message = (
-                f"{saved.losses} agent workers were lost while they held this rollout, the last "
-                "ones with no other running; it may be taking down their hosts"
-            )
-            failure = StoredError("agent_failed", message)
-            record = OrderRecord(file.request_id, failure=failure, is_conclusive=True)
-            self._ended.append((file, record, False))
-            return True
-        if crowd:
-            self._suspects[file] = crowd
+        order = self._adapted(found.order, saved.failed_on)
+        if saved.losses:
+            reached = len(JournalFile(self._spool, order.journals, order.number).calls)
+            crowd = rules.largest_crowd(progress.losses_at(self._queue, file.request_id, reached))
+            if crowd == 0:
+                self._give_up(file, saved.losses)
+                return True
+            self._crowds[file] = crowd
             if len(self._playing) >= crowd:
                 return False
-            progress.mark(self._queue, file.request_id, "alone", file.claim_id)
-        order = self._adapted(found.order, saved.failed_on)
+            progress.mark(self._queue, file.request_id, "replayed", f"{reached}.{file.claim_id}")
         self._playing[order.rollout] = file
         players.play(order, resumes=found.resumes or bool(saved.losses))
         return True
+
+    def _give_up(self, file: RequestFile, losses: int) -> None:
+        message = (
+            f"{losses} agent workers were lost while they held this rollout, the last ones with "
+            "no other running and no progress; it may be taking down their hosts"
+        )
+        failure = StoredError("agent_failed", message)
+        record = OrderRecord(file.request_id, failure=failure, is_conclusive=True)
+        self._ended.append((file, record, False))
 
     def _adapted(self, order: Order, failed_on: frozenset[str]) -> Order:
         """If we are broken, a fresh try would throw away all that a dead peer had played."""
@@ -273,7 +279,7 @@ class AgentWorker:
         return msgspec.structs.replace(order, spares_journal=has_peers and not failed_on)
 
     def _hand_back(self, file: RequestFile) -> None:
-        if file not in self._suspects:  # it would take the blame, and has such a mark already
+        if file not in self._crowds:  # it would take the blame, and has such a mark already
             progress.mark_lost(self._queue, file.request_id, file.claim_id)
         if not claims.hand_back(self._queue, file):
             claims.clear_late_progress(self._queue, file.request_id)

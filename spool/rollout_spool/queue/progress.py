@@ -2,9 +2,10 @@
 
     <depth>.<nonce>   a log: one header, then frames of new tokens. Only its writer appends to it
     lost.<claim>      the worker that held this claim was taken for dead
-    alone.<claim>     that worker ran the request with no other beside it, or an order with few
+    alone.<claim>     that worker ran the request with no other beside it
     crashed.<claim>   that worker's engine crashed while the request was in it
     failed.<worker>   this worker failed on the request, and then showed that it was healthy
+    replayed.<calls>.<claim>   that agent worker went on from a journal with so many calls
 
 A worker that takes a request over starts a log of its own, whose header names the log that it goes
 on from and how many of its frames. So no token is written twice, and whatever a frozen worker adds
@@ -29,7 +30,7 @@ from rollout_spool.records.samples import Piece, Samples
 T = TypeVar("T")
 
 SUFFIX = ".saved"
-Mark = Literal["alone", "crashed", "failed"]
+Mark = Literal["alone", "crashed", "failed", "replayed"]
 
 _PIECES_IN_A_FRAME = 256  # so that coding one never holds up a heartbeat
 
@@ -123,6 +124,13 @@ def remove(spool: Spool, request_id: str) -> None:
 def mark(spool: Spool, request_id: str, kind: Mark, whose: str) -> None:
     (folder := _folder(spool, request_id)).make()
     folder.writer(f"{kind}.{whose}", append=True).close()
+
+
+def losses_at(spool: Spool, request_id: str, calls: int) -> int:
+    """How many agent workers were lost after they went on from a journal with so many calls."""
+    names, prefix = _folder(spool, request_id).names(), f"replayed.{calls}."
+    claims = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
+    return sum(f"lost.{claim}" in names for claim in claims)
 
 
 def mark_lost(spool: Spool, request_id: str, claim: str) -> bool:

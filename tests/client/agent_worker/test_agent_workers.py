@@ -217,6 +217,20 @@ def test_a_rollout_that_takes_down_whole_workers_fails_alone(site, fleet):
     assert [task for task, _ in fleet.events("begun")].count("task 1") == 15
 
 
+@pytest.mark.wide
+def test_a_rollout_that_gets_further_on_each_worker_is_blamed_for_no_loss(site, fleet):
+    send_and_die(site, tasks := fleet.tasks(1, stages=8))
+    for stage in (f"stage {number}" for number in range(8)):
+        worker = fleet.start("a", "--lease-s=1")
+        until(lambda stage=stage: fleet.events(stage))
+        worker.kill()
+        worker.wait()
+        (site.folder / stage).touch()
+    fleet.start()
+    groups, failures = finish(site, tasks)
+    assert (len(groups), failures, len(fleet.events("recorded"))) == (1, {}, 1)
+
+
 def test_a_broken_worker_uses_up_no_task_and_a_bad_task_is_still_found(site, fleet):
     (broken := site.folder / "a.broken").touch()
     fleet.start("a"), fleet.start("b")
