@@ -1,6 +1,7 @@
 """Rules for the tree itself."""
 
 import ast
+import gc
 import re
 from collections import defaultdict
 
@@ -8,6 +9,7 @@ from tests.support.harness import REPO
 
 
 def nodes_under(*folders):
+    gc.collect()  # before 3.11.8, a finalizer that prints a traceback in mid-parse breaks `ast`
     for folder in folders:
         for path in (REPO / folder).rglob("*.py"):
             for node in ast.walk(ast.parse(path.read_text())):

@@ -158,7 +158,8 @@ def test_the_spool_and_the_state_do_not_grow_with_the_run(site, learner, saves):
                 assert len(stream.state_dict()["open"]) == 4
             sizes.append(len(site.files("results")))
     assert max(sizes) <= (3 + 3 * (1 + saves) + 1) * 2
-    assert bool(in_spool(site)) == saves  # nobody can come back for a stream that saved no state
+    # Nobody can come back for a stream that saved no state. Its worker may be in mid-answer.
+    until(lambda: bool(in_spool(site)) == saves)
 
 
 def test_gc_spares_the_results_of_a_live_stream_and_a_lost_one_is_drawn_again(site, learner):

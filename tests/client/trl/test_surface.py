@@ -1,5 +1,6 @@
 """Releases of TRL that have not been tested, made by editing a copy of the installed one."""
 
+import gc
 import shutil
 from pathlib import Path
 
@@ -19,6 +20,7 @@ def trainers(tmp_path, monkeypatch):
     shutil.copytree(Path(trl.__file__).parent / "trainer", tmp_path / "trainer")
     monkeypatch.setattr(trl, "__version__", "1.99.0")
     monkeypatch.setattr(trl, "__file__", str(tmp_path / "__init__.py"))
+    gc.collect()  # before 3.11.8, a finalizer that prints a traceback in mid-parse breaks `ast`
     return tmp_path / "trainer"
 
 
