@@ -1,6 +1,5 @@
 """Tells a bad prompt from a bad set-up: a harmless prompt is sent with the same options."""
 
-import os
 from typing import Any, Generic
 
 from rollout_client.core.deadline import Deadline
@@ -21,7 +20,6 @@ class Probe(Generic[L]):
         self._requests, self._unit, self._advice = requests, unit, advice
         self._passed: set[bool] = set()  # with a chat, with a text, or with both
         self._sent: DurableRequest[L] | None = None  # it outlasts a wait that times out
-        self._sent_to = ""  # the weights that it names
 
     def confirm(
         self,
@@ -42,13 +40,10 @@ class Probe(Generic[L]):
 
     def run(self, label: L, fields: dict[str, Any], deadline: Deadline, *, chat: bool) -> Result:
         """Raises unless the harmless prompt is served."""
-        requests, weights = self._requests, os.fspath(fields["weights_dir"])
-        if self._sent and self._sent_to != weights:
-            requests.release([self._sent])
+        requests = self._requests
         if self._sent is None or self._sent.request_id not in requests.under_way:
             requests.sweep(lambda other: other.work == label.work)  # an old answer proves nothing
             self._sent = requests.start(label, _harmless(fields, chat))
-            self._sent_to = weights
         requests.wait_for(sent := self._sent, deadline, self._advice)
         try:
             result = sent.result()

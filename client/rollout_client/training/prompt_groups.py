@@ -1,6 +1,5 @@
 """The maker of single-turn groups: one request for each prompt, whose samples are its group."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, cast
 
@@ -52,7 +51,8 @@ class PromptGroups:
         self._inherited = {request.label.place for request in self._requests.inherited}
         self._doubted: set[str] = set()  # requests whose errors may have a cause that has passed
         self._retried: set[int] = set()  # prompts that have had a second try on newer weights
-        self._begun_on: dict[int, str] = {}  # the folder of weights that each prompt last named
+        self._newest: DrawFrom | None = None
+        self._on_the_newest: set[int] = set()  # prompts that began after the weights last changed
         self.last_started: _Request | None = None
         self._in_good_time: set[str] = set()  # requests that were sent while the fleet served
 
@@ -66,6 +66,7 @@ class PromptGroups:
         return frozenset()  # a test prompt shows at once whose fault a failure is
 
     def start(self, task: Task, source: DrawFrom) -> Failed | None:
+        self._note_weights(source)
         label = self._label(task.index, task.content, source)
         if task.index in self._inherited:  # an earlier process may have had other options
             self._requests.sweep(lambda it: it.place == task.index and it.work != label.work)
@@ -74,10 +75,11 @@ class PromptGroups:
             self.last_started = self._requests.start(label, self._fields(task, source))
         except RequestError as error:  # the options were checked when the stream was made
             return Failed(task.index, error)
-        self._begun_on[task.index] = os.fspath(source.weights_dir)
+        self._on_the_newest.add(task.index)
         return None
 
     def next_ended(self, source: DrawFrom, deadline: Deadline, *, wait: bool) -> Ended | None:
+        self._note_weights(source)
         requests = self._requests
         ended = requests.next_ended(deadline, _ADVICE) if wait else requests.poll()
         return self._outcome(ended, source, deadline) if ended else None
@@ -99,7 +101,7 @@ class PromptGroups:
         self._requests.sweep(lambda it: is_used(it.place) or (it.step, it.weights) not in named)
         self._doubted &= self._requests.under_way.keys()
         self._in_good_time &= self._requests.under_way.keys()
-        self._begun_on = {index: at for index, at in self._begun_on.items() if not is_used(index)}
+        self._on_the_newest = {index for index in self._on_the_newest if not is_used(index)}
 
     def reject(self, stored: object) -> None:
         self.release([stored])
@@ -117,6 +119,15 @@ class PromptGroups:
 
     def remove_all(self) -> None:
         self._requests.sweep_all()
+
+    def _note_weights(self, source: DrawFrom) -> None:
+        """The same weights are no change if they are published again, with no others between."""
+        last = self._newest or source
+        is_next = (source.version or 0) - (last.version or 0) in (0, 1)
+        if not (is_next and source.weights_id == last.weights_id):
+            self._on_the_newest.clear()
+            self._requests.sweep(lambda it: it.content == _PROBE)
+        self._newest = source
 
     def _outcome(self, ended: _Request, source: DrawFrom, deadline: Deadline) -> Ended:
         index = ended.label.place
@@ -145,7 +156,7 @@ class PromptGroups:
             self._requests.release([ended])  # it may come from an earlier process or fleet
             return Again(index)
         may_be_the_weights = error.fault not in ("prompt", "caller")
-        if may_be_the_weights and self._begun_on.get(index) != os.fspath(source.weights_dir):
+        if may_be_the_weights and index not in self._on_the_newest:
             self._requests.release([ended])
             return self._try_on_the_newest(task, source, deadline)
         if error.code == "deadline_exceeded" and ended.request_id not in self._in_good_time:

@@ -174,6 +174,31 @@ def test_a_bad_prompt_is_found_by_a_trainer_that_only_polls(site, learner):
         assert list(stream.failures) == [1]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("bad", [[10**6], "nan"])
+def test_a_bad_prompt_is_found_though_each_poll_publishes_the_step_again(site, learner, bad):
+    site.worker()
+    with learner.stream(["a", bad, "b"], max_staleness=0) as stream:
+        for _ in range(8):
+            with suppress(CollectTimeoutError):
+                learner.train(stream, timeout=0)
+                break
+            until(lambda: not site.files("requests", "claimed", "settling"))
+        assert (learner.trained, list(stream.failures)) == ([0, 2], [1])
+
+
+@pytest.mark.slow
+def test_a_test_prompt_that_older_weights_served_judges_no_failure_on_newer_ones(site, learner):
+    with learner.stream(["nan"], groups_per_step=1, max_staleness=0) as stream:
+        fail_unseen(site, stream, 1, 0, 1)
+        fail_unseen(site, stream, 1, 0, 2)  # the test prompt has passed, and nobody has read that
+        site.client.publish(scripted.save(site.b, "nan"), step=1)
+        site.worker()
+        with pytest.raises(EngineError, match="a test prompt fails too"):
+            stream.take(60)
+        assert nothing_is_used(stream)
+
+
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, ValueError])
 def test_a_generator_that_raised_never_seems_to_have_ended(site, learner, kind):
     def prompts():
