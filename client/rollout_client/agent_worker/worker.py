@@ -152,6 +152,7 @@ class AgentWorker:
     def _settle(self) -> None:
         while self._ended:
             file, record, was_sound = self._ended[0]
+            record = msgspec.structs.replace(record)  # after an OSError, start from the original
             is_in_doubt = record.failure and not record.is_conclusive
             if is_in_doubt and (peer := self._second_opinion(record, was_sound=was_sound)):
                 claims.hand_over(self._queue, file, peer)
