@@ -2,6 +2,7 @@ import math
 import os
 import re
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +15,7 @@ from rollout_client import (
     WeightsError,
 )
 from rollout_spool.queue import tickets
+from rollout_worker.supervisor.fleet import peers
 from tests.support import scripted
 from tests.support.harness import all_gone, family, until
 from tests.support.processes import send
@@ -28,6 +30,7 @@ def test_a_large_batch_is_spread_and_comes_back_as_if_whole(site):
     gates = [site.folder / f"gate{number}" for number in range(11)]
     prompts = [f"until {gate}" for gate in gates]
     workers = [site.worker() for _ in range(3)]
+    time.sleep(peers._FRESH_S)  # until then, its peers may remember the last one as starting
     with ThreadPoolExecutor() as pool:  # no worker may end its part, and be idle again
         splitting = pool.submit(site.generate, *prompts, n_samples_per_prompt=8, seed=5)
         until(lambda: len(site.files("claimed")) == len(workers))
