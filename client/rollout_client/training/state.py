@@ -29,6 +29,13 @@ class SavedSource(msgspec.Struct):
     has_ended: bool
 
 
+class Opening(msgspec.Struct, frozen=True, array_like=True):
+    """One `with` block of a stream. It tells that block's record from that of another branch."""
+
+    first_take: int
+    opened_at: float
+
+
 class StreamState(msgspec.Struct, kw_only=True):
     """A field has a default only if its lack can skip no task."""
 
@@ -47,6 +54,7 @@ class StreamState(msgspec.Struct, kw_only=True):
     failed: int = 0
     source: SavedSource | None = None  # without it, a restart runs the source forward
     takes: int = 0
+    openings: list[Opening] = []  # those that led to this state
 
     @property
     def drawn_with(self) -> dict[str, Any]:

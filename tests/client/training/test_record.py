@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -186,6 +187,47 @@ def test_groups_that_a_restart_gives_again_are_there_once(site, learner, log, un
         checkpoint = learner.checkpoint(stream) | {"stream": stream.state_dict(groups[:unused])}
     all_groups(restarted(site, checkpoint), numbered(8), log=log)
     assert sorted(tasks_in(log)) == list(range(8))
+
+
+def test_a_line_that_was_given_up_comes_back_with_its_evaluations(site, learner, log):
+    def live(learner, steps):
+        with learner.stream(numbered(40), log=log) as stream:
+            for _ in range(steps):
+                evaluate(learner, log)
+                learner.train(stream)
+            return learner.checkpoint(stream)
+
+    def first_steps():
+        lines = [line for line in lines_in(log) if line["step"] < 3]
+        return [(line["kind"], line["step"], line["weights_id"], line["index"]) for line in lines]
+
+    fork = live(learner, 1)
+    first_line = live(restarted(site, fork), 2)
+    before = first_steps()
+    live(restarted(site, fork), 3)
+    assert first_steps() != before
+    live(restarted(site, live(restarted(site, first_line), 1)), 1)
+    assert first_steps() == before
+    assert [line["step"] for line in lines_in(log, kind="evaluation")] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_record_is_that_of_whichever_checkpoint_was_restored(site, learner, log, seed):
+    """Lives take groups ahead, and roll back without a restart."""
+    dice, saved = random.Random(seed), [(None, [])]
+    for _ in range(10):
+        checkpoint, by_step = dice.choice(saved)
+        learner, by_step = restarted(site, checkpoint), list(by_step)
+        with learner.stream(numbered(200), log=log, max_staleness=0) as stream:
+            for _ in range(dice.randint(1, 3)):
+                if learner.step > 2 and dice.random() < 0.2:
+                    del learner.values[-2:], by_step[-2:]
+                groups = learner.train(stream)
+                tasks, unused = [group.index for group in groups], dice.choice([0, 0, 1, 2])
+                state = {"stream": stream.state_dict(groups[:unused])}
+                saved.append((learner.checkpoint(stream) | state, [*by_step, tasks[unused:]]))
+                by_step.append(tasks)
+                assert tasks_in(log) == [task for tasks in by_step for task in tasks]
 
 
 KILLED = """

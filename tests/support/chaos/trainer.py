@@ -3,7 +3,7 @@
     python -m tests.support.chaos.trainer SPOOL PROMPTS [agents]
 
 It exits with an error if a token is past the bound, from abandoned weights, or not the seed's own,
-or if an agent's episode disagrees with its environment.
+if an agent's episode disagrees with its environment, or if the record is not what it trained on.
 """
 
 import json
@@ -18,6 +18,7 @@ from rollout_worker.supervisor.jobs.job import sequence_seed
 from tests.support import scripted
 from tests.support.chaos import agent
 from tests.support.trainers.learner import Learner
+from tests.support.trainers.records import tasks_in
 
 GROUPS_PER_STEP, MAX_STALENESS, SAVE_EVERY = 4, 2, 3
 
@@ -47,7 +48,7 @@ def main(root: str, count: int, *, agents: bool) -> None:
         prompts, options = list(range(count)), options | {"agent": agent.PLAY, "group_size": 2}
     else:
         options |= {"n_samples_per_prompt": 2}
-    with learner.stream(prompts, max_tokens=200, **options) as stream:
+    with learner.stream(prompts, max_tokens=200, log=folder / "log", **options) as stream:
         while True:
             groups = learner.train(stream, timeout=180, delta=True, full_every=5)
             assert not stream.failures, stream.failures
@@ -59,6 +60,7 @@ def main(root: str, count: int, *, agents: bool) -> None:
             time.sleep(0.05)
             if learner.step % SAVE_EVERY == 0 or not groups:
                 write_checkpoint(root, learner.checkpoint(stream))
+                assert tasks_in(folder / "log") == learner.trained
             if not groups:
                 return
 

@@ -44,16 +44,21 @@ class RecordFolder:
         heading: Heading,
         lines: list[RecordLine],
         replaces: Callable[[Heading], bool] = lambda _: False,
+        since_step: int = 0,
     ) -> None:
-        """First moves aside the files that it `replaces`, and those off their run's line."""
+        """First moves aside the files that it `replaces`, and those off their run's line.
+
+        It trusts the run's history only from `since_step` on. Before that, the history may be that
+        of a branch which the trainer has left for an older line.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
-        files = self._files(heading.run)  # before the history is read, which then knows them all
+        files = self.files(heading.run)  # before the history is read, which then knows them all
         head = heading.run and manifest.head_of((self._spool.checkpoints / heading.run).path)
         history = head.history if head else None
         for path, other in files.items():
-            if replaces(other) or _is_off(history, other):
+            if replaces(other) or (other.weights_step >= since_step and _is_off(history, other)):
                 with suppress(FileNotFoundError):  # an evaluation beside the stream has moved it
-                    path.replace(self._abandoned(path.name))
+                    self.abandon(path)
         if lines:
             # Readers take the type of `reward` from the first lines of the first file.
             lines = sorted(lines, key=lambda line: line.reward is None)
@@ -61,31 +66,28 @@ class RecordFolder:
             path = self._abandoned(name) if _is_off(history, heading) else self.path / name
             _write(path, (encode(heading, line) for line in lines))
 
-    def give_back(self, heading: Heading, tasks: Set[int]) -> None:
-        """Remove the tasks that the stream's last takes gave, and that a restart gives again."""
-        files = {
-            path: other
-            for path, other in self._files(heading.run).items()
-            if (other.kind, other.name) == (heading.kind, heading.name)
-            and other.take < heading.take
-        }
-        for path in sorted(files, key=lambda path: (files[path].step, files[path].take))[::-1]:
-            with path.open("rb") as file:
-                lines = [(msgspec.json.decode(data, type=_Brief), data) for data in file]
-            kept = [(line, data) for line, data in lines if line.index not in tasks]
-            if len(kept) == len(lines):
-                return
-            if kept:
-                name = _name(files[path], has_rewards=kept[0][0].reward is not None)
-                _write(path, (data for _, data in kept))
-                path.replace(path.with_name(name))
-            else:
-                path.replace(self._abandoned(path.name))
-
-    def _files(self, run: str) -> dict[Path, Heading]:
+    def files(self, run: str) -> dict[Path, Heading]:
         known = self._headings
         self._headings = {path: known.get(path) or _heading(path) for path in files_in(self.path)}
         return {path: it for path, it in self._headings.items() if it and it.run == run}
+
+    def abandoned_files(self, run: str) -> dict[Path, Heading]:
+        headings = {path: _heading(path) for path in files_in(self.path / ABANDONED)}
+        return {path: it for path, it in headings.items() if it and it.run == run}
+
+    def abandon(self, path: Path) -> Path:
+        self._headings.pop(path, None)  # another branch's file may take its name
+        return path.replace(self._abandoned(path.name))
+
+    def bring_back(self, path: Path, heading: Heading, without: Set[int] = frozenset()) -> None:
+        """If some tasks are to be left out of an abandoned file, the rest is copied."""
+        lines = _lines(path)
+        if kept := [(line, data) for line, data in lines if line.index not in without]:
+            place = self.path / _name(heading, has_rewards=kept[0][0].reward is not None)
+            if len(kept) == len(lines):
+                path.replace(place)
+            else:
+                _write(place, (data for _, data in kept))
 
     def _abandoned(self, name: str) -> Path:
         """One step may be abandoned many times."""
@@ -96,6 +98,15 @@ class RecordFolder:
 class _Brief(msgspec.Struct):
     index: int
     reward: float | None
+
+
+def tasks_in(path: Path) -> set[int]:
+    return {line.index for line, _ in _lines(path)}
+
+
+def _lines(path: Path) -> list[tuple[_Brief, bytes]]:
+    with path.open("rb") as file:
+        return [(msgspec.json.decode(data, type=_Brief), data) for data in file]
 
 
 def _is_off(history: History | None, heading: Heading) -> bool:

@@ -17,8 +17,9 @@ from rollout_client.training.record.lines import (
     line_of_failure,
     lines_of,
 )
+from rollout_client.training.record.resuming import resume
 from rollout_client.training.record.writer import RecordWriter
-from rollout_client.training.state import StreamState
+from rollout_client.training.state import Opening, StreamState
 from rollout_client.training.tally import Tally
 from rollout_spool.checkpoints import manifest
 from rollout_spool.checkpoints.weights import Weights
@@ -38,7 +39,9 @@ class Recorder:
         self._folder = None if path is None else RecordFolder(spool, path)
         self._name, self._run, self._state = name, run, state
         self._writer, self._opened_at = RecordWriter(), time.time()
-        self._given_back = {int(index) for index in state.open}  # until the first take is written
+        self._open_tasks: set[int] | None = set(map(int, state.open))  # until a take is written
+        self._openings = [*state.openings, Opening(state.takes, self._opened_at)]
+        self._since_step = 0 if state.step is None else state.step + 1
         self._take: int | None = None  # the one that the next three belong to
         self._began = 0.0
         self._now: Standing
@@ -76,6 +79,7 @@ class Recorder:
         self._writer.flush()
 
     def _add(self, lines: list[RecordLine]) -> Heading:
+        self._state.openings = self._openings
         heading = Heading(
             kind="step",
             name=self._name,
@@ -104,10 +108,11 @@ class Recorder:
             went_back_over = other.step > new.step or other.step == new.step < last
             return went_back_over or (other.take >= new.take and other.step >= last)
 
-        if self._given_back:
-            folder.give_back(new, self._given_back)
-            self._given_back = set()
-        folder.add(new, lines, replaces)
+        if self._open_tasks is not None:
+            resume(folder, new, self._openings, self._open_tasks)
+            self._open_tasks = None
+        self._since_step = min(self._since_step, new.weights_step)
+        folder.add(new, lines, replaces, self._since_step)
 
 
 class ScoreRecorder:
@@ -144,6 +149,7 @@ class ScoreRecorder:
             wait_s=time.time() - self._opened_at,
         )
         try:
-            self._folder.add(heading, sorted(self._lines, key=lambda line: line.index))
+            lines = sorted(self._lines, key=lambda line: line.index)
+            self._folder.add(heading, lines, since_step=step)
         except OSError as error:
             log.warning("the record lacks the evaluation %s: %s", self._name, printable(str(error)))
