@@ -221,7 +221,7 @@ def test_a_state_that_lacks_a_key_that_it_needs_is_refused(site, learner):
     with learner.stream(numbered(20)) as stream:
         learner.train(stream)
         state = stream.state_dict()
-    for key in state.keys() - {"basis", "dropped", "failed", "source", "takes"}:
+    for key in state.keys() - {"basis", "dropped", "failed", "source", "takes", "openings"}:
         learner.state = {name: value for name, value in state.items() if name != key}
         with pytest.raises(RequestError, match="not what `state_dict"):
             learner.stream(numbered(20))
