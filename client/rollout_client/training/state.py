@@ -29,7 +29,7 @@ class SavedSource(msgspec.Struct):
     has_ended: bool
 
 
-class Opening(msgspec.Struct, frozen=True, array_like=True):
+class StreamOpening(msgspec.Struct, frozen=True, array_like=True):
     """One `with` block of a stream. It tells that block's record from that of another branch."""
 
     first_take: int
@@ -54,7 +54,7 @@ class StreamState(msgspec.Struct, kw_only=True):
     failed: int = 0
     source: SavedSource | None = None  # without it, a restart runs the source forward
     takes: int = 0
-    openings: list[Opening] = []  # those that led to this state
+    openings: list[StreamOpening] = []  # those that led to this state
 
     @property
     def drawn_with(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from rollout_client.training.record.lines import (
 )
 from rollout_client.training.record.resuming import resume
 from rollout_client.training.record.writer import RecordWriter
-from rollout_client.training.state import Opening, StreamState
+from rollout_client.training.state import StreamOpening, StreamState
 from rollout_client.training.tally import Tally
 from rollout_spool.checkpoints import manifest
 from rollout_spool.checkpoints.weights import Weights
@@ -40,7 +40,7 @@ class Recorder:
         self._name, self._run, self._state = name, run, state
         self._writer, self._opened_at = RecordWriter(), time.time()
         self._open_tasks: set[int] | None = set(map(int, state.open))  # until a take is written
-        self._openings = [*state.openings, Opening(state.takes, self._opened_at)]
+        self._openings = [*state.openings, StreamOpening(state.takes, self._opened_at)]
         self._since_step = 0 if state.step is None else state.step + 1
         self._take: int | None = None  # the one that the next three belong to
         self._began = 0.0

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from rollout_client.training.record.folder import RecordFolder, tasks_in
 from rollout_client.training.record.lines import Heading
-from rollout_client.training.state import Opening
+from rollout_client.training.state import StreamOpening
 
 _Files = dict[Path, Heading]
 
 
 def resume(
-    folder: RecordFolder, new: Heading, openings: Sequence[Opening], open_tasks: Set[int]
+    folder: RecordFolder, new: Heading, openings: Sequence[StreamOpening], open_tasks: Set[int]
 ) -> None:
     """`new` is the take that comes next. If this is cut short, it can be done again."""
     shown, abandoned = folder.files(new.run), folder.abandoned_files(new.run)
@@ -48,7 +48,7 @@ def resume(
             folder.bring_back(moved.get(path, path), own[path], given_back)
 
 
-def _is_own(heading: Heading, openings: Sequence[Opening]) -> bool:
+def _is_own(heading: Heading, openings: Sequence[StreamOpening]) -> bool:
     count = bisect(openings, heading.take, key=lambda opening: opening.first_take)
     return count > 0 and openings[count - 1].opened_at == heading.opened_at
 
