@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from extras.benchmarks.measure import Figure, Setup, interleaved, ratio, seconds
-from rollout_client import RolloutClient
+from rollout_client import RolloutClient, restore_rotary
 from tests.support import small_models
 
 _CHANGED_SHARE = 0.01  # of each tensor's weights, spread evenly, as AdamW changes bfloat16
@@ -21,6 +21,7 @@ def publishing(setup: Setup) -> Iterator[Figure]:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     words = [p.data.view(torch.int16).view(-1) for p in model.to_empty(device="cpu").parameters()]
+    restore_rotary(model)  # `to_empty` leaves its table unset
     copies = [tensor.random_(2**14).clone() for tensor in words]
     client, whole_s = RolloutClient(setup.scratch / "publishing"), []
 
