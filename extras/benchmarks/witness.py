@@ -26,7 +26,8 @@ def witness(setup: Setup) -> Iterator[Figure]:
 
     def gap_to(other: torch.nn.Module) -> list[float]:
         ours, theirs = (
-            torch.tensor(record_witness(m, tokenizer, None).logprobs) for m in (model, other)
+            torch.tensor(record_witness(m, tokenizer, None, str(spool)).logprobs)
+            for m in (model, other)
         )
         return [float((ours - theirs).abs().mean())]
 
@@ -47,7 +48,7 @@ def witness(setup: Setup) -> Iterator[Figure]:
             weights = client.publish(model, tokenizer, dtype=precision["dtype"], keep=1)
             result = client.generate([chat], weights_dir=weights, **draw)
             weights = client.publish(before, tokenizer, dtype=precision["dtype"], keep=1)
-            probe = record_witness(model, tokenizer, None)
+            probe = record_witness(model, tokenizer, None, str(spool))
             wrong = client.score([probe.token_ids[:1]], [probe.token_ids[1:]], weights_dir=weights)
         gap = (torch.tensor(wrong.logprobs[0][0]) - torch.tensor(probe.logprobs)).abs().mean()
         yield Figure(f"Witness gap, vLLM in {name}", "nats", [result.witness_gap])
